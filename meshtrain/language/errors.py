@@ -1,0 +1,33 @@
+"""The exceptions that end a command without a traceback, and help with wording them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UserError(ValueError):
+    """A mistake in a model, a setting or a file. Its text says what, where and what would work."""
+
+
+class TrainingFailed(RuntimeError):
+    """A run cannot go on, for a reason that its text gives and that no check could foresee."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or lists them if none is near."""
+    by_folded = {candidate.lower(): candidate for candidate in sorted(known)}
+    if nearest := difflib.get_close_matches(name.lower(), by_folded, n=1):
+        return f"Did you mean {by_folded[nearest[0]]}?"
+    return f"Known names: {abridge(list(by_folded.values()), 20) or 'none'}."
+
+
+def abridge(items: Sequence[str], limit: int = 8) -> str:
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def refuse(faults: Sequence[str]) -> None:
+    """Raises all the faults at once, so that one round of edits can mend them."""
+    if len(faults) == 1:
+        raise UserError(faults[0])
+    if faults:
+        raise UserError(f"{len(faults)} faults:" + "".join(f"\n- {fault}" for fault in faults))
