@@ -1,0 +1,180 @@
+"""A graph on a mesh: its shardings, its variables and its functions."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from meshtrain.language.control import Loop
+from meshtrain.language.errors import UserError, refuse, suggest
+from meshtrain.language.graph import Graph, ancestors
+from meshtrain.language.shapes import Pairs
+from meshtrain.language.tensor import Tensor
+from meshtrain.language.variables import Variable
+from meshtrain.lowering import checks
+from meshtrain.lowering.interpreter import REMAT_POLICIES, Interpreter, derived_key, root_key
+from meshtrain.lowering.layout import Axes, Layout, LayoutRules
+from meshtrain.lowering.mesh import Mesh
+
+Arrays = Mapping[str, ArrayLike]
+
+_SHALLOW = 4
+
+
+class Lowering:
+    """Lays a graph out on a mesh. None of its arguments changes a result beyond rounding.
+
+    Args:
+        mesh: By default, one device.
+        layout: How tensors are split while they are computed with: `"batch:x,hidden:y"`.
+        storage_layout: Further rules for variables at rest.
+        remat: What each layer of a `repeat` keeps for the backward pass: `"none"` recomputes
+            nothing, `"projections"` keeps its products with weights, and `"full"` only its input.
+        unroll: Compiles each layer of a `repeat` separately. By default that is done only for
+            a shallow stack on CPUs, whose loops copy each layer's weights and saved values.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: Mesh | None = None,
+        layout: Pairs = "",
+        storage_layout: Pairs = "",
+        *,
+        remat: str = "none",
+        unroll: bool | None = None,
+    ) -> None:
+        self.graph, self.mesh, self.remat = graph, mesh or Mesh(), remat
+        on_cpu = self.mesh.devices[0].platform == "cpu"
+        self._unroll_up_to = {True: math.inf, False: 0, None: _SHALLOW if on_cpu else 0}[unroll]
+        self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
+        refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
+
+    def with_graph(self, graph: Graph) -> Self:
+        """The same layout for another graph of the same model, which may lack some dimensions."""
+        refuse(list(checks.split_faults(graph, self.layout)))
+        other = copy.copy(self)
+        other.graph = graph
+        return other
+
+    def sharding(self, x: Tensor) -> NamedSharding:
+        return self.sharding_of_split(self.layout.tensor_split(x))
+
+    def sharding_of_split(self, split: Mapping[str, Axes]) -> NamedSharding:
+        spec = PartitionSpec(*(axes or None for axes in split.values()))
+        return NamedSharding(self.mesh.jax_mesh, spec)
+
+    def abstract(self, x: Tensor) -> jax.ShapeDtypeStruct:
+        """A stand-in for the value of `x`, to compile or restore with."""
+        return jax.ShapeDtypeStruct(x.shape.sizes, x.dtype, sharding=self.sharding(x))
+
+    def initialize(self, seed: int = 0) -> dict[str, jax.Array]:
+        """Every variable's first value, each part made on the device where it lives."""
+        variables = self.graph.variables
+
+        def initial_values(seed: jax.Array) -> dict[str, jax.Array]:
+            key = root_key(seed)
+            return {name: _initial_value(v, key) for name, v in variables.items()}
+
+        shardings = {name: self.sharding(v.value) for name, v in variables.items()}
+        return dict(jax.jit(initial_values, out_shardings=shardings)(seed))
+
+    def function(self, outputs: Any, *, check_nans: bool = False) -> Callable[..., Any]:
+        """The pure JAX function `(variables, inputs, step=0, seed=0)` of a pytree of tensors.
+
+        It also takes `rows=`, each row's index in the global batch, when given a part of one.
+        `check_nans` is for calls under `jax.disable_jit()`.
+        """
+        tensors, structure = jax.tree.flatten(outputs)
+        self.graph.check_visible(tensors, self.graph.root)
+        needed = ancestors(tensors)
+
+        def run(
+            variables: Arrays,
+            inputs: Arrays | None = None,
+            step: ArrayLike = 0,
+            seed: ArrayLike = 0,
+            rows: jax.Array | None = None,
+        ) -> Any:
+            given = {"variable": variables, "placeholder": inputs or {}}
+            values = {
+                op.outputs[0]: self._fed(op.outputs[0], given[op.kind])
+                for op in needed
+                if op.kind in given
+            }
+            key = root_key(seed, step)
+            interpreter = Interpreter(
+                self._constrain, key, rows, self.remat, self._unroll_up_to, check_nans
+            )
+            return jax.tree.unflatten(structure, interpreter.evaluate(tensors, values))
+
+        return run
+
+    def compile(self, outputs: Any) -> Any:
+        """`function(outputs)` under `jax.jit`."""
+        return jax.jit(self.function(outputs), out_shardings=jax.tree.map(self.sharding, outputs))
+
+    def _constrain(self, array: jax.Array, x: Tensor) -> jax.Array:
+        if self.mesh.shape.size == 1:
+            return array
+        return jax.lax.with_sharding_constraint(array, self.sharding(x))
+
+    def _fed(self, x: Tensor, given: Arrays) -> jax.Array:
+        label = f"{x.operation.kind} {x.name} {x.shape} ({x.operation.source})"
+        if x.name not in given:
+            raise UserError(f"no value was given for {label}. {suggest(x.name, given)}")
+        array = jnp.asarray(given[x.name])
+        if array.shape != x.shape.sizes:
+            raise UserError(f"{label} was given an array of sizes {array.shape}")
+        if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.floating):
+            raise UserError(f"{label} holds {x.dtype} and was given {array.dtype}")
+        return self._constrain(array.astype(x.dtype), x)
+
+    def _option_faults(self) -> Iterator[str]:
+        if self.remat not in REMAT_POLICIES:
+            yield f"there is no remat policy {self.remat!r}. {suggest(self.remat, REMAT_POLICIES)}"
+        elif self.remat != "none" and not any(isinstance(op, Loop) for op in self.graph.operations):
+            yield (
+                f"remat policy {self.remat!r} acts on the layers of a repeat or scan, and this "
+                "model has none. Use 'none', and mark regions with recompute_grad."
+            )
+
+
+def _initial_value(variable: Variable, key: jax.Array) -> jax.Array:
+    def layer(index: jax.Array) -> jax.Array:
+        layer_key = derived_key(key, variable.name, index)
+        return variable.initializer(layer_key, variable.layer_shape.sizes, jnp.float32)
+
+    indices = jnp.arange(variable.stack.size).reshape(variable.stack.sizes)
+    whole = functools.reduce(lambda function, _: jax.vmap(function), variable.stack, layer)
+    return whole(indices).astype(variable.dtype.slice)
+
+
+def evaluate(
+    outputs: Any,
+    inputs: Arrays | None = None,
+    variables: Arrays | None = None,
+    *,
+    step: int = 0,
+    seed: int = 0,
+    check_nans: bool = False,
+) -> Any:
+    """The value of a tensor, or of a pytree of them, as NumPy arrays computed on one device.
+
+    Variables that are not given take their initial values. With `check_nans` it runs without
+    `jit`, and raises `FloatingPointError` at the first operation that makes a NaN.
+    """
+    lowering = Lowering(jax.tree.leaves(outputs)[0].graph)
+    variables = variables or {}
+    if lowering.graph.variables.keys() - variables.keys():
+        variables = {**lowering.initialize(seed), **variables}
+    run = jax.jit(lowering.function(outputs, check_nans=check_nans))
+    arrays = {name: jnp.asarray(value) for name, value in (inputs or {}).items()}
+    with jax.disable_jit(check_nans):
+        return jax.device_get(run(variables, arrays, step, seed))
