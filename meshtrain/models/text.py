@@ -1,0 +1,58 @@
+"""What the models of text have in common."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from meshtrain import language as mt
+from meshtrain import layers
+from meshtrain.language import Dimension, Tensor, UserError
+from meshtrain.models.heads import Embedding
+from meshtrain.models.interface import Batch, Model, Tokens, adjustable
+from meshtrain.models.transformer import Rate, Transformer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TextModel(Model):
+    transformer: Transformer
+    lengths: Mapping[str, PositiveInt] = adjustable()
+    embedding: Embedding = dataclasses.field(default_factory=Embedding)
+    z_loss: NonNegativeFloat = adjustable(0.0)
+    label_smoothing: Rate = adjustable(0.0)
+
+    def length(self, feature: str) -> Dimension:
+        if feature not in self.lengths:
+            raise UserError(
+                f"{type(self).__name__} needs a length for {feature!r}, "
+                f"but TASK_FEATURE_LENGTHS is {dict(self.lengths)}"
+            )
+        return Dimension("length", self.lengths[feature])
+
+    def embed(self, ids: Tensor, batch: Batch) -> Tensor:
+        return self.embedding.embed(ids, batch.vocabulary.size, self.transformer.model_dim)
+
+    def encode(self, tokens: Tokens, batch: Batch) -> Tensor:
+        """The hidden states of tokens that see their whole example."""
+        x = self.embed(tokens.ids, batch)
+        with mt.variable_scope("encoder"):
+            return self.transformer(x, tokens, training=batch.training)[0]
+
+    def add_cross_entropy(
+        self, logits: Tensor, labels: Tensor, weights: Tensor, size: int, training: bool
+    ) -> None:
+        """The loss over the first `size` entries of the last dimension of `logits`.
+
+        The regularisers act in training only, so an evaluation's loss is the log of a perplexity.
+        """
+        classes = logits.shape[-1]
+        losses = layers.softmax_cross_entropy_with_logits(logits, labels, classes)
+        log_z = mt.reduce_logsumexp(logits, classes)
+        if training and self.label_smoothing:
+            mean_logit = (
+                mt.reduce_sum(mt.where(mt.range(classes) < size, logits, 0), classes) / size
+            )
+            losses += self.label_smoothing * (log_z - mean_logit - losses)
+        mt.add_loss("cross_entropy", losses, weights)
+        if training and self.z_loss:
+            mt.add_loss("z_loss", self.z_loss * mt.square(log_z), weights)
