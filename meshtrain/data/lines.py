@@ -1,0 +1,60 @@
+"""Reads users' files line by line."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from typing import IO
+
+from etils import epath
+
+from meshtrain.language.errors import UserError
+
+MAX_LINE_CHARACTERS = 2**24
+
+
+def file_type(path: epath.Path) -> str:
+    """The suffix that tells the format: `.tsv` for `Train.TSV.gz`."""
+    return epath.Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextlib.contextmanager
+def open_bytes(path: epath.Path) -> Iterator[IO[bytes]]:
+    """Opens a file, unzipping it if its name ends in `.gz`."""
+    try:
+        with path.open("rb") as file:
+            yield gzip.open(file) if path.suffix.lower() == ".gz" else file  # type: ignore[misc]  # noqa: SIM115
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+
+
+def read_lines(
+    path: epath.Path, encoding: str = "utf-8", setting: str | None = "FILE_ENCODING"
+) -> Iterator[tuple[int, str]]:
+    """Each line with its number, and without its line ending or a byte-order mark."""
+    try:
+        codecs.lookup(encoding)
+    except LookupError as error:
+        raise UserError(f"{setting}: {error}; try 'utf-8', 'utf-16' or 'cp1252'") from error
+    with open_bytes(path) as file:
+        # Bad bytes become NULs, which no text holds, so that the fault gets its line's number.
+        text = io.TextIOWrapper(file, encoding, errors="meshtrain.nul")
+        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise UserError(
+                    f"{path}:{number}: the line is over the limit of {MAX_LINE_CHARACTERS:,} "
+                    "characters; break it up"
+                )
+            if "\0" in line:
+                other_fix = (
+                    f", or name its encoding, as in --gin.{setting}=cp1252" if setting else ""
+                )
+                raise UserError(
+                    f"{path}:{number}: this is not {encoding} text. Save it as UTF-8{other_fix}."
+                )
+            yield number, line.removeprefix("\ufeff").removesuffix("\n")
+
+
+codecs.register_error("meshtrain.nul", lambda error: ("\0", error.end))

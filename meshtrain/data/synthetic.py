@@ -1,0 +1,39 @@
+"""Random examples for any model. They need no TensorFlow."""
+
+import dataclasses
+
+import numpy as np
+
+from meshtrain.data.objectives import Example
+from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds
+from meshtrain.language.shapes import Shape
+
+SYNTHETIC = "synthetic"
+
+
+@dataclasses.dataclass(frozen=True)
+class SyntheticReader:
+    """Fills every token feature to its length. Its only state is the shard's count of chunks."""
+
+    features: Features
+    vocabulary: TokenIds | None
+    chunk_size: int
+
+    def read(self, rng: np.random.Generator) -> list[Example]:
+        columns = {name: self._draw(feature, rng) for name, feature in self.features.items()}
+        return [{name: columns[name][i] for name in columns} for i in range(self.chunk_size)]
+
+    def state(self) -> bytes:
+        return b""
+
+    def restore(self, state: bytes) -> None:
+        pass
+
+    def _draw(self, feature: Feature | TokenFeature, rng: np.random.Generator) -> np.ndarray:
+        if isinstance(feature, TokenFeature):
+            limit = feature.id_limit(self.vocabulary)
+            return rng.integers(0, limit, (self.chunk_size, feature.length.size), np.int32)
+        sizes = (self.chunk_size, *Shape(feature.shape).sizes)
+        if feature.limit or not np.issubdtype(feature.dtype, np.floating):
+            return rng.integers(0, feature.limit or 2, sizes)
+        return rng.random(sizes, np.float32)

@@ -1,0 +1,96 @@
+"""Users' text files and tables, as examples with `text`, or with `inputs` and `targets`."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import gin
+from etils import epath
+from pydantic import NonNegativeInt
+
+from meshtrain.data.lines import MAX_LINE_CHARACTERS, file_type, read_lines
+from meshtrain.data.tables import TABLE_TYPES, Rows, read_table
+from meshtrain.language.errors import UserError
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class TextFiles:
+    """How to read `TRAIN_FILE`, `EVAL_FILE` and `--input_file`. docs/data.md has the formats."""
+
+    encoding: str = "utf-8"
+    unit: Literal["line", "paragraph", "file"] = "line"
+    text_column: str | NonNegativeInt | None = None
+    inputs_column: str | NonNegativeInt = "inputs"
+    targets_column: str | NonNegativeInt = "targets"
+    inputs_prefix: str = ""
+    labels: Sequence[str | int] | None = None
+
+    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Rows:
+        """The examples to train or evaluate on, each with its line number."""
+        is_table = file_type(path) in TABLE_TYPES
+        if is_table and takes_pairs and self.text_column is None:
+            return self._pairs(path, with_targets=True)
+        if not takes_text:
+            raise UserError(
+                f"{path} is read as plain text, but this model learns from inputs and targets. "
+                "Give a .tsv, .csv or .jsonl file, and leave TEXT_COLUMN unset."
+            )
+        if is_table:
+            column = "text" if self.text_column is None else self.text_column
+            rows = read_table(path, {"text": column}, self.encoding)
+        else:
+            rows = self._passages(path)
+        return ((number, row) for number, row in rows if row["text"].strip())
+
+    def prompts(self, path: epath.Path, with_targets: bool) -> Rows:
+        """The rows to predict or score. Every line of a text file is one, a blank one too."""
+        if file_type(path) in TABLE_TYPES:
+            return self._pairs(path, with_targets)
+        lines = read_lines(path, self.encoding)
+        if with_targets:
+            return ((number, {"inputs": "", "targets": line}) for number, line in lines)
+        return ((number, {"inputs": self.inputs_prefix + line}) for number, line in lines)
+
+    def _pairs(self, path: epath.Path, with_targets: bool) -> Rows:
+        columns = {"inputs": self.inputs_column}
+        if with_targets:
+            columns["targets"] = self.targets_column
+        for number, row in read_table(path, columns, self.encoding):
+            row["inputs"] = self.inputs_prefix + row["inputs"]
+            if with_targets and self.labels:
+                row["targets"] = label_name(row["targets"], self.labels, f"{path}:{number}")
+            yield number, row
+
+    def _passages(self, path: epath.Path) -> Rows:
+        lines = read_lines(path, self.encoding)
+        if self.unit == "line":
+            return ((number, {"text": line.strip()}) for number, line in lines)
+        if self.unit == "file":
+            return _joined(path, lines)
+        runs = itertools.groupby(lines, key=lambda numbered: bool(numbered[1].strip()))
+        return (row for filled, run in runs if filled for row in _joined(path, run))
+
+
+def _joined(path: epath.Path, lines: Iterator[tuple[int, str]]) -> Rows:
+    kept, size, first = [], 0, 0
+    for number, line in lines:
+        kept.append(line)
+        size, first = size + len(line), first or number
+        if size > MAX_LINE_CHARACTERS:
+            raise UserError(
+                f"{path}:{first}: the passage is over the limit of {MAX_LINE_CHARACTERS:,} "
+                "characters; set a smaller TEXT_UNIT"
+            )
+    yield first, {"text": "\n".join(kept)}
+
+
+def label_name(value: str, labels: Sequence[str | int], where: str) -> str:
+    """The label that `value` names or, if the labels are words, numbers from 0."""
+    names = [str(label) for label in labels]
+    if value in names:
+        return value
+    if value.isdecimal() and int(value) < len(names) and not any(map(str.isdecimal, names)):
+        return names[int(value)]
+    raise UserError(f"{where}: the label {value!r} is not one of LABELS = {names}; list them all")
