@@ -1,0 +1,3 @@
+from meshtrain.cli.main import run
+
+run()

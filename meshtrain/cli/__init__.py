@@ -1,0 +1,1 @@
+"""The `meshtrain` command: its flags, and the reading and checking of gin."""

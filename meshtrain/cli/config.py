@@ -1,0 +1,72 @@
+"""From flags to an `Experiment`, and to the gin text that makes it again."""
+
+import argparse
+import os
+import sys
+
+import gin
+from etils import epath
+
+from meshtrain.cli.bindings import Binding, Key, Reference, full_selector, gin_text
+from meshtrain.cli.gin_checks import checked
+from meshtrain.cli.gin_reader import GinReader
+from meshtrain.language.errors import UserError
+from meshtrain.training.experiment import Experiment
+from meshtrain.training.run_folder import CONFIG_FILE
+
+# These say what to do this time, so the saved config leaves them at these values.
+_NOT_SAVED = {"MODEL_DIR": None, "CHECKPOINT_STEP": None, "RESTART_DATA": False}
+
+
+def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
+    """Binds the flags in gin. Returns the experiment and the text of its `config.gin`."""
+    reader = _read(flags)
+    root = Reference("", full_selector("Experiment", from_user=False), called=True)
+    bindings = checked(reader.bindings, root)
+    gin.clear_config()
+    try:
+        gin.parse_config(gin_text([], bindings))
+        experiment = gin.get_configurable(root.selector)()
+    except UserError as error:
+        # gin appends its own call stack to the message.
+        raise UserError(str(error).partition("\n  In call to configurable")[0]) from error
+    resets = {Key(name): Binding(value, "", False) for name, value in _NOT_SAVED.items()}
+    saved = {key: resets.get(key, binding) for key, binding in bindings.items()}
+    return experiment, gin_text(reader.imports, saved)
+
+
+def _read(flags: argparse.Namespace) -> GinReader:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    reader = GinReader(
+        [path for paths in flags.gin_search_paths for path in paths.split(",") if path]
+    )
+    for module in flags.module_import:
+        reader.import_module(module)
+    model_dir = flags.model_dir or dict(flags.overrides).get("MODEL_DIR", "").strip("'\"")
+    for name in flags.gin_file or [_saved_config(model_dir)]:
+        reader.read_file(name)
+    for text in flags.gin_bindings:
+        reader.read_text(text, "--gin_bindings")
+    for name, text in flags.overrides:
+        reader.read_flag(name, text)
+    for macro, flag in {"MODEL_DIR": "model_dir", "TFDS_DATA_DIR": "tfds_data_dir"}.items():
+        if (value := getattr(flags, flag)) is not None:
+            reader.bind(Key(macro), Binding(value, f"--{flag}", from_user=True))
+    if Key("MODEL_DIR") not in reader.bindings or reader.bindings[Key("MODEL_DIR")].value is None:
+        default = f"runs/{epath.Path(flags.gin_file[0]).stem}"
+        reader.bind(Key("MODEL_DIR"), Binding(default, "the default", from_user=False))
+    return reader
+
+
+def _saved_config(model_dir: str) -> str:
+    if not model_dir:
+        raise UserError(
+            "give a configuration, as in --gin_file=configs/bert.gin, or a run with --model_dir"
+        )
+    path = epath.Path(model_dir).expanduser() / CONFIG_FILE
+    if not path.exists():
+        raise UserError(
+            f"{model_dir} holds no run: there is no {path}. To start one, add --gin_file."
+        )
+    return str(path)

@@ -1,0 +1,69 @@
+"""The command line."""
+
+import argparse
+from collections.abc import Sequence
+
+from meshtrain.language.errors import UserError, suggest
+
+MODES = ("train", "eval", "predict", "inspect_data")
+# The modes in which each of these flags means something, and whether it is needed there.
+_MODE_FLAGS = {"input_file": (("predict",), True), "output_file": (("predict",), False)}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "meshtrain",
+        usage="meshtrain --gin_file=configs/bert.gin [--gin.NAME=VALUE ...] [flags]",
+        description="Trains, evaluates and runs the model that gin files describe. "
+        "--gin.NAME=VALUE sets one macro or parameter, as in --gin.TRAIN_STEPS=100.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+
+    def add_repeatable(*names: str, metavar: str, help: str) -> None:
+        add(*names, action="append", default=[], metavar=metavar, help=help)
+
+    add_repeatable("--gin_file", metavar="FILE", help="repeatable; later files win")
+    add_repeatable(
+        "--gin_bindings", "--gin_param", metavar="TEXT", help="a binding in gin's syntax"
+    )
+    add_repeatable(
+        "--gin_search_paths",
+        "--gin_location_prefix",
+        metavar="DIRS",
+        help="comma-separated folders",
+    )
+    add_repeatable("--module_import", metavar="NAME", help="a module that defines tasks or models")
+    add("--mode", choices=MODES, default="train", metavar="MODE", help=", ".join(MODES))
+    add("--model_dir", metavar="DIR", help="the run's folder; alone, it gives the run's own config")
+    add("--input_file", metavar="FILE", help="examples to predict: text lines or a table")
+    add("--output_file", metavar="FILE", help="JSONL results (default: standard output)")
+    add("--tfds_data_dir", metavar="DIR", help="where TFDS data sets are")
+    add("--cpu_devices", type=int, metavar="N", help="run on N simulated CPU devices")
+    return parser
+
+
+def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """The flags, with each `--gin.NAME=VALUE` as a pair in `overrides`."""
+    parser = _parser()
+    flags, unknown = parser.parse_known_args([a for a in arguments if not a.startswith("--gin.")])
+    flags.overrides = []
+    for argument in arguments:
+        if argument.startswith("--gin."):
+            name, equals, value = argument.removeprefix("--gin.").partition("=")
+            if not equals:
+                raise UserError(f"{argument} needs a value, as in {argument}=VALUE")
+            flags.overrides.append((name, value))
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        known = [f"--{flag}" for flag in vars(flags) if flag != "overrides"]
+        hint = f"Did you mean --gin.{name[2:]}?" if name[2:].isupper() else suggest(name, known)
+        raise UserError(f"there is no flag {name}. {hint}")
+    for flag, (modes, required) in _MODE_FLAGS.items():
+        if getattr(flags, flag) is not None and flags.mode not in modes:
+            raise UserError(f"--{flag} does nothing in --mode={flags.mode}; add --mode={modes[0]}")
+        if getattr(flags, flag) is None and flags.mode in modes and required:
+            raise UserError(f"--mode={flags.mode} needs --{flag}")
+    if flags.cpu_devices is not None and flags.cpu_devices < 1:
+        raise UserError("--cpu_devices must be at least 1")
+    return flags

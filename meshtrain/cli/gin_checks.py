@@ -1,0 +1,213 @@
+"""Makes sure that each of a user's settings is read, and is of the type that its reader takes."""
+
+import collections.abc
+import inspect
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic
+
+from meshtrain.cli.bindings import (
+    Binding,
+    Bindings,
+    Key,
+    Macro,
+    Reference,
+    configurable,
+    is_ours,
+    links,
+)
+from meshtrain.language.errors import refuse, suggest
+
+_STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
+_PLAIN_TYPES = (bool, int, float, str, type(None), list, tuple, dict)
+
+
+def checked(bindings: Bindings, root: Reference) -> Bindings:
+    """The bindings that `root` reads, each value as the type that it takes. Refuses any fault."""
+    walk = _Walk(bindings)
+    walk.visit(root, scope="")
+    for key in bindings:
+        # A user's own function may be called from Python, where no reference shows it.
+        if key.selector and not key.scope and not is_ours(key.selector):
+            walk.visit(Reference("", key.selector, called=False), scope="")
+    unread = (
+        key for key, binding in bindings.items() if binding.from_user and key not in walk.read
+    )
+    refuse(list(dict.fromkeys([*map(walk.unread_fault, unread), *walk.faults])))
+    return {key: binding for key, binding in bindings.items() if key in walk.read}
+
+
+class _Walk:
+    """Follows references and macros as gin will, without calling anything."""
+
+    def __init__(self, bindings: Bindings) -> None:
+        self.bindings = bindings
+        self.read: set[Key] = set()
+        self.faults: list[str] = []
+        self._visited: set[tuple[str, str]] = set()
+        self._path: list[Key] = []
+
+    def visit(self, reference: Reference, scope: str) -> None:
+        scope = reference.scope or scope
+        if (scope, reference.selector) in self._visited:
+            return
+        self._visited.add((scope, reference.selector))
+        # A binding applies in its scope and those inside it, and the innermost wins.
+        keys = [
+            key
+            for key in self.bindings
+            if key.selector == reference.selector
+            and f"{scope}/".startswith(key.scope and f"{key.scope}/")
+        ]
+        winners = {key.name: key for key in sorted(keys, key=lambda key: len(key.scope))}
+        parameters = _parameters(reference.selector)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        for name, key in winners.items():
+            if name in parameters or takes_any:
+                self._read(key, _annotation(reference.selector, name), scope)
+        for name, parameter in parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            is_missing = parameter.default is parameter.empty and name not in winners
+            if reference.called and is_missing and not is_variadic:
+                self.faults.append(
+                    f"{Key(name, reference.selector)} is not set. Bind it, or start from a "
+                    "runnable file such as configs/bert.gin."
+                )
+
+    def _read(self, key: Key, annotation: Any, scope: str) -> None:
+        binding = self.bindings[key]
+        if key in self._path:
+            cycle = " -> ".join(map(str, [*self._path[self._path.index(key) :], key]))
+            self.faults.append(f"{binding.where}: {key} is defined by itself: {cycle}")
+            return
+        self.read.add(key)
+        self._path.append(key)
+        for link in links(binding.value):
+            if isinstance(link, Reference):
+                self.visit(link, scope)
+                self.faults += _reference_faults(key, binding, link, annotation)
+            elif link.name == "gin.REQUIRED":
+                self.faults.append(f"{binding.where}: {key} must be set, as in --gin.{key}=...")
+            elif Key(link.name) in self.bindings:
+                # gin evaluates a macro in a scope of the macro's name.
+                self._read(Key(link.name), annotation if link is binding.value else Any, link.name)
+            elif not link.is_constant:
+                hint = suggest(link.name, (k.name for k in self.bindings if not k.selector))
+                self.faults.append(f"{binding.where}: {key} uses {link}, which is not set. {hint}")
+        if not any(links(binding.value)):
+            self.faults += _settle_type(key, binding, annotation)
+        self._path.pop()
+
+    def unread_fault(self, key: Key) -> str:
+        start = f"{self.bindings[key].where}: nothing reads {key}"
+        if not key.selector:
+            for reader in self.read:
+                binding = self.bindings[reader]
+                if Macro(key.name) in links(binding.replaced):
+                    return (
+                        f"{start}, as {reader} is bound directly ({binding.where}). Set only one."
+                    )
+            return f"{start}. {suggest(key.name, (k.name for k in self.read if not k.selector))}"
+        if key.name not in (parameters := _parameters(key.selector)):
+            return f"{start}: there is no such parameter. {suggest(key.name, parameters)}"
+        scopes = {scope for scope, selector in self._visited if selector == key.selector}
+        if not scopes:
+            return f"{start}, as this configuration does not use {key.selector.rpartition('.')[2]}"
+        if key.scope and not any(f"{scope}/".startswith(f"{key.scope}/") for scope in scopes):
+            named = {scope for scope in scopes if Key(scope) not in self.bindings} - {""}
+            hint = suggest(key.scope, named) if named else "Leave the scope out."
+            return f"{start}: nothing uses the scope {key.scope}. {hint}"
+        hiders = [str(k) for k in self.read if (k.name, k.selector) == (key.name, key.selector)]
+        return f"{start}, as it is hidden by {' and '.join(sorted(hiders))}. Set that instead."
+
+
+def _parameters(selector: str) -> collections.abc.Mapping[str, inspect.Parameter]:
+    return inspect.signature(configurable(selector)).parameters
+
+
+def _hints(target: Any) -> dict[str, Any]:
+    try:
+        function = target.__init__ if inspect.isclass(target) else target
+        return typing.get_type_hints(function, include_extras=True)
+    except (NameError, TypeError):
+        return {}
+
+
+def _annotation(selector: str, name: str) -> Any:
+    annotation = _hints(configurable(selector)).get(name, Any)
+    # Users' annotations of richer types are often loose, so they are not held to them.
+    is_plain = all(leaf in _PLAIN_TYPES for leaf in _leaves(annotation))
+    return annotation if is_ours(selector) or is_plain else Any
+
+
+def _leaves(annotation: Any) -> Iterator[Any]:
+    """The types that a union or a container is made of."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        yield from map(type, arguments)
+    elif origin is collections.abc.Callable or not arguments:
+        yield origin or annotation
+    else:
+        for argument in arguments[:1] if origin is typing.Annotated else arguments:
+            yield from () if argument is ... else _leaves(argument)
+
+
+def _reference_faults(
+    key: Key, binding: Binding, reference: Reference, annotation: Any
+) -> list[str]:
+    wanted = list(_leaves(annotation))
+    if Any in wanted or collections.abc.Callable in wanted:
+        return []
+    if not reference.called:
+        return [
+            f"{binding.where}: {key} takes {_describe(annotation)}; write {reference}() to call it"
+        ]
+    target = configurable(reference.selector)
+    made = target if inspect.isclass(target) else _hints(target).get("return")
+    if inspect.isclass(made) and not issubclass(made, tuple(wanted)):
+        return [f"{binding.where}: {key} takes {_describe(annotation)}, not {reference}"]
+    return []
+
+
+def _settle_type(key: Key, binding: Binding, annotation: Any) -> list[str]:
+    """Keeps the first reading of the value that is of the right type."""
+    if annotation is Any:
+        return []
+    adapter = pydantic.TypeAdapter(tuple[annotation], config=_STRICT)
+    causes = []
+    for reading in (binding.value, *binding.alternatives):
+        try:
+            (binding.value,) = adapter.validate_python((reading,))
+            return []
+        except pydantic.ValidationError as error:
+            causes += [
+                e["msg"] for e in error.errors() if not e["type"].endswith(("_type", "_of", "_str"))
+            ]
+    cause = causes[0].removeprefix("Input ") if causes else f"takes {_describe(annotation)}"
+    return [f"{binding.where}: {key} {cause}, not {binding.value!r}"]
+
+
+def _describe(annotation: Any) -> str:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _describe(arguments[0])
+    if origin is typing.Literal:
+        return " or ".join(map(repr, arguments))
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(dict.fromkeys(map(_describe, arguments)))
+    names = {
+        int: "a whole number",
+        float: "a number",
+        str: "text",
+        bool: "True or False",
+        type(None): "None",
+        collections.abc.Sequence: "a list",
+        collections.abc.Mapping: "a dict",
+    }
+    kind = origin or annotation
+    name = names.get(kind, f"a value of type {kind.__name__}")
+    item = _describe(arguments[-1]) if origin and arguments and arguments[-1] is not ... else ""
+    return f"{name} (each item {item})" if item and " (" not in item else name

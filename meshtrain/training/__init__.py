@@ -1,0 +1,1 @@
+"""The step, the loops, optimizers, checkpoints and reporting."""

@@ -1,0 +1,66 @@
+"""Evaluation: the loss and the metrics over whole sets, each example counted once."""
+
+import json
+import logging
+
+import jax
+import numpy as np
+
+from meshtrain.data.corpus import EvalSet
+from meshtrain.data.packing import is_truncated
+from meshtrain.language import Tensor, UserError
+from meshtrain.models import Batch
+from meshtrain.training import reporting
+from meshtrain.training.inference import Inference
+from meshtrain.training.run import Run
+from meshtrain.training.run_folder import Row
+from meshtrain.training.step import Arrays
+from meshtrain.training.terms import Terms, scalars, terms_of
+
+logger = logging.getLogger(__name__)
+
+
+class Evaluator:
+    """Evaluates on one set, as often as asked, with one compilation."""
+
+    def __init__(self, run: Run, eval_set: EvalSet) -> None:
+        self._run, self._set = run, eval_set
+        self._loss = Inference(run, self._terms, eval_set.examples)
+        self._truncated = sum(is_truncated(x, run.features) for x in eval_set.examples)
+        if self._truncated:
+            logger.warning(
+                "%d of the %d examples of %s are longer than TASK_FEATURE_LENGTHS and will be cut.",
+                self._truncated,
+                len(eval_set.examples),
+                eval_set.name,
+            )
+
+    def __call__(self, variables: Arrays, step: int) -> Row:
+        batches = self._loss.batches(variables)
+        terms = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *batches)
+        row = {"step": step, "split": "eval", "task": self._set.name}
+        row |= {"examples": len(self._set.examples), "truncated": self._truncated}
+        return row | {name: float(value) for name, value in scalars(terms).items()}
+
+    def _terms(self, batch: Batch, is_real: Tensor) -> Terms:
+        self._run.model.loss(batch)
+        return terms_of(is_real.graph, is_real)
+
+
+def evaluate(run: Run) -> None:
+    """The `eval` mode. Prints a row for each set, and records it in the run's metrics."""
+    run.corpus.check_files(training=False)
+    step, variables = run.trained_variables()
+    if not (sets := run.corpus.eval_sets()):
+        raise UserError(
+            f"there is nothing to evaluate on: give EVAL_FILE, or a task that has the split "
+            f"{run.experiment.data.eval_split!r} (Data.eval_split)"
+        )
+    for eval_set in sets:
+        row = Evaluator(run, eval_set)(variables, step)
+        logger.info(reporting.describe_evaluation(row))
+        print(json.dumps(row), flush=True)
+        try:
+            run.folder.replace_row(row)
+        except OSError as error:
+            logger.warning("The result is not recorded in %s: %s", run.folder.metrics, error)

@@ -1,0 +1,55 @@
+"""The settings of a run: the root of what gin binds. docs/configuration.md describes each."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
+
+import gin
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from meshtrain.data import Data
+from meshtrain.data.paths import Location
+from meshtrain.models import Model
+from meshtrain.training.optimizers import Optimizer
+
+FloatType = Literal["float32", "bfloat16"]
+_Value = str | int | Sequence[str]
+PairsSetting = str | Mapping[str, _Value] | Sequence[str | Sequence[_Value]]
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class Parallelism:
+    """Settings that change speed and memory, and results only by rounding."""
+
+    mesh_shape: PairsSetting = "batch:-1,model:1"
+    layout: PairsSetting | None = None
+    # Used if `layout` is None, less the rules whose dimension or axis is absent.
+    default_layout: PairsSetting = "batch:batch"
+    storage_layout: PairsSetting = ""
+    microbatches: PositiveInt = 1
+    remat: str = "none"
+    unroll: bool | None = None
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    model: Model
+    data: Data
+    optimizer: Optimizer
+    parallelism: Parallelism = dataclasses.field(default_factory=Parallelism)
+    model_dir: Location
+    batch_size: PositiveInt
+    eval_batch_size: PositiveInt | None = None
+    train_steps: PositiveInt
+    clip_norm: PositiveFloat | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    activation_dtype: FloatType | None = None
+    master_dtype: FloatType = "float32"
+    slice_dtype: FloatType = "float32"
+    log_period: NonNegativeInt = 100
+    eval_period: NonNegativeInt = 1000
+    checkpoint_period: NonNegativeInt = 1000
+    checkpoint_step: NonNegativeInt | None = None
+    restart_data: bool = False

@@ -1,0 +1,95 @@
+"""Runs a model over any number of examples on any mesh, by padding the last batch."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshtrain.data import packing
+from meshtrain.data.objectives import Example
+from meshtrain.language import Dimension, Tensor, UserError, placeholder
+from meshtrain.language.features import Features
+from meshtrain.models import Batch
+from meshtrain.training.run import Run, round_up
+from meshtrain.training.step import Arrays
+
+_IS_REAL = "row_is_real"
+_LENGTH_MULTIPLE = 8
+
+
+class Inference:
+    """Compiled once, for rows just long enough for the longest of `examples`.
+
+    `method(batch, is_real)` builds the outputs; `is_real` is false on the rows that are padding.
+    """
+
+    def __init__(
+        self, run: Run, method: Callable[[Batch, Tensor], Any], examples: Sequence[Example]
+    ) -> None:
+        self._run, self._examples = run, examples
+        experiment, layout = run.experiment, run.lowering.layout
+        size = experiment.eval_batch_size or -(
+            -experiment.batch_size // experiment.parallelism.microbatches
+        )
+        ways = math.lcm(*map(layout.ways_of, run.lowering.graph.row_dimensions))
+        self._size = round_up(min(size, len(examples)), ways)
+        self._features = self._fitted_features()
+        graph, outputs = run.build(
+            lambda batch: method(batch, placeholder(_IS_REAL, batch.dim, "bool")),
+            self._features,
+            self._size,
+            training=False,
+        )
+        for variable in graph.all_variables:
+            trained = run.lowering.graph.variables.get(variable.name)
+            if trained is None or trained.shape != variable.shape:
+                raise UserError(
+                    f"the model uses the variable {variable.name} {variable.shape} "
+                    f"({variable.value.operation.source}), which its training graph does not have"
+                )
+        lowering = run.lowering.with_graph(graph)
+        self._shardings = {name: lowering.sharding(x) for name, x in graph.placeholders.items()}
+        self._function = jax.jit(
+            lowering.function(outputs), out_shardings=lowering.sharding_of_split({})
+        )
+
+    def batches(self, variables: Arrays) -> Iterator[Any]:
+        """Each batch's outputs, on the host. The next batch runs while the caller has them."""
+        running = None
+        for start in range(0, len(self._examples), self._size):
+            # Random values go by an example's place in the set, whatever the batch size.
+            rows = np.arange(start, start + self._size, dtype=np.int32)
+            ended, running = (
+                running,
+                self._function(variables, self._batch(start), 0, self._run.experiment.seed, rows),
+            )
+            if ended is not None:
+                yield jax.device_get(ended)
+        yield jax.device_get(running)
+
+    def rows(self, variables: Arrays) -> Iterator[np.ndarray]:
+        """Each example's part of an output that has the batch dimension first."""
+        every = (row for batch in self.batches(variables) for row in batch)
+        return itertools.islice(every, len(self._examples))
+
+    def _batch(self, start: int) -> Arrays:
+        examples = list(self._examples[start : start + self._size])
+        is_real = np.arange(self._size) < len(examples)
+        examples += examples[-1:] * (self._size - len(examples))
+        rows = packing.make_rows(examples, self._features, self._run.corpus.token_ids)
+        return jax.device_put(rows | {_IS_REAL: is_real}, self._shardings)
+
+    def _fitted_features(self) -> Features:
+        layout, features = self._run.lowering.layout, dict(self._run.features)
+        for name, feature in packing.token_features(features).items():
+            length = feature.length
+            # Models derive other dimensions from a length, and a rule may split any of them.
+            ways = [n for n in map(layout.ways_of, layout.rules) if length.size % n == 0]
+            longest = max(packing.token_count(example, name, feature) for example in self._examples)
+            size = min(length.size, round_up(max(longest, 1), math.lcm(_LENGTH_MULTIPLE, *ways)))
+            features[name] = dataclasses.replace(feature, length=Dimension(length.name, size))
+        return features

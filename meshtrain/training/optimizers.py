@@ -1,0 +1,135 @@
+"""Update rules and learning-rate schedules, all from optax."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import gin
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from meshtrain.language.errors import UserError
+from meshtrain.language.variables import Variable
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Makes the optax transformation for one layer of one variable, at one learning rate."""
+
+    transformation: Callable[[Variable, Any], optax.GradientTransformation]
+
+
+@gin.register
+def sgd() -> Rule:
+    return Rule(lambda _, rate: optax.sgd(rate))
+
+
+@gin.register
+def momentum(momentum: Decay = 0.9, nesterov: bool = False) -> Rule:
+    return Rule(lambda _, rate: optax.sgd(rate, momentum, nesterov))
+
+
+@gin.register
+def adamw(
+    b1: Decay = 0.9,
+    b2: Decay = 0.999,
+    epsilon: PositiveFloat = 1e-8,
+    weight_decay: NonNegativeFloat = 0.01,
+) -> Rule:
+    """Biases and the scales of norms are spared the weight decay."""
+
+    def transformation(variable: Variable, rate: Any) -> optax.GradientTransformation:
+        decay = weight_decay if variable.is_kernel else 0.0
+        return optax.adamw(rate, b1, b2, epsilon, weight_decay=decay)
+
+    return Rule(transformation)
+
+
+@gin.register
+def adafactor(
+    decay_rate: PositiveFloat = 0.8,
+    min_dim_size_to_factor: PositiveInt = 128,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: PositiveFloat | None = 1.0,
+    momentum: Decay | None = None,
+) -> Rule:
+    def transformation(variable: Variable, rate: Any) -> optax.GradientTransformation:
+        inner = optax.adafactor(
+            rate,
+            min_dim_size_to_factor,
+            decay_rate,
+            multiply_by_parameter_scale=multiply_by_parameter_scale,
+            clipping_threshold=clipping_threshold,
+            momentum=momentum,
+        )
+        return _as_matrix(inner, variable)
+
+    return Rule(transformation)
+
+
+def _as_matrix(
+    inner: optax.GradientTransformation, variable: Variable
+) -> optax.GradientTransformation:
+    """Shows `inner` a kernel as inputs by outputs, so that [768, 12, 64] factors as 768 by 768."""
+    if not variable.input_dims:
+        return inner
+    shape = variable.layer_shape
+    first, last = shape.axis(variable.input_dims[0]), shape.axis(variable.input_dims[-1])
+    matrix = (*shape.sizes[:first], variable.input_dims.size, math.prod(shape.sizes[last + 1 :]))
+
+    def reshaped(tree: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
+        return jax.tree.map(lambda x: x.reshape(new) if x.shape == old else x, tree)
+
+    def init(weights: Any) -> Any:
+        return reshaped(inner.init(weights.reshape(matrix)), matrix, shape.sizes)
+
+    def update(gradient: Any, state: Any, weights: Any = None) -> Any:
+        arguments = reshaped((gradient, state, weights), shape.sizes, matrix)
+        return reshaped(inner.update(*arguments), matrix, shape.sizes)
+
+    return optax.GradientTransformation(init, update)
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A linear warm-up to `peak`, and then a decay.
+
+    `linear` and `cosine` reach `final_fraction` of the peak at `total_steps`. `constant` and
+    `rsqrt` have no horizon, so a run that uses them can be made longer later.
+    """
+
+    peak: NonNegativeFloat
+    warmup_steps: NonNegativeInt = 0
+    decay: Literal["constant", "rsqrt", "linear", "cosine"] = "constant"
+    total_steps: NonNegativeInt | None = None
+    final_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    def __post_init__(self) -> None:
+        if self.decay in ("linear", "cosine") and self.total_steps is None:
+            raise UserError(f"a {self.decay} decay needs Schedule.total_steps")
+
+    def __call__(self, step: jax.Array) -> jax.Array:
+        """The rate of the update that follows `step` earlier ones."""
+        warmup = max(self.warmup_steps, 1)
+        span = max((self.total_steps or 0) - warmup + 1, 1)
+        decays: dict[str, Callable[..., Any]] = {
+            "constant": optax.constant_schedule(1.0),
+            "rsqrt": lambda since: (warmup / (warmup + since)) ** 0.5,
+            "linear": optax.linear_schedule(1.0, self.final_fraction, span),
+            "cosine": optax.cosine_decay_schedule(1.0, span, self.final_fraction),
+        }
+        stages = [optax.linear_schedule(0.0, 1.0, warmup), decays[self.decay]]
+        return self.peak * jnp.asarray(optax.join_schedules(stages, [warmup])(step + 1))
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    rule: Rule
+    schedule: Schedule
