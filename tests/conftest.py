@@ -1,0 +1,57 @@
+import json
+import os
+import types
+
+# Set before JAX loads, and inherited by child processes. No test may probe for a cloud.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_LOG_DIR="disabled",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="true",
+)
+
+import hypothesis
+import jax
+import pytest
+
+from meshtrain.cli.environment import prepare_process
+from meshtrain.cli.main import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _process(tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("compilation_cache"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    prepare_process(cpu_devices=8)
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Most tests spend their time in LLVM, on programs that run for a millisecond."""
+    is_heavy = any(request.node.get_closest_marker(name) for name in ("slow", "tpu", "pretrained"))
+    jax.config.update("jax_disable_most_optimizations", not is_heavy)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs the command in this process and in an empty folder. Keywords are gin settings."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, devices=1, status=0, **settings):
+        flags = [f"--gin.{name}={value}" for name, value in settings.items()]
+        capfd.readouterr()
+        code = main([*arguments, *flags, f"--cpu_devices={devices}"])
+        out, err = capfd.readouterr()
+        assert code == status, err
+        rows = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
+        return types.SimpleNamespace(out=out, err=err, rows=rows)
+
+    return run

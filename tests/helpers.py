@@ -1,0 +1,78 @@
+import json
+import pathlib
+import re
+
+import jax
+import numpy as np
+
+from meshtrain.cli.config import load_experiment
+from meshtrain.cli.flags import parse_flags
+from meshtrain.training.run import Run
+
+TINY = {"NUM_LAYERS": 2, "D_MODEL": 16, "NUM_HEADS": 4, "D_FF": 32, "BATCH_SIZE": 8}
+TENSOR_PARALLEL = "heads:model,kv_heads:model,d_ff:model,vocab:model"
+WORDS = "the cat dog bird sat ran flew on under near mat tree house red old big".split()  # noqa: SIM905
+
+
+def sentences(count, seed=0):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(WORDS, rng.integers(2, 9))) for _ in range(count)]
+
+
+def write_lines(path, lines):
+    pathlib.Path(path).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return str(path)
+
+
+def metrics(run_folder, split="train"):
+    lines = (pathlib.Path(run_folder) / "metrics.jsonl").read_text().splitlines()
+    return [row for row in map(json.loads, lines) if row["split"] == split]
+
+
+def losses(run_folder, split="train"):
+    return [row["loss"] for row in metrics(run_folder, split)]
+
+
+def snapshot(folder):
+    return {p: p.read_bytes() for p in pathlib.Path(folder).rglob("*") if p.is_file()}
+
+
+def make_run(*gin_files, devices=1, **settings):
+    """A run on synthetic data that has touched no file. `devices` is a count or a list."""
+    settings = {"MIXTURE_OR_TASK_NAME": "synthetic", "MODEL_DIR": "never_written"} | settings
+    flags = [f"--gin_file={name}" for name in gin_files]
+    flags += [f"--gin.{name}={value}" for name, value in settings.items()]
+    experiment, _ = load_experiment(parse_flags(flags))
+    return Run(experiment, True, jax.devices()[:devices] if isinstance(devices, int) else devices)
+
+
+def train_steps(run, batches):
+    """The initial variables, each step's loss, and the last state."""
+    step = run.train_step.lower().compile()
+    state = run.train_step.initial_state(run.lowering.initialize())
+    initial, values = jax.tree.map(np.array, state.variables), []
+    for batch in batches:
+        state, logged = step(state, {name: batch[name] for name in run.train_step.abstract_batch})
+        values.append(float(logged["loss"]))
+    return initial, values, state
+
+
+def synthetic_batches(run, count):
+    stream = run.corpus.stream(run.experiment.batch_size, shards=1)
+    return [stream.read()[0] for _ in range(count)]
+
+
+def collectives(compiled, kind):
+    """The sizes of each result of one kind of collective in a compiled program."""
+    results = re.findall(rf"= (.*?) {kind}(?:-start)?\(", compiled.as_text())
+    return [
+        tuple(int(size) for size in sizes.split(",") if size)
+        for result in results
+        for sizes in re.findall(r"\w\[([\d,]*)\]", result)
+    ]
+
+
+def tpu_devices(topology, **options):
+    from jax.experimental import topologies
+
+    return list(topologies.get_topology_desc(topology, "tpu", **options).devices)
