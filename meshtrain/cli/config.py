@@ -9,7 +9,8 @@ from etils import epath
 
 from meshtrain.cli.bindings import Binding, Key, Reference, full_selector, gin_text
 from meshtrain.cli.gin_checks import checked
-from meshtrain.cli.gin_reader import GinReader
+from meshtrain.cli.gin_reader import SAVED_HEADER, GinReader
+from meshtrain.cli.pretrained_bindings import bind_pretrained
 from meshtrain.language.errors import UserError
 from meshtrain.training.experiment import Experiment
 from meshtrain.training.run_folder import CONFIG_FILE
@@ -23,6 +24,15 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
     reader = _read(flags)
     root = Reference("", full_selector("Experiment", from_user=False), called=True)
     bindings = checked(reader.bindings, root)
+    pretrained = bindings.get(Key("PRETRAINED"))
+    # A run's saved config has the sizes already, and must open with no download.
+    if (
+        pretrained
+        and pretrained.value
+        and pretrained.where.rpartition(":")[0] not in reader.saved_configs
+    ):
+        bind_pretrained(reader, pretrained.value)
+        bindings = checked(reader.bindings, root)
     gin.clear_config()
     try:
         gin.parse_config(gin_text([], bindings))
@@ -32,7 +42,7 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
         raise UserError(str(error).partition("\n  In call to configurable")[0]) from error
     resets = {Key(name): Binding(value, "", False) for name, value in _NOT_SAVED.items()}
     saved = {key: resets.get(key, binding) for key, binding in bindings.items()}
-    return experiment, gin_text(reader.imports, saved)
+    return experiment, f"{SAVED_HEADER}\n\n{gin_text(reader.imports, saved)}"
 
 
 def _read(flags: argparse.Namespace) -> GinReader:

@@ -14,6 +14,7 @@ _DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "0",  # Or TensorFlow announces it, whatever its log level.
     "EPATH_USE_TF": "false",
     "NO_GCE_CHECK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _ACCELERATORS = ("libtpu", "jax_plugins")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 
 from meshtrain.language.errors import UserError, suggest
 
-MODES = ("train", "eval", "predict", "inspect_data")
+MODES = ("train", "eval", "predict", "score", "inspect_data", "export")
 # The modes in which each of these flags means something, and whether it is needed there.
-_MODE_FLAGS = {"input_file": (("predict",), True), "output_file": (("predict",), False)}
+_MODE_FLAGS = {
+    "input_file": (("predict", "score"), True),
+    "output_file": (("predict", "score"), False),
+    "export_dir": (("export",), False),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,8 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     add_repeatable("--module_import", metavar="NAME", help="a module that defines tasks or models")
     add("--mode", choices=MODES, default="train", metavar="MODE", help=", ".join(MODES))
     add("--model_dir", metavar="DIR", help="the run's folder; alone, it gives the run's own config")
-    add("--input_file", metavar="FILE", help="examples to predict: text lines or a table")
+    add("--input_file", metavar="FILE", help="to predict or score: text lines or a table")
     add("--output_file", metavar="FILE", help="JSONL results (default: standard output)")
+    add("--export_dir", metavar="DIR", help="where export writes (default: in the run's folder)")
     add("--tfds_data_dir", metavar="DIR", help="where TFDS data sets are")
     add("--cpu_devices", type=int, metavar="N", help="run on N simulated CPU devices")
     return parser

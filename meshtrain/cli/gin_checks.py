@@ -186,7 +186,11 @@ def _settle_type(key: Key, binding: Binding, annotation: Any) -> list[str]:
             causes += [
                 e["msg"] for e in error.errors() if not e["type"].endswith(("_type", "_of", "_str"))
             ]
-    cause = causes[0].removeprefix("Input ") if causes else f"takes {_describe(annotation)}"
+    cause = (
+        causes[0].removeprefix("Input ").removeprefix("Value error, ")
+        if causes
+        else f"takes {_describe(annotation)}"
+    )
     return [f"{binding.where}: {key} {cause}, not {binding.value!r}"]
 
 

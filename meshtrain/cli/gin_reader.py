@@ -15,6 +15,7 @@ from meshtrain.data.lines import read_lines
 from meshtrain.language.errors import UserError, suggest
 
 MAX_INCLUDE_DEPTH = 32
+SAVED_HEADER = "# The whole configuration of a meshtrain run."
 
 
 def shipped_folder() -> epath.Path:
@@ -39,6 +40,7 @@ class GinReader:
     def __init__(self, search_paths: Sequence[str] = ()) -> None:
         self.bindings: Bindings = {}
         self.imports: list[str] = []
+        self.saved_configs: set[str] = set()
         self._shipped = shipped_folder()
         self._search_paths = [epath.Path(path) for path in search_paths]
         self._including: list[epath.Path] = []
@@ -69,6 +71,8 @@ class GinReader:
             chain = " -> ".join(file.name for file in [*self._including, path])
             raise UserError(f"gin files include each other {cause}: {chain}")
         text = "".join(f"{line}\n" for _, line in read_lines(path, setting=None))
+        if text.startswith(SAVED_HEADER):
+            self.saved_configs.add(str(path))
         self._including.append(path)
         self.read_text(text, str(path), from_user=not path.is_relative_to(self._shipped))
         self._including.pop()

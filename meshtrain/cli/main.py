@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
 def _run_mode(flags: argparse.Namespace) -> None:
     # Imported here so that --help and a mistyped flag need not wait for Orbax.
     from meshtrain.cli.config import load_experiment
-    from meshtrain.training import evaluation, inspection, prediction, train
+    from meshtrain.training import evaluation, export, inspection, prediction, train
     from meshtrain.training.run import Run
 
     experiment, config_text = load_experiment(flags)
@@ -43,6 +43,10 @@ def _run_mode(flags: argparse.Namespace) -> None:
             evaluation.evaluate(run)
         case "predict":
             prediction.predict(run, flags.input_file, flags.output_file)
+        case "score":
+            prediction.score(run, flags.input_file, flags.output_file)
+        case "export":
+            export.export(run, flags.export_dir)
         case "inspect_data":
             inspection.inspect_data(run)
 

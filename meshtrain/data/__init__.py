@@ -1,7 +1,17 @@
 """Examples, from seqio tasks and users' files. TensorFlow is imported only when one is read."""
 
-from meshtrain.data.objectives import FillMask, Objective
+from meshtrain.data import metrics
+from meshtrain.data.objectives import Classification, Continuation, FillMask, Objective, TextToText
 from meshtrain.data.settings import Data
 from meshtrain.data.text_files import TextFiles
 
-__all__ = ["Data", "FillMask", "Objective", "TextFiles"]
+__all__ = [
+    "Classification",
+    "Continuation",
+    "Data",
+    "FillMask",
+    "Objective",
+    "TextFiles",
+    "TextToText",
+    "metrics",
+]

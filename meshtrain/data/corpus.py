@@ -245,7 +245,8 @@ class Corpus:
 
     def _file_task(self, patterns: str | Sequence[str], setting: str, split: str) -> Any:
         records = self._records(patterns, setting)
-        return _seqio().example_task(setting, {split: lambda: records})
+        metrics = () if "text" in records[0] else self.data.metrics
+        return _seqio().example_task(setting, {split: lambda: records}, metric_fns=metrics)
 
     def _records(self, patterns: str | Sequence[str], setting: str) -> Records:
         if setting not in self._spooled:

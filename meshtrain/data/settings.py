@@ -1,7 +1,8 @@
 """The data settings of a run."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import gin
 from pydantic import PositiveInt
@@ -29,6 +30,7 @@ class Data:
     objective: Objective | None = None
     vocabulary: Location | None = None
     vocab_size: PositiveInt | None = None
+    metrics: Sequence[Callable[..., Any]] = ()  # For an `eval_file` of pairs.
     pack: bool = True
     shards: PositiveInt | None = None
     max_eval_examples: PositiveInt | None = None

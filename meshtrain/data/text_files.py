@@ -31,7 +31,8 @@ class TextFiles:
         """The examples to train or evaluate on, each with its line number."""
         is_table = file_type(path) in TABLE_TYPES
         if is_table and takes_pairs and self.text_column is None:
-            return self._pairs(path, with_targets=True)
+            pairs = self._pairs(path, with_targets=True)
+            return ((n, row | {"inputs": self.inputs_prefix + row["inputs"]}) for n, row in pairs)
         if not takes_text:
             raise UserError(
                 f"{path} is read as plain text, but this model learns from inputs and targets. "
@@ -45,20 +46,19 @@ class TextFiles:
         return ((number, row) for number, row in rows if row["text"].strip())
 
     def prompts(self, path: epath.Path, with_targets: bool) -> Rows:
-        """The rows to predict or score. Every line of a text file is one, a blank one too."""
+        """The rows to predict or score, as written. Each line of a text is one, blank or not."""
         if file_type(path) in TABLE_TYPES:
             return self._pairs(path, with_targets)
         lines = read_lines(path, self.encoding)
         if with_targets:
             return ((number, {"inputs": "", "targets": line}) for number, line in lines)
-        return ((number, {"inputs": self.inputs_prefix + line}) for number, line in lines)
+        return ((number, {"inputs": line}) for number, line in lines)
 
     def _pairs(self, path: epath.Path, with_targets: bool) -> Rows:
         columns = {"inputs": self.inputs_column}
         if with_targets:
             columns["targets"] = self.targets_column
         for number, row in read_table(path, columns, self.encoding):
-            row["inputs"] = self.inputs_prefix + row["inputs"]
             if with_targets and self.labels:
                 row["targets"] = label_name(row["targets"], self.labels, f"{path}:{number}")
             yield number, row

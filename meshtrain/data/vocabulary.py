@@ -1,4 +1,4 @@
-"""Tokenizers: SentencePiece models, Hugging Face tokenizer files, and plain numbers."""
+"""Tokenizers: the interface, SentencePiece models, and plain numbers."""
 
 import abc
 import dataclasses
@@ -8,7 +8,6 @@ import random
 from collections.abc import Iterable, Sequence
 
 import sentencepiece
-from etils import epath
 from sentencepiece import sentencepiece_model_pb2
 
 from meshtrain.language.errors import UserError
@@ -162,12 +161,3 @@ class Numerals(Vocabulary):
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return " ".join(map(str, ids))
-
-
-def load_vocabulary(path: epath.Path) -> Vocabulary:
-    """Reads a SentencePiece model, or a folder that holds one."""
-    file = path / SENTENCEPIECE_FILE if path.is_dir() else path
-    try:
-        return SentencePiece(file.read_bytes())
-    except (OSError, RuntimeError) as error:
-        raise UserError(f"cannot read {file} as a SentencePiece model: {error}") from error

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from meshtrain.language.shapes import Dimension, Shape, ShapeLike
 
+NO_TOKEN = -1  # Fills a generated row after its end.
+
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
@@ -43,6 +45,12 @@ class TokenIds:
     bos: int | None = None
     eos: int | None = None
     mask: int | None = None
+    other_stops: tuple[int, ...] = ()
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        """The ids that end a generated text."""
+        return () if self.eos is None else (self.eos, *self.other_stops)
 
 
 def row_arrays(features: Features) -> dict[str, tuple[Shape, str]]:

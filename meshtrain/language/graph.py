@@ -48,13 +48,15 @@ class Operation:
 
     `function` maps the inputs' arrays to the outputs' arrays, with axes in shape order. It is
     None where the lowering supplies the values: inputs, variables, and operations that hold a
-    subgraph.
+    subgraph. `per_shard` marks a function that is right on any part of its inputs, and whose inputs
+    XLA would gather all the same.
     """
 
     kind: str
     inputs: tuple[Tensor, ...] = ()
     function: Callable[..., Any] | None = None
     unsplittable: frozenset[str] = frozenset()
+    per_shard: bool = False
     flops: float = 0
     backward_flops: float = 0
     name: str = ""

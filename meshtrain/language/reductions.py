@@ -148,7 +148,13 @@ def top_k(x: Tensor, reduced_dim: DimensionLike, k_dim: Dimension) -> tuple[Tens
         return jax.lax.top_k(jnp.moveaxis(array, x.shape.axis(dim), -1), k_dim.size)
 
     values, indices = apply(
-        "reduction", function, [x], [shape, shape], name="top_k", unsplittable=[dim]
+        "reduction",
+        function,
+        [x],
+        [shape, shape],
+        name="top_k",
+        unsplittable=[dim, k_dim],
+        per_shard=True,
     )
     return values, indices
 

@@ -1,7 +1,7 @@
 """Operations that move values about without changing them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -57,11 +57,14 @@ def transpose(x: Tensor, new_shape: ShapeLike) -> Tensor:
 
 def rename_dimension(x: Tensor, old_name: DimensionLike, new_name: DimensionLike) -> Tensor:
     """The same values under another name, which a layout may split in another way."""
-    old = x.shape[old_name]
-    if old.name in x.graph.row_dimensions:
-        x.graph.row_dimensions.add(name_of(new_name))
-    new = Dimension(new_name, old.size) if isinstance(new_name, str) else new_name
-    return reshape(x, x.shape.replace(old, new))
+    return rename_dimensions(x, {x.shape[old_name].name: name_of(new_name)})
+
+
+def rename_dimensions(x: Tensor, new_names: Mapping[str, str]) -> Tensor:
+    """Renames several dimensions in one move, so that the values move between devices once."""
+    rows = x.graph.row_dimensions
+    rows.update([new for old, new in new_names.items() if x.shape[old].name in rows])
+    return reshape(x, Shape([(new_names.get(name, name), size) for name, size in x.shape]))
 
 
 def replace_dimensions(x: Tensor, old_dims: Dimensions, new_dims: ShapeLike) -> Tensor:
@@ -74,12 +77,13 @@ def replace_dimensions(x: Tensor, old_dims: Dimensions, new_dims: ShapeLike) -> 
 
 def anonymize(x: Tensor, dims: Dimensions | None = None) -> Tensor:
     """Puts `_` before the names of `dims` (by default all), so that no rule splits them."""
-    for dim in x.shape if dims is None else x.shape.select(dims):
-        x = rename_dimension(x, dim, f"_{dim.name}")
-    return x
+    hidden = x.shape if dims is None else x.shape.select(dims)
+    return rename_dimensions(x, {name: f"_{name}" for name in hidden.names})
 
 
 def concat(xs: Sequence[Tensor], concat_dim_name: DimensionLike) -> Tensor:
+    if len(xs) == 1:
+        return xs[0]
     name, first = name_of(concat_dim_name), xs[0].shape
     xs = [transpose(x, first.replace(name, x.shape[name])) for x in xs]
     shape = first.resize(name, sum(x.shape[name].size for x in xs))
@@ -92,6 +96,8 @@ def slice(x: Tensor, begin: int, size: int, slice_dim_name: DimensionLike) -> Te
     dim = x.shape[slice_dim_name]
     if not 0 <= begin < begin + size <= dim.size:
         raise UserError(f"cannot take {size} entries of {dim} from index {begin}")
+    if size == dim.size:
+        return x
 
     def function(array: jax.Array) -> jax.Array:
         return jax.lax.slice_in_dim(array, begin, begin + size, axis=x.shape.axis(dim))

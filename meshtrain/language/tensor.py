@@ -95,6 +95,7 @@ def apply(
     *,
     name: str | None = None,
     unsplittable: Iterable[DimensionLike] = (),
+    per_shard: bool = False,
     flops: float | None = None,
 ) -> tuple[Tensor, ...]:
     """Adds a pure function of arrays to the graph, taking its output dtypes from JAX."""
@@ -114,6 +115,7 @@ def apply(
         inputs=tuple(inputs),
         function=function,
         unsplittable=frozenset(map(name_of, unsplittable)),
+        per_shard=per_shard,
         flops=flops,
         # A gradient costs about one more pass for each input that can have one.
         backward_flops=flops * sum(jnp.issubdtype(x.dtype, jnp.floating) for x in inputs),

@@ -1,5 +1,6 @@
 """Layers composed from the language's operations."""
 
+from meshtrain.layers.experts import mixture_of_experts
 from meshtrain.layers.linear import dense, dense_relu_dense, embedding
 from meshtrain.layers.losses import (
     sigmoid_cross_entropy_with_logits,
@@ -14,6 +15,7 @@ __all__ = [
     "dense_relu_dense",
     "embedding",
     "layer_norm",
+    "mixture_of_experts",
     "relative_position_bucket",
     "rms_norm",
     "rotary_embedding",

@@ -17,6 +17,7 @@ from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Block, Operation, ancestors
 from meshtrain.language.randomness import Random
 from meshtrain.language.tensor import Tensor
+from meshtrain.lowering.sharder import Sharder
 
 Values = dict[Tensor, jax.Array]
 
@@ -46,7 +47,7 @@ def root_key(seed: ArrayLike, step: ArrayLike = 0) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    constrain: Callable[[jax.Array, Tensor], jax.Array]  # Gives an array a tensor's sharding.
+    sharder: Sharder
     key: jax.Array
     rows: jax.Array | None  # Each row's index in the global batch, if this is only a part of it.
     remat: str
@@ -66,7 +67,7 @@ class Interpreter:
         with jax.named_scope(operation.name):
             results = self._compute(operation, values)
         for x, result in zip(operation.outputs, jax.tree.leaves(results), strict=True):
-            values[x] = self.constrain(jnp.asarray(result, x.dtype), x)
+            values[x] = self.sharder.constrain(jnp.asarray(result, x.dtype), x)
             if self.check_nans and jnp.isnan(values[x]).any():
                 raise FloatingPointError(
                     f"{x.name} {x.shape} ({operation.source}) is the first operation to make a NaN"
@@ -87,16 +88,23 @@ class Interpreter:
                 return self._rematerialised(lambda xs: self._call(body, xs, values))(arguments)
             case Operation(kind="read", inputs=[stored], outputs=[read]):
                 # Cast where the weights lie, so that a gather moves the narrower type.
-                return self.constrain(values[stored].astype(read.dtype), stored)
+                return self.sharder.constrain(values[stored].astype(read.dtype), stored)
             case Operation(function=None):
                 raise UserError(f"no value was given for {operation.kind} {operation.name}")
-        assert operation.function
-        return operation.function(*(values[x] for x in operation.inputs))
+        function = operation.function
+        assert function
+        if operation.per_shard:
+            inputs, outputs = (
+                [self.sharder.layout.split(x.shape) for x in xs]
+                for xs in (operation.inputs, operation.outputs)
+            )
+            function = self.sharder.per_shard(function, inputs, outputs)
+        return function(*(values[x] for x in operation.inputs))
 
     def _call(self, block: Block, arguments: Sequence[jax.Array], outer: Values) -> list[jax.Array]:
         values = {x: outer[x] for x in block.captures}
         for x, argument in zip(block.parameters, arguments, strict=True):
-            values[x] = self.constrain(argument, x)
+            values[x] = self.sharder.constrain(argument, x)
         return self.evaluate(block.results, values)
 
     def _in_pass(self, index: jax.Array) -> Interpreter:

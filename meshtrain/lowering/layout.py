@@ -12,6 +12,7 @@ from meshtrain.language.tensor import Tensor
 from meshtrain.language.variables import Variable
 
 Axes = tuple[str, ...]
+Split = Mapping[str, Axes]  # For each dimension of a tensor, in order, the axes that split it.
 
 
 class LayoutRules(Mapping[str, Axes]):

@@ -3,12 +3,12 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from meshtrain.language.control import Loop
@@ -19,8 +19,9 @@ from meshtrain.language.tensor import Tensor
 from meshtrain.language.variables import Variable
 from meshtrain.lowering import checks
 from meshtrain.lowering.interpreter import REMAT_POLICIES, Interpreter, derived_key, root_key
-from meshtrain.lowering.layout import Axes, Layout, LayoutRules
+from meshtrain.lowering.layout import Layout, LayoutRules, Split
 from meshtrain.lowering.mesh import Mesh
+from meshtrain.lowering.sharder import Sharder
 
 Arrays = Mapping[str, ArrayLike]
 
@@ -54,6 +55,7 @@ class Lowering:
         on_cpu = self.mesh.devices[0].platform == "cpu"
         self._unroll_up_to = {True: math.inf, False: 0, None: _SHALLOW if on_cpu else 0}[unroll]
         self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
+        self._sharder = Sharder(self.mesh, self.layout)
         refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
 
     def with_graph(self, graph: Graph) -> Self:
@@ -66,17 +68,21 @@ class Lowering:
     def sharding(self, x: Tensor) -> NamedSharding:
         return self.sharding_of_split(self.layout.tensor_split(x))
 
-    def sharding_of_split(self, split: Mapping[str, Axes]) -> NamedSharding:
-        spec = PartitionSpec(*(axes or None for axes in split.values()))
-        return NamedSharding(self.mesh.jax_mesh, spec)
+    def sharding_of_split(self, split: Split) -> NamedSharding:
+        return self._sharder.sharding(split)
 
     def abstract(self, x: Tensor) -> jax.ShapeDtypeStruct:
         """A stand-in for the value of `x`, to compile or restore with."""
         return jax.ShapeDtypeStruct(x.shape.sizes, x.dtype, sharding=self.sharding(x))
 
-    def initialize(self, seed: int = 0) -> dict[str, jax.Array]:
-        """Every variable's first value, each part made on the device where it lives."""
-        variables = self.graph.variables
+    @property
+    def abstract_variables(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {name: self.abstract(v.value) for name, v in self.graph.variables.items()}
+
+    def initialize(self, seed: int = 0, only: Iterable[str] | None = None) -> dict[str, jax.Array]:
+        """The variables' first values, each part made on the device where it lives."""
+        every = self.graph.variables
+        variables = every if only is None else {name: every[name] for name in only}
 
         def initial_values(seed: jax.Array) -> dict[str, jax.Array]:
             key = root_key(seed)
@@ -110,7 +116,7 @@ class Lowering:
             }
             key = root_key(seed, step)
             interpreter = Interpreter(
-                self._constrain, key, rows, self.remat, self._unroll_up_to, check_nans
+                self._sharder, key, rows, self.remat, self._unroll_up_to, check_nans
             )
             return jax.tree.unflatten(structure, interpreter.evaluate(tensors, values))
 
@@ -119,11 +125,6 @@ class Lowering:
     def compile(self, outputs: Any) -> Any:
         """`function(outputs)` under `jax.jit`."""
         return jax.jit(self.function(outputs), out_shardings=jax.tree.map(self.sharding, outputs))
-
-    def _constrain(self, array: jax.Array, x: Tensor) -> jax.Array:
-        if self.mesh.shape.size == 1:
-            return array
-        return jax.lax.with_sharding_constraint(array, self.sharding(x))
 
     def _fed(self, x: Tensor, given: Arrays) -> jax.Array:
         label = f"{x.operation.kind} {x.name} {x.shape} ({x.operation.source})"
@@ -134,7 +135,7 @@ class Lowering:
             raise UserError(f"{label} was given an array of sizes {array.shape}")
         if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.floating):
             raise UserError(f"{label} holds {x.dtype} and was given {array.dtype}")
-        return self._constrain(array.astype(x.dtype), x)
+        return self._sharder.constrain(array.astype(x.dtype), x)
 
     def _option_faults(self) -> Iterator[str]:
         if self.remat not in REMAT_POLICIES:
@@ -172,8 +173,8 @@ def evaluate(
     """
     lowering = Lowering(jax.tree.leaves(outputs)[0].graph)
     variables = variables or {}
-    if lowering.graph.variables.keys() - variables.keys():
-        variables = {**lowering.initialize(seed), **variables}
+    if missing := lowering.graph.variables.keys() - variables.keys():
+        variables = {**lowering.initialize(seed, only=missing), **variables}
     run = jax.jit(lowering.function(outputs, check_nans=check_nans))
     arrays = {name: jnp.asarray(value) for name, value in (inputs or {}).items()}
     with jax.disable_jit(check_nans):

@@ -1,13 +1,15 @@
-"""BERT: an encoder that fills in masked tokens."""
+"""BERT: an encoder that fills in masked tokens, or classifies a text."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Annotated
 
 import gin
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from meshtrain import language as mt
+from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, TokenFeature
 from meshtrain.language.features import Features
 from meshtrain.layers.linear import bias
@@ -79,6 +81,43 @@ class MaskedLM(TextModel):
         length = self.length("targets").size
         mean = self.mask_rate * length
         return min(length, math.ceil(mean + 3 * math.sqrt(mean * (1 - self.mask_rate))))
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Classifier(TextModel):
+    """Gives the text of `inputs` one of `labels`. A row packs up to `examples_per_row` texts."""
+
+    labels: Annotated[Sequence[str | int], Field(min_length=2)]
+    examples_per_row: PositiveInt = adjustable(16)
+
+    def features(self) -> Features:
+        examples = Dimension("examples", self.examples_per_row)
+        return {
+            "inputs": TokenFeature(self.length("inputs")),
+            "label": TokenFeature(examples, limit=len(self.labels)),
+        }
+
+    def loss(self, batch: Batch) -> None:
+        labels = batch.tokens("label")
+        logits = self.logits(batch, labels.segments)
+        self.add_cross_entropy(logits, labels.ids, labels.real, len(self.labels), batch.training)
+        mt.summary("accuracy", mt.equal(mt.argmax(logits, "classes"), labels.ids), labels.real)
+
+    def predict(self, batch: Batch) -> Tensor:
+        return mt.argmax(self.logits(batch, mt.ones(batch.dim, "int32")), "classes")
+
+    def score(self, batch: Batch) -> Tensor:
+        logits = self.logits(batch, mt.ones(batch.dim, "int32"))
+        label = mt.gather(batch["label"], mt.constant(0), "examples")
+        return -layers.softmax_cross_entropy_with_logits(logits, label, "classes")
+
+    def logits(self, batch: Batch, segments: Tensor) -> Tensor:
+        tokens, transformer = batch.tokens("inputs"), self.transformer
+        pooled = pooled_output(transformer, self.encode(tokens, batch), tokens, segments)
+        pooled = mt.dropout(pooled, batch.training, rate=transformer.dropout_rate)
+        classes = Dimension("classes", len(self.labels))
+        return mt.cast(transformer.dense(pooled, classes, "classifier"), "float32")
 
 
 def pooled_output(

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from meshtrain import language as mt
@@ -73,6 +74,14 @@ class Model(abc.ABC):
     def predict(self, batch: Batch) -> Tensor:
         """One prediction for each row."""
         raise UserError(f"{type(self).__name__} has no predict method, so it cannot predict")
+
+    def prompt_features(self) -> Features:
+        """The features that `predict` is given."""
+        return self.features()
+
+    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Further metrics, made from a whole evaluation's `loss` and summaries."""
+        return {}
 
     def score(self, batch: Batch) -> Tensor:
         """The log-likelihood of each row's targets."""

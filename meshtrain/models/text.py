@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, UserError
-from meshtrain.models.heads import Embedding
+from meshtrain.models.heads import Embedding, VocabularyHead
 from meshtrain.models.interface import Batch, Model, Tokens, adjustable
 from meshtrain.models.transformer import Rate, Transformer
 
@@ -17,7 +17,7 @@ from meshtrain.models.transformer import Rate, Transformer
 class TextModel(Model):
     transformer: Transformer
     lengths: Mapping[str, PositiveInt] = adjustable()
-    embedding: Embedding = dataclasses.field(default_factory=Embedding)
+    embedding: VocabularyHead = dataclasses.field(default_factory=Embedding)
     z_loss: NonNegativeFloat = adjustable(0.0)
     label_smoothing: Rate = adjustable(0.0)
 

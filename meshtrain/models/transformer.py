@@ -14,6 +14,7 @@ from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, UserError
 from meshtrain.language.shapes import Dimensions, ShapeLike
 from meshtrain.language.variables import Initializer
+from meshtrain.models.experts import Experts
 from meshtrain.models.interface import Tokens, adjustable
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -69,6 +70,7 @@ class Transformer:
     biases: Literal["none", "all", "except_qkv"] = "none"
     scale_attention: bool = True
     attention_windows: Sequence[PositiveInt | None] = (None,)
+    experts: Experts | None = None
     dropout_rate: Rate = adjustable(0.0)
     attention_dropout_rate: Rate = adjustable(0.0)
     init_stddev: PositiveFloat | None = adjustable(None)
@@ -138,13 +140,14 @@ class Transformer:
             name=name,
         )
 
-    def feed_forward(self, x: Tensor, d_ff: int, expert_dims: Dimensions = ()) -> Tensor:
+    def feed_forward(self, x: Tensor, width: float = 1, expert_dims: Dimensions = ()) -> Tensor:
         dense = functools.partial(self.dense, expert_dims=expert_dims)
-        hidden_dim, activation = Dimension("d_ff", d_ff), ACTIVATIONS[self.activation]
-        hidden = dense(x, hidden_dim, "up")
-        hidden = (
-            activation(dense(x, hidden_dim, "gate")) * hidden if self.gated else activation(hidden)
-        )
+        hidden_dim = Dimension("d_ff", round(width * self.d_ff))
+        activation = ACTIVATIONS[self.activation]
+        if self.gated:
+            hidden = activation(dense(x, hidden_dim, "gate")) * dense(x, hidden_dim, "linear")
+        else:
+            hidden = activation(dense(x, hidden_dim, "up"))
         return dense(hidden, self.model_dim, "down", hidden_dim)
 
     def initializer(self, gain: float = 1.0) -> Initializer | None:
@@ -239,7 +242,9 @@ class _Pass:
         return self._attend(self._queries(x), k, v, self.memory.segments)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.config.feed_forward(x, self.config.d_ff)
+        if experts := self.config.experts:
+            return experts(x, self.tokens, self.config.feed_forward, self.training)
+        return self.config.feed_forward(x)
 
     def _queries(self, x: Tensor) -> Tensor:
         # Where logits are not scaled, smaller queries give them the same size at the start.
@@ -281,7 +286,7 @@ class _Pass:
     def _key_length(self) -> Dimension:
         if self.cache:
             return self.cache.segments.shape[-1]
-        return Dimension("memory_length", self.tokens.length.size)
+        return Dimension(f"memory_{self.tokens.length.name}", self.tokens.length.size)
 
     def _add_learned_embeddings(self, x: Tensor) -> Tensor:
         config = self.config

@@ -65,7 +65,10 @@ class Checkpoints:
         return dict(metadata)
 
     def restore_variables(self, step: int, abstract: Mapping[str, Any]) -> Arrays:
-        return self._restore(step, "variables", ocp.args.StandardRestore(abstract))
+        """Reads only the variables named, each part straight onto its device."""
+        restore_args = ocp.checkpoint_utils.construct_restore_args(abstract)
+        args = ocp.args.PyTreeRestore(abstract, restore_args, partial_restore=True)
+        return self._restore(step, "variables", args)
 
     def restore_state(self, step: int, abstract: State) -> State:
         wanted = {"step": abstract.step, **abstract.slots}
@@ -89,7 +92,7 @@ class Checkpoints:
             self._writer = ocp.CheckpointManager(self.path, options=options)
         casts = {name: ocp.SaveArgs(dtype=dtype) for name, dtype in master_dtypes.items()}
         items = ocp.args.Composite(
-            variables=ocp.args.StandardSave(state.variables, casts),
+            variables=ocp.args.PyTreeSave(state.variables, casts),
             optimizer=ocp.args.StandardSave({"step": state.step, **state.slots}),
             data=_SavePositions(positions),
             metadata=ocp.args.JsonSave({"format_version": FORMAT_VERSION, **metadata}),

@@ -15,7 +15,9 @@ from meshtrain.training.inference import Inference
 from meshtrain.training.run import Run
 from meshtrain.training.run_folder import Row
 from meshtrain.training.step import Arrays
+from meshtrain.training.task_metrics import TaskMetrics
 from meshtrain.training.terms import Terms, scalars, terms_of
+from meshtrain.training.weights import trained_variables
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,8 @@ class Evaluator:
 
     def __init__(self, run: Run, eval_set: EvalSet) -> None:
         self._run, self._set = run, eval_set
-        self._loss = Inference(run, self._terms, eval_set.examples)
+        self._loss = Inference(run, self._terms, eval_set.examples, run.features)
+        self._task_metrics = TaskMetrics(run, eval_set)
         self._truncated = sum(is_truncated(x, run.features) for x in eval_set.examples)
         if self._truncated:
             logger.warning(
@@ -40,7 +43,8 @@ class Evaluator:
         terms = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *batches)
         row = {"step": step, "split": "eval", "task": self._set.name}
         row |= {"examples": len(self._set.examples), "truncated": self._truncated}
-        return row | {name: float(value) for name, value in scalars(terms).items()}
+        means = {name: float(value) for name, value in scalars(terms).items()}
+        return row | means | self._run.model.metrics(means) | self._task_metrics(variables)
 
     def _terms(self, batch: Batch, is_real: Tensor) -> Terms:
         self._run.model.loss(batch)
@@ -50,7 +54,7 @@ class Evaluator:
 def evaluate(run: Run) -> None:
     """The `eval` mode. Prints a row for each set, and records it in the run's metrics."""
     run.corpus.check_files(training=False)
-    step, variables = run.trained_variables()
+    step, variables = trained_variables(run)
     if not (sets := run.corpus.eval_sets()):
         raise UserError(
             f"there is nothing to evaluate on: give EVAL_FILE, or a task that has the split "

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import gin
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from meshtrain.data import Data
 from meshtrain.data.paths import Location
+from meshtrain.language import UserError
 from meshtrain.models import Model
-from meshtrain.training.optimizers import Optimizer
+from meshtrain.pretrained.reading import resolve_name
+from meshtrain.training.optimizers import Optimizer, Pattern
 
 FloatType = Literal["float32", "bfloat16"]
 _Value = str | int | Sequence[str]
@@ -53,3 +55,12 @@ class Experiment:
     checkpoint_period: NonNegativeInt = 1000
     checkpoint_step: NonNegativeInt | None = None
     restart_data: bool = False
+    pretrained: Annotated[str, Field(min_length=1), AfterValidator(resolve_name)] | None = None
+    initial_checkpoint_path: Location | None = None
+    new_variables: Sequence[Pattern] = ()
+
+    def __post_init__(self) -> None:
+        if self.pretrained and self.initial_checkpoint_path:
+            raise UserError(
+                "PRETRAINED and INITIAL_CHECKPOINT_PATH both give the first weights; set one"
+            )

@@ -28,7 +28,11 @@ class Inference:
     """
 
     def __init__(
-        self, run: Run, method: Callable[[Batch, Tensor], Any], examples: Sequence[Example]
+        self,
+        run: Run,
+        method: Callable[[Batch, Tensor], Any],
+        examples: Sequence[Example],
+        features: Features,
     ) -> None:
         self._run, self._examples = run, examples
         experiment, layout = run.experiment, run.lowering.layout
@@ -37,7 +41,7 @@ class Inference:
         )
         ways = math.lcm(*map(layout.ways_of, run.lowering.graph.row_dimensions))
         self._size = round_up(min(size, len(examples)), ways)
-        self._features = self._fitted_features()
+        self._features = self._fitted(features)
         graph, outputs = run.build(
             lambda batch: method(batch, placeholder(_IS_REAL, batch.dim, "bool")),
             self._features,
@@ -83,8 +87,8 @@ class Inference:
         rows = packing.make_rows(examples, self._features, self._run.corpus.token_ids)
         return jax.device_put(rows | {_IS_REAL: is_real}, self._shardings)
 
-    def _fitted_features(self) -> Features:
-        layout, features = self._run.lowering.layout, dict(self._run.features)
+    def _fitted(self, features: Features) -> Features:
+        layout, features = self._run.lowering.layout, dict(features)
         for name, feature in packing.token_features(features).items():
             length = feature.length
             # Models derive other dimensions from a length, and a rule may split any of them.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -9,12 +10,28 @@ import gin
 import jax
 import jax.numpy as jnp
 import optax
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from meshtrain.language.errors import UserError
 from meshtrain.language.variables import Variable
 
+
+def _checked_pattern(pattern: str) -> str:
+    try:
+        return re.compile(pattern).pattern
+    except re.error as error:
+        raise ValueError(f"must be a regular expression ({error})") from error
+
+
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Pattern = Annotated[str, AfterValidator(_checked_pattern)]  # Matches a variable's whole name.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,55 +1,105 @@
-"""The `predict` mode."""
+"""The `predict` and `score` modes."""
 
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from etils import epath
 
 from meshtrain.data import packing
-from meshtrain.data.objectives import Example
+from meshtrain.data.objectives import Example, Objective
 from meshtrain.data.paths import find_files
 from meshtrain.language import UserError
+from meshtrain.language.features import Features
 from meshtrain.training.inference import Inference
 from meshtrain.training.run import Run
+from meshtrain.training.step import Arrays
+from meshtrain.training.weights import trained_variables
+
+
+class Predictor:
+    """Predicts for one list of prompts, as often as asked, with one compilation."""
+
+    def __init__(self, run: Run, texts: Sequence[str], prompts: Sequence[Example]) -> None:
+        self._run, self._texts, self._prompts = run, texts, prompts
+        features = run.model.prompt_features()
+        self._inference = Inference(
+            run, lambda batch, _: run.model.predict(batch), prompts, features
+        )
+
+    def __call__(self, variables: Arrays) -> Iterator[Any]:
+        objective, vocabulary = _objective(self._run), self._run.corpus.vocabulary
+        rows = self._inference.rows(variables)
+        for text, prompt, row in zip(self._texts, self._prompts, rows, strict=True):
+            yield objective.render(text, prompt, row, vocabulary)
+
+
+class Scorer:
+    def __init__(self, run: Run, examples: Sequence[Example]) -> None:
+        self._inference = Inference(
+            run, lambda batch, _: run.model.score(batch), examples, run.features
+        )
+
+    def __call__(self, variables: Arrays) -> Iterator[float]:
+        return map(float, self._inference.rows(variables))
 
 
 def predict(run: Run, input_file: str, output_file: str | None) -> None:
-    paths = find_files(input_file, "--input_file")
-    data = run.experiment.data
-    if (objective := data.objective) is None:
-        raise UserError("predict reads text, so Data.objective must say how to tokenise it")
-    _, variables = run.trained_variables()
-    vocabulary = run.corpus.vocabulary
-    texts, prompts = [], []
-    for path in paths:
-        for number, row in data.files.prompts(path, with_targets=False):
-            texts.append(row["inputs"])
-            prompts.append(objective.prompt(row["inputs"], vocabulary))
-            _check_fits(run, prompts[-1], f"{path}:{number}")
-    predictions: Iterable[Any] = ()
-    if prompts:
-        predictions = Inference(run, lambda batch, _: run.model.predict(batch), prompts).rows(
-            variables
-        )
-    with _output(output_file) as output:
-        for text, prompt, prediction in zip(texts, prompts, predictions, strict=True):
-            row = {
-                "inputs": text,
-                "prediction": objective.render(text, prompt, prediction, vocabulary),
-            }
-            print(json.dumps(row, ensure_ascii=False), file=output, flush=True)
+    _, variables = trained_variables(run)
+    rows, prompts = _read(run, input_file, run.model.prompt_features(), with_targets=False)
+    texts = [row["inputs"] for row in rows]
+    _write(
+        output_file, rows, "prediction", Predictor(run, texts, prompts)(variables) if rows else ()
+    )
 
 
-def _check_fits(run: Run, example: Example, where: str) -> None:
-    for name, feature in packing.token_features(run.features).items():
+def score(run: Run, input_file: str, output_file: str | None) -> None:
+    _, variables = trained_variables(run)
+    rows, examples = _read(run, input_file, run.features, with_targets=True)
+    _write(output_file, rows, "score", Scorer(run, examples)(variables) if rows else ())
+
+
+def _objective(run: Run) -> Objective:
+    if (objective := run.experiment.data.objective) is None:
+        raise UserError("the input is text, so Data.objective must say how to tokenise it")
+    return objective
+
+
+def _read(
+    run: Run, pattern: str, features: Features, with_targets: bool
+) -> tuple[list[Example], list[Example]]:
+    """The file's rows, and their examples. One that would have to be cut is refused."""
+    objective, vocabulary, files = _objective(run), run.corpus.vocabulary, run.experiment.data.files
+    rows, examples = [], []
+    for path in find_files(pattern, "--input_file"):
+        for number, row in files.prompts(path, with_targets):
+            inputs = files.inputs_prefix + row["inputs"]
+            if with_targets:
+                example = objective.to_score(inputs, row["targets"], vocabulary)
+            else:
+                example = objective.prompt(inputs, vocabulary)
+            _check_fits(example, features, f"{path}:{number}")
+            rows.append(row)
+            examples.append(example)
+    return rows, examples
+
+
+def _check_fits(example: Example, features: Features, where: str) -> None:
+    for name, feature in packing.token_features(features).items():
         if (count := packing.token_count(example, name, feature)) > feature.length.size:
             raise UserError(
-                f"{where}: this is {count} tokens long, but a row of {name} holds "
-                f"{feature.length.size}. Shorten it, or raise TASK_FEATURE_LENGTHS."
+                f"{where}: this is {count} tokens long, and there is room for "
+                f"{feature.length.size}. Shorten it, or raise TASK_FEATURE_LENGTHS. Learned "
+                "positions must also cover the MAX_DECODE_LENGTH tokens that follow a prompt."
             )
+
+
+def _write(path: str | None, rows: Sequence[Example], name: str, results: Iterable[Any]) -> None:
+    with _output(path) as output:
+        for row, result in zip(rows, results, strict=True):
+            print(json.dumps(row | {name: result}, ensure_ascii=False), file=output, flush=True)
 
 
 @contextlib.contextmanager

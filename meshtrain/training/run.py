@@ -9,7 +9,8 @@ import jax
 from etils import epath
 
 from meshtrain.data.corpus import Corpus
-from meshtrain.data.vocabulary import Vocabulary, load_vocabulary
+from meshtrain.data.tokenizer_files import load_vocabulary
+from meshtrain.data.vocabulary import Vocabulary
 from meshtrain.language import Graph, UserError, VariableDType
 from meshtrain.language.errors import refuse
 from meshtrain.language.features import Features
@@ -19,10 +20,13 @@ from meshtrain.lowering.layout import Layout
 from meshtrain.lowering.mesh import device_count_faults, parse_mesh_shape
 from meshtrain.models import Batch
 from meshtrain.models.interface import architecture
+from meshtrain.pretrained.reading import PublicCheckpoint
 from meshtrain.training.checkpoints import Checkpoints
 from meshtrain.training.experiment import Experiment
 from meshtrain.training.run_folder import RunFolder
-from meshtrain.training.step import Arrays, TrainStep
+from meshtrain.training.step import TrainStep
+
+_MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more than this.
 
 
 class Run:
@@ -35,6 +39,7 @@ class Run:
         self.devices = list(devices or jax.devices())
         self.folder = RunFolder(epath.Path(experiment.model_dir))
         self.checkpoints = Checkpoints(self.folder.checkpoints)
+        self._check_unchanged("model", self.identity)
         on_cpu = self.devices[0].platform == "cpu"
         activation = experiment.activation_dtype or ("float32" if on_cpu else "bfloat16")
         self.dtype = VariableDType(experiment.master_dtype, experiment.slice_dtype, activation)
@@ -42,7 +47,10 @@ class Run:
         self.corpus = Corpus(
             experiment.data, self.features, self._given_vocabulary(), experiment.seed
         )
+        if experiment.pretrained:
+            self._check_tokenizer_fills_the_model()
         self.lowering = self._lower(training)
+        self._check_unchanged("variables", self.variable_shapes)
 
     def build(
         self, method: Callable[[Batch], Any], features: Features, size: int, training: bool
@@ -61,31 +69,72 @@ class Run:
     @property
     def identity(self) -> dict[str, str]:
         """What must stay the same for a checkpoint's weights to be this model's."""
-        variables = self.lowering.graph.all_variables
-        return architecture(self.model) | {f"variable {v.name}": str(v.shape) for v in variables}
+        origin = epath.Path(self.experiment.pretrained or "None").name
+        return {"PRETRAINED": origin} | architecture(self.model)
 
-    def check_same_model(self, step: int) -> None:
-        if changes := differences(self.checkpoints.metadata(step)["model"], self.identity):
+    @property
+    def variable_shapes(self) -> dict[str, str]:
+        return {v.name: str(v.shape) for v in self.lowering.graph.all_variables}
+
+    @functools.cached_property
+    def public_checkpoint(self) -> PublicCheckpoint:
+        assert self.experiment.pretrained
+        return PublicCheckpoint(self.experiment.pretrained)
+
+    @functools.cached_property
+    def initial_checkpoint(self) -> tuple[Checkpoints, int]:
+        """`INITIAL_CHECKPOINT_PATH` is a run, its `checkpoints` folder or one step in that."""
+        path = epath.Path(self.experiment.initial_checkpoint_path or "")
+        step = (
+            int(path.name) if path.name.isdecimal() and path.parent.name == "checkpoints" else None
+        )
+        folder = (
+            path.parent
+            if step
+            else path
+            if path.name == "checkpoints"
+            else RunFolder(path).checkpoints
+        )
+        checkpoints = Checkpoints(folder)
+        if not checkpoints.steps or (step and step not in checkpoints.steps):
+            raise UserError(
+                f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {path}. Name a run's folder "
+                "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
+            )
+        return checkpoints, step or checkpoints.steps[-1]
+
+    def _check_unchanged(self, part: str, now: dict[str, str]) -> None:
+        """Refuses a folder whose checkpoints are of another model."""
+        steps = self.checkpoints.steps
+        if steps and (changes := differences(self.checkpoints.metadata(steps[-1])[part], now)):
             raise UserError(
                 f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
                 "Choose another folder with --model_dir, or use this run's own settings by "
                 "passing --model_dir with no --gin_file."
             )
 
-    def trained_variables(self) -> tuple[int, Arrays]:
-        """The step and the variables to evaluate or predict with."""
-        step = self.checkpoints.choose(self.experiment.checkpoint_step)
-        self.check_same_model(step)
-        variables = self.lowering.graph.variables
-        abstract = {name: self.lowering.abstract(v.value) for name, v in variables.items()}
-        return step, self.checkpoints.restore_variables(step, abstract)
-
     def _given_vocabulary(self) -> Vocabulary | None:
-        data = self.experiment.data
-        # A folder with no checkpoint holds no run yet, whatever an earlier attempt left there.
-        if self.checkpoints.steps and self.folder.vocabulary.exists():
-            return load_vocabulary(self.folder.vocabulary)
-        return load_vocabulary(epath.Path(data.vocabulary)) if data.vocabulary else None
+        """The tokenizer goes with the weights, unless VOCABULARY names one."""
+        experiment = self.experiment
+        if self.checkpoints.steps:
+            folder = self.folder.vocabulary
+        elif experiment.data.vocabulary:
+            return load_vocabulary(epath.Path(experiment.data.vocabulary))
+        elif experiment.pretrained:
+            return load_vocabulary(self.public_checkpoint.folder)
+        elif experiment.initial_checkpoint_path:
+            folder = RunFolder(self.initial_checkpoint[0].path.parent).vocabulary
+        else:
+            return None
+        return load_vocabulary(folder) if folder.exists() else None
+
+    def _check_tokenizer_fills_the_model(self) -> None:
+        size, rows = self.corpus.vocabulary.token_ids.size, self.experiment.data.vocab_size or 0
+        if rows - size > _MOST_SPARE_ROWS:
+            raise UserError(
+                f"the tokenizer has {size} tokens, but {self.experiment.pretrained} has a "
+                f"vocabulary of {rows}. Use the model's own tokenizer."
+            )
 
     def _lower(self, training: bool) -> Lowering:
         """Lowers the loss on one microbatch, or refuses with every fault of mesh and layout."""

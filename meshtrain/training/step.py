@@ -45,7 +45,7 @@ class TrainStep:
         self._replicated = lowering.sharding_of_split({})
         self.abstract_state = State(
             step=jax.ShapeDtypeStruct((), jnp.int32, sharding=self._replicated),
-            variables={name: lowering.abstract(v.value) for name, v in graph.variables.items()},
+            variables=lowering.abstract_variables,
             slots={k: v for each in self._optimizers.values() for k, v in each.slots.items()},
         )
         self.abstract_batch = {

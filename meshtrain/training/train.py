@@ -18,6 +18,7 @@ from meshtrain.training.prefetch import Prefetcher
 from meshtrain.training.run import Run, differences
 from meshtrain.training.run_folder import CONFIG_FILE, Row
 from meshtrain.training.step import Arrays, State
+from meshtrain.training.weights import initial_variables
 
 DEFAULT_SHARDS = 8
 
@@ -28,8 +29,6 @@ def train(run: Run, config_text: str) -> None:
     """Trains up to `TRAIN_STEPS`, from the run's latest checkpoint if it has one."""
     experiment, checkpoints = run.experiment, run.checkpoints
     start = checkpoints.steps[-1] if checkpoints.steps else 0
-    if start:
-        run.check_same_model(start)
     if start >= experiment.train_steps:
         logger.info("%s is at step %d already; raise TRAIN_STEPS to go on.", run.folder.path, start)
         return
@@ -39,6 +38,7 @@ def train(run: Run, config_text: str) -> None:
     metadata = _metadata(run, start)
     stream = _stream(run, start, metadata["data"])
     evaluators = [Evaluator(run, eval_set) for eval_set in run.corpus.eval_sets()]
+    state = _initial_state(run, start)
 
     with contextlib.ExitStack() as stack:
         # Every check has passed, so only now is an existing run written to.
@@ -51,7 +51,6 @@ def train(run: Run, config_text: str) -> None:
         batches = Prefetcher(stream, run.train_step.abstract_batch)
         stack.callback(batches.close)
         train_step = run.train_step.lower().compile()
-        state = _initial_state(run, start)
         reporter = stack.enter_context(reporting.Reporter(run, start, config_text))
 
         meter = _Meter(experiment.batch_size)
@@ -91,14 +90,14 @@ def _metadata(run: Run, start: int) -> dict[str, Any]:
     if start and (changes := differences(saved["slots"], slots)):
         raise UserError(
             f"{run.folder.path} was trained with another optimizer:\n{changes}\n"
-            "Go back to that one, or choose another folder with --model_dir."
+            "Go back to that one, or start a new run from here with INITIAL_CHECKPOINT_PATH."
         )
     inherited = saved.get("data", {}).get("DATA_SHARDS", DEFAULT_SHARDS)
     shards = experiment.data.shards or math.gcd(experiment.batch_size, inherited)
     if experiment.batch_size % shards:
         raise UserError(f"DATA_SHARDS = {shards} must divide BATCH_SIZE = {experiment.batch_size}")
     data = {"BATCH_SIZE": experiment.batch_size, "DATA_SHARDS": shards} | run.corpus.identity()
-    return {"model": run.identity, "slots": slots, "data": data}
+    return {"model": run.identity, "variables": run.variable_shapes, "slots": slots, "data": data}
 
 
 def _stream(run: Run, start: int, identity: dict[str, Any]) -> Stream:
@@ -130,7 +129,7 @@ def _initial_state(run: Run, start: int) -> State:
     if start:
         logger.info("Resuming from step %d.", start)
         return run.checkpoints.restore_state(start, run.train_step.abstract_state)
-    return run.train_step.initial_state(run.lowering.initialize(run.experiment.seed))
+    return run.train_step.initial_state(initial_variables(run))
 
 
 def _finite_row(metrics: Arrays, step: int) -> Row:

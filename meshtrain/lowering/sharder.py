@@ -1,0 +1,43 @@
+"""A layout on real devices: from named splits to JAX's shardings."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from meshtrain.language.tensor import Tensor
+from meshtrain.lowering.layout import Layout, Split
+from meshtrain.lowering.mesh import Mesh
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharder:
+    mesh: Mesh
+    layout: Layout
+
+    def sharding(self, split: Split) -> NamedSharding:
+        return NamedSharding(self.mesh.jax_mesh, _spec(split))
+
+    def constrain(self, array: jax.Array, x: Tensor) -> jax.Array:
+        if self.mesh.shape.size == 1:
+            return array
+        return jax.lax.with_sharding_constraint(array, self.sharding(self.layout.tensor_split(x)))
+
+    def per_shard(
+        self, function: Callable[..., Any], inputs: Sequence[Split], outputs: Sequence[Split]
+    ) -> Callable[..., Any]:
+        """`function`, applied by each device to its own part of the arrays."""
+        if self.mesh.shape.size == 1:
+            return function
+        return jax.shard_map(
+            lambda *arrays: tuple(jax.tree.leaves(function(*arrays))),
+            mesh=self.mesh.jax_mesh,
+            in_specs=tuple(map(_spec, inputs)),
+            out_specs=tuple(map(_spec, outputs)),
+        )
+
+
+def _spec(split: Split) -> PartitionSpec:
+    return PartitionSpec(*(axes or None for axes in split.values()))
