@@ -1,0 +1,64 @@
+"""Runs a checkpoint in meshtrain and in transformers."""
+
+import jax
+import numpy as np
+import torch
+import transformers
+
+from meshtrain.data.packing import make_rows
+from meshtrain.training.weights import trained_variables
+from tests.helpers import make_run
+
+AUTO_CLASSES = {
+    "bert": transformers.AutoModelForMaskedLM,
+    "t5": transformers.AutoModelForSeq2SeqLM,
+    "lm": transformers.AutoModelForCausalLM,
+}
+
+
+def load(config, name):
+    model, report = AUTO_CLASSES[config].from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model.eval()
+
+
+@torch.no_grad()
+def their_logits(model, ids):
+    extra = {"labels": torch.tensor([ids[::-1]])} if model.config.is_encoder_decoder else {}
+    return model(torch.tensor([ids]), **extra).logits[0].numpy()
+
+
+def our_logits(config, name, ids, devices=1, **settings):
+    """For T5 the targets are the ids reversed."""
+    example = {"inputs": ids, "targets": ids[::-1]} if config == "t5" else {"targets": ids}
+    lengths = {feature: len(ids) + 3 for feature in example}
+    run = make_run(
+        f"configs/{config}.gin",
+        devices=devices,
+        PRETRAINED=name,
+        TASK_FEATURE_LENGTHS=lengths,
+        **settings,
+    )
+
+    def method(batch):
+        if config == "bert":
+            return run.model.logits(run.model.encode(batch.tokens("targets"), batch), batch)
+        return run.model.teacher_forced(batch)[0]
+
+    graph, logits = run.build(method, run.features, 2, training=False)
+    rows = make_rows([example] * 2, run.features, run.corpus.token_ids)
+    values = run.lowering.with_graph(graph).compile(logits)(trained_variables(run)[1], rows)
+    return jax.device_get(values)[1, : len(ids), : run.corpus.token_ids.size]
+
+
+def relative_error(ours, theirs):
+    return np.abs(ours - theirs).max() / np.abs(theirs).max()
+
+
+def their_greedy(config, model, tokenizer, prompt, new_tokens, **options):
+    inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    ids = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, **options)[0]
+    new = ids if config == "t5" else ids[inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
