@@ -1,12 +1,12 @@
 import json
 import pathlib
-import re
 
 import jax
 import numpy as np
 
 from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
+from meshtrain.lowering.collectives import collectives as read_collectives
 from meshtrain.training.run import Run
 
 TINY = {"NUM_LAYERS": 2, "D_MODEL": 16, "NUM_HEADS": 4, "D_FF": 32, "BATCH_SIZE": 8}
@@ -64,12 +64,7 @@ def synthetic_batches(run, count):
 
 def collectives(compiled, kind):
     """The sizes of each result of one kind of collective in a compiled program."""
-    results = re.findall(rf"= (.*?) {kind}(?:-start)?\(", compiled.as_text())
-    return [
-        tuple(int(size) for size in sizes.split(",") if size)
-        for result in results
-        for sizes in re.findall(r"\w\[([\d,]*)\]", result)
-    ]
+    return [each.sizes for each in read_collectives(compiled) if each.kind == kind]
 
 
 def tpu_devices(topology, **options):

@@ -16,7 +16,12 @@ from meshtrain.training.experiment import Experiment
 from meshtrain.training.run_folder import CONFIG_FILE
 
 # These say what to do this time, so the saved config leaves them at these values.
-_NOT_SAVED = {"MODEL_DIR": None, "CHECKPOINT_STEP": None, "RESTART_DATA": False}
+_NOT_SAVED = {
+    "MODEL_DIR": None,
+    "CHECKPOINT_STEP": None,
+    "RESTART_DATA": False,
+    "DEBUG_NANS": False,
+}
 
 
 def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:

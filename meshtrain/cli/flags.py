@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from meshtrain.language.errors import UserError, suggest
 
-MODES = ("train", "eval", "predict", "score", "inspect_data", "export")
+MODES = ("train", "eval", "predict", "score", "inspect_data", "check", "export")
 # The modes in which each of these flags means something, and whether it is needed there.
 _MODE_FLAGS = {
     "input_file": (("predict", "score"), True),

@@ -12,7 +12,7 @@ from gin import config_parser
 
 from meshtrain.cli.bindings import Binding, Bindings, Key, Macro, Reference, full_selector
 from meshtrain.data.lines import read_lines
-from meshtrain.language.errors import UserError, suggest
+from meshtrain.language.errors import UserError, located, suggest
 
 MAX_INCLUDE_DEPTH = 32
 SAVED_HEADER = "# The whole configuration of a meshtrain run."
@@ -102,10 +102,8 @@ class GinReader:
             readings.append(text.lower() == "true")
         if not text.lstrip().startswith(("@", "{", "%")):
             readings += [text, [item.strip() for item in text.strip("[]").split(",")]]
-        try:
+        with located(where):
             self.bind(_key(statement, True), Binding(readings[0], where, True, tuple(readings[1:])))
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from error
 
     def bind(self, key: Key, binding: Binding) -> None:
         if earlier := self.bindings.get(key):

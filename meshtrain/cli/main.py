@@ -29,12 +29,14 @@ def main(arguments: Sequence[str]) -> int:
 def _run_mode(flags: argparse.Namespace) -> None:
     # Imported here so that --help and a mistyped flag need not wait for Orbax.
     from meshtrain.cli.config import load_experiment
-    from meshtrain.training import evaluation, export, inspection, prediction, train
+    from meshtrain.training import check, evaluation, export, inspection, prediction, train
     from meshtrain.training.run import Run
 
     experiment, config_text = load_experiment(flags)
     run = Run(
-        experiment, training=flags.mode == "train", devices=jax.devices()[: flags.cpu_devices]
+        experiment,
+        training=flags.mode in ("train", "check"),
+        devices=jax.devices()[: flags.cpu_devices],
     )
     match flags.mode:
         case "train":
@@ -45,6 +47,8 @@ def _run_mode(flags: argparse.Namespace) -> None:
             prediction.predict(run, flags.input_file, flags.output_file)
         case "score":
             prediction.score(run, flags.input_file, flags.output_file)
+        case "check":
+            check.check(run)
         case "export":
             export.export(run, flags.export_dir)
         case "inspect_data":

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from etils import epath
 
 from meshtrain.data import packing
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 from meshtrain.data.paths import find_files
 from meshtrain.data.records import Records
 from meshtrain.data.settings import Data
@@ -27,7 +27,7 @@ from meshtrain.data.vocabulary import (
     train_sentencepiece,
     trained_token_ids,
 )
-from meshtrain.language.errors import UserError
+from meshtrain.language.errors import UserError, located
 from meshtrain.language.features import Features, TokenIds, row_arrays
 
 DEFAULT_VOCAB_SIZE = 1024
@@ -50,7 +50,10 @@ class EvalSet:
     name: str
     originals: list[Example]  # As the task gave them.
     examples: list[Example]  # As the model reads them.
-    task: Any = None
+    # As in seqio: functions of (targets, predictions), and of (targets, scores).
+    predict_metrics: Sequence[Callable[..., Any]] = ()
+    score_metrics: Sequence[Callable[..., Any]] = ()
+    postprocess: Callable[..., Any] = lambda output, **_: output
 
 
 class Corpus:
@@ -136,7 +139,7 @@ class Corpus:
         elif self._is_synthetic:
             size = data.max_eval_examples or _SYNTHETIC_EXAMPLES
             examples = SyntheticReader(self.features, self.token_ids, size).read(rng)
-            return [EvalSet(SYNTHETIC, examples, examples)]
+            return [EvalSet(SYNTHETIC, examples, examples, () if self._tokens else data.metrics)]
         elif data.train_file:
             return []
         else:
@@ -147,9 +150,15 @@ class Corpus:
         for name, task in tasks.items():
             every = _seqio().examples_of(task, data.eval_split, self._lengths, self.seed)
             originals = list(itertools.islice(every, data.max_eval_examples))
-            if not (examples := self.encode(originals, rng)):
+            if not (examples := self.encode(originals, rng)[: data.max_eval_examples]):
                 raise UserError(f"{name} has no examples to evaluate on")
-            sets.append(EvalSet(name, originals, examples, task))
+            metrics = task.predict_metric_fns, task.score_metric_fns
+            if sum(map(len, metrics)) < len(task.metric_objs):
+                raise UserError(
+                    f"the metrics of {name} must be functions of (targets, predictions) or of "
+                    "(targets, scores)"
+                )
+            sets.append(EvalSet(name, originals, examples, *metrics, task.postprocess_fn))
         return sets
 
     def encode(self, examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
@@ -257,15 +266,17 @@ class Corpus:
         return self._spooled[setting]
 
     def _file_examples(self, paths: Sequence[epath.Path]) -> Iterator[Example]:
-        if (objective := self.data.objective) is None:
-            raise UserError("files are read as text, so Data.objective must say how to tokenise it")
-        fields = None
+        objective, form = self.data.objective, None
+        takes = (objective.takes_text, objective.takes_pairs) if objective else (True, True)
         for path in paths:
-            for _, example in self.data.files.examples(
-                path, objective.takes_text, objective.takes_pairs
-            ):
-                if example.keys() != (fields := fields or example.keys()):
+            for example in self.data.files.examples(path, *takes):
+                own = {name: getattr(value, "shape", "text") for name, value in example.items()}
+                if form is None and not self._tokens:
+                    with located(path):
+                        self.rows([example])
+                if own != (form := form or own):
                     raise UserError(
-                        f"{paths[0]} and {path} must both be plain text or both be tables"
+                        f"{paths[0]} and {path} must hold the same kind of example, "
+                        f"not {form} and {own}"
                     )
                 yield example

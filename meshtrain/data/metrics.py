@@ -19,3 +19,11 @@ def bleu(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]
     import sacrebleu
 
     return {"bleu": sacrebleu.corpus_bleu(predictions, [targets], force=True).score}
+
+
+@gin.register
+def auc(targets: Sequence[int], predictions: Sequence[float]) -> dict[str, float]:
+    """The area under the ROC curve, as a fraction. With only one class there is none."""
+    from sklearn.metrics import roc_auc_score
+
+    return {"auc": roc_auc_score(targets, predictions)} if len(set(targets)) > 1 else {}

@@ -11,13 +11,13 @@ import gin
 import numpy as np
 from pydantic import Field
 
+from meshtrain.data.formats import Example
 from meshtrain.data.span_corruption import SENTINELS, SpanCorruption
 from meshtrain.data.text_files import label_name
 from meshtrain.data.vocabulary import MASK, Vocabulary
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import NO_TOKEN
 
-Example = dict[str, Any]
 Lengths = Mapping[str, int]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 from meshtrain.language.errors import UserError, suggest
 from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds
 from meshtrain.language.shapes import Shape
@@ -124,6 +124,10 @@ def _stacked(values: Sequence[np.ndarray], name: str, feature: Feature) -> np.nd
         if [n for n in sizes if n != 1] != [n for n in shape.sizes if n != 1]:
             raise UserError(f"the model reads {name} as {shape}, but the data has sizes {sizes}")
     array = np.stack([np.reshape(value, shape.sizes) for value in values])
+    if np.issubdtype(feature.dtype, np.floating):
+        array = array / np.float32(255) if array.dtype == np.uint8 else array
+    elif array.dtype.kind == "f" and (fractions := array[array % 1 != 0]).size:
+        raise UserError(f"the model reads {name} as whole numbers, but the data has {fractions[0]}")
     _check_range(array, name, feature.limit)
     return array.astype(feature.dtype)
 

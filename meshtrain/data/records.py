@@ -7,7 +7,7 @@ import tempfile
 import zlib
 from collections.abc import Iterable, Sequence
 
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 
 _OFFSET = struct.Struct("q")
 

@@ -15,7 +15,9 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from meshtrain.data.objectives import Example, Lengths
+from meshtrain.data.downloads import ensure_prepared
+from meshtrain.data.formats import Example
+from meshtrain.data.objectives import Lengths
 from meshtrain.data.sources import EvenlySharded, SequenceSource
 from meshtrain.data.vocabulary import MASK, SentencePiece, Vocabulary
 from meshtrain.language.errors import UserError, suggest
@@ -47,7 +49,11 @@ def find_task(name: str, modules: Sequence[str], tfds_data_dir: str | None) -> P
             f"MIXTURE_OR_TASK_NAME: no seqio task or mixture is named {name!r}. "
             f"{suggest(name, [*known, 'synthetic'])} Load your own with --module_import."
         )
-    return seqio.get_mixture_or_task(name)
+    provider = seqio.get_mixture_or_task(name)
+    for task in seqio.get_subtasks(provider):
+        with reading(task.name):
+            ensure_prepared(task)
+    return provider
 
 
 def tasks_with(provider: Provider, split: str) -> list[seqio.Task]:

@@ -7,9 +7,10 @@ from typing import Any
 import gin
 from pydantic import PositiveInt
 
+from meshtrain.data.array_files import ArrayFiles
+from meshtrain.data.formats import FileFormat
 from meshtrain.data.objectives import Objective
 from meshtrain.data.paths import Location, Locations
-from meshtrain.data.text_files import TextFiles
 from meshtrain.language.errors import UserError
 
 
@@ -26,11 +27,11 @@ class Data:
     eval_split: str = "validation"
     train_file: Locations | None = None
     eval_file: Locations | None = None
-    files: TextFiles = dataclasses.field(default_factory=TextFiles)
+    files: FileFormat = dataclasses.field(default_factory=ArrayFiles)
     objective: Objective | None = None
     vocabulary: Location | None = None
     vocab_size: PositiveInt | None = None
-    metrics: Sequence[Callable[..., Any]] = ()  # For an `eval_file` of pairs.
+    metrics: Sequence[Callable[..., Any]] = ()  # For files; a task has its own.
     pack: bool = True
     shards: PositiveInt | None = None
     max_eval_examples: PositiveInt | None = None

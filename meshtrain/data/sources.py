@@ -8,7 +8,7 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 
 # TensorFlow only reads data. The accelerators' memory is JAX's.
 tf.config.set_visible_devices([], "GPU")

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 from meshtrain.data.packing import Rows, join_rows, row_count, select_rows
 from meshtrain.language.errors import UserError
 

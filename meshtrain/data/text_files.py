@@ -9,6 +9,7 @@ import gin
 from etils import epath
 from pydantic import NonNegativeInt
 
+from meshtrain.data.formats import Example, FileFormat, Prompt
 from meshtrain.data.lines import MAX_LINE_CHARACTERS, file_type, read_lines
 from meshtrain.data.tables import TABLE_TYPES, Rows, read_table
 from meshtrain.language.errors import UserError
@@ -16,8 +17,8 @@ from meshtrain.language.errors import UserError
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
-class TextFiles:
-    """How to read `TRAIN_FILE`, `EVAL_FILE` and `--input_file`. docs/data.md has the formats."""
+class TextFiles(FileFormat):
+    """docs/data.md has the formats."""
 
     encoding: str = "utf-8"
     unit: Literal["line", "paragraph", "file"] = "line"
@@ -27,12 +28,10 @@ class TextFiles:
     inputs_prefix: str = ""
     labels: Sequence[str | int] | None = None
 
-    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Rows:
-        """The examples to train or evaluate on, each with its line number."""
+    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Example]:
         is_table = file_type(path) in TABLE_TYPES
         if is_table and takes_pairs and self.text_column is None:
-            pairs = self._pairs(path, with_targets=True)
-            return ((n, row | {"inputs": self.inputs_prefix + row["inputs"]}) for n, row in pairs)
+            return (prompt.example for prompt in self.prompts(path, with_targets=True))
         if not takes_text:
             raise UserError(
                 f"{path} is read as plain text, but this model learns from inputs and targets. "
@@ -43,16 +42,18 @@ class TextFiles:
             rows = read_table(path, {"text": column}, self.encoding)
         else:
             rows = self._passages(path)
-        return ((number, row) for number, row in rows if row["text"].strip())
+        return (row for _, row in rows if row["text"].strip())
 
-    def prompts(self, path: epath.Path, with_targets: bool) -> Rows:
-        """The rows to predict or score, as written. Each line of a text is one, blank or not."""
+    def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
+        """Each line of a plain text is a row, blank or not."""
         if file_type(path) in TABLE_TYPES:
-            return self._pairs(path, with_targets)
-        lines = read_lines(path, self.encoding)
-        if with_targets:
-            return ((number, {"inputs": "", "targets": line}) for number, line in lines)
-        return ((number, {"inputs": line}) for number, line in lines)
+            rows = self._pairs(path, with_targets)
+        else:
+            field = "targets" if with_targets else "inputs"
+            rows = ((n, {"inputs": "", field: line}) for n, line in read_lines(path, self.encoding))
+        for number, row in rows:
+            prefixed = row | {"inputs": self.inputs_prefix + row["inputs"]}
+            yield Prompt(f"{path}:{number}", row, prefixed)
 
     def _pairs(self, path: epath.Path, with_targets: bool) -> Rows:
         columns = {"inputs": self.inputs_column}

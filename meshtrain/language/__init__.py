@@ -1,6 +1,7 @@
 """The language of named dimensions in which models are written."""
 
 from meshtrain.language.control import recompute_grad, repeat, scan, while_loop
+from meshtrain.language.convolution import convolution
 from meshtrain.language.differentiation import gradients
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import Feature, TokenFeature
@@ -77,6 +78,7 @@ from meshtrain.language.shaping import (
     anonymize,
     broadcast,
     concat,
+    halo_exchange,
     pad,
     rename_dimension,
     replace_dimensions,
@@ -122,6 +124,7 @@ __all__ = [
     "clip_by_value",
     "concat",
     "constant",
+    "convolution",
     "cos",
     "cumsum",
     "divide",
@@ -139,6 +142,7 @@ __all__ = [
     "gradients",
     "greater",
     "greater_equal",
+    "halo_exchange",
     "jax_operation",
     "leaky_relu",
     "less",

@@ -1,7 +1,8 @@
 """The exceptions that end a command without a traceback, and help with wording them."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class UserError(ValueError):
@@ -10,6 +11,15 @@ class UserError(ValueError):
 
 class TrainingFailed(RuntimeError):
     """A run cannot go on, for a reason that its text gives and that no check could foresee."""
+
+
+@contextlib.contextmanager
+def located(where: object) -> Iterator[None]:
+    """Puts a place before the text of any mistake that is found inside."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -10,7 +10,11 @@ NO_TOKEN = -1  # Fills a generated row after its end.
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """An array of one shape in every example. Integers lie in `range(limit)`, if that is given."""
+    """An array of one shape in every example.
+
+    Integers lie in `range(limit)`, if that is given. Bytes that are read as floats are pixels,
+    and are scaled to lie between 0 and 1.
+    """
 
     shape: ShapeLike = ()
     dtype: str = "float32"

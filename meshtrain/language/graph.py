@@ -74,13 +74,14 @@ class Operation:
 
 
 class Term(NamedTuple):
-    """A weighted mean, kept as its two sums so that microbatches and batches pool exactly.
+    """A weighted mean, kept as sums so that microbatches and batches pool exactly.
 
-    Both keep the batch dimension, if the values had one, and one dimension for each enclosing loop.
+    Each keeps the batch dimension, if the values had one, and a dimension for each enclosing loop.
     """
 
     total: Tensor
     weight: Tensor
+    nonzero: Tensor  # The number of weights that are not zero.
 
 
 @dataclasses.dataclass(eq=False)

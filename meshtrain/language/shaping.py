@@ -151,3 +151,23 @@ def shift(x: Tensor, offset: int, dim: DimensionLike, wrap: bool) -> Tensor:
         return jax.lax.pad(array, jnp.zeros((), array.dtype), edges)
 
     return _rearrange("shift", function, [x], x.shape)
+
+
+def halo_exchange(
+    x: Tensor,
+    blocks_dim: DimensionLike,
+    block_size_dim: DimensionLike,
+    halo_size: int | tuple[int, int],
+    wrap: bool = False,
+) -> Tensor:
+    """Extends each block with the entries before and after it, `halo_size` of each or a pair.
+
+    Beyond the first block and the last there are zeros, unless it wraps around.
+    """
+    before, after = (halo_size, halo_size) if isinstance(halo_size, int) else halo_size
+    size, parts = x.shape[block_size_dim].size, []
+    for distance in range(-before // size, 1 - -after // size):
+        start, end = max(0, -before - distance * size), min(size, after + size - distance * size)
+        part = slice(x, start, end - start, block_size_dim)
+        parts.append(shift(part, -distance, blocks_dim, wrap) if distance else part)
+    return concat(parts, block_size_dim)

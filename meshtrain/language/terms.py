@@ -25,10 +25,9 @@ def summary(name: str, values: Tensor, weights: Tensor | None = None) -> None:
 def _term(values: Tensor, weights: Tensor | None) -> Term:
     values = cast(values, "float32")
     weights = ones_like(values) if weights is None else cast(weights, "float32")
+    counts = not_equal(weights, 0)
     # What weighs nothing counts for nothing, even if it is infinite.
-    weighted = where(not_equal(weights, 0), values * weights, 0)
+    weighted = where(counts, values * weights, 0)
     rows = [dim for dim in weighted.shape if dim.name in values.graph.row_dimensions]
-    return Term(
-        total=reduce_sum(weighted, output_shape=rows),
-        weight=reduce_sum(broadcast(weights, weighted.shape), output_shape=rows),
-    )
+    parts = weighted, weights, cast(counts, "float32")
+    return Term(*(reduce_sum(broadcast(x, weighted.shape), output_shape=rows) for x in parts))

@@ -17,6 +17,7 @@ from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Block, Operation, ancestors
 from meshtrain.language.randomness import Random
 from meshtrain.language.tensor import Tensor
+from meshtrain.lowering import nans
 from meshtrain.lowering.sharder import Sharder
 
 Values = dict[Tensor, jax.Array]
@@ -68,10 +69,8 @@ class Interpreter:
             results = self._compute(operation, values)
         for x, result in zip(operation.outputs, jax.tree.leaves(results), strict=True):
             values[x] = self.sharder.constrain(jnp.asarray(result, x.dtype), x)
-            if self.check_nans and jnp.isnan(values[x]).any():
-                raise FloatingPointError(
-                    f"{x.name} {x.shape} ({operation.source}) is the first operation to make a NaN"
-                )
+            if self.check_nans:
+                nans.check(values[x], f"{x.name} {x.shape} ({operation.source})")
 
     def _compute(self, operation: Operation, values: Values) -> Any:
         match operation:
@@ -93,13 +92,17 @@ class Interpreter:
                 raise UserError(f"no value was given for {operation.kind} {operation.name}")
         function = operation.function
         assert function
-        if operation.per_shard:
+        if operation.per_shard and not self.check_nans:
             inputs, outputs = (
                 [self.sharder.layout.split(x.shape) for x in xs]
                 for xs in (operation.inputs, operation.outputs)
             )
             function = self.sharder.per_shard(function, inputs, outputs)
-        return function(*(values[x] for x in operation.inputs))
+        arguments = [values[x] for x in operation.inputs]
+        if self.check_nans:
+            label = f"the gradient of {operation.name} ({operation.source})"
+            arguments = [nans.with_checked_gradient(array, label) for array in arguments]
+        return function(*arguments)
 
     def _call(self, block: Block, arguments: Sequence[jax.Array], outer: Values) -> list[jax.Array]:
         values = {x: outer[x] for x in block.captures}

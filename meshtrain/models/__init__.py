@@ -1,5 +1,6 @@
 """The model interface and the shipped models. Importing it registers them with gin."""
 
+from meshtrain.models.autoencoder import Autoencoder
 from meshtrain.models.bert import Classifier, MaskedLM
 from meshtrain.models.decoding import Decoding
 from meshtrain.models.experts import ExpertGroup, Experts
@@ -12,11 +13,16 @@ from meshtrain.models.heads import (
     MixtureOfSoftmaxes,
     VocabularyHead,
 )
+from meshtrain.models.images import VGG, Perceptron, RecurrentNetwork, ResNet
 from meshtrain.models.interface import Batch, Model
 from meshtrain.models.transformer import Transformer
+from meshtrain.models.unet import UNet3D
+from meshtrain.models.wide_deep import WideAndDeep
 
 __all__ = [
+    "VGG",
     "AdaptiveEmbedding",
+    "Autoencoder",
     "Batch",
     "Classifier",
     "Decoding",
@@ -30,6 +36,11 @@ __all__ = [
     "Mixtape",
     "MixtureOfSoftmaxes",
     "Model",
+    "Perceptron",
+    "RecurrentNetwork",
+    "ResNet",
     "Transformer",
+    "UNet3D",
     "VocabularyHead",
+    "WideAndDeep",
 ]

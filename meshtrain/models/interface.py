@@ -3,13 +3,17 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor
 from meshtrain.language.errors import UserError, suggest
 from meshtrain.language.features import Features, TokenIds, row_arrays
 from meshtrain.language.graph import BATCH
+
+Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Tokens(NamedTuple):

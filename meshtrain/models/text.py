@@ -9,8 +9,8 @@ from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, UserError
 from meshtrain.models.heads import Embedding, VocabularyHead
-from meshtrain.models.interface import Batch, Model, Tokens, adjustable
-from meshtrain.models.transformer import Rate, Transformer
+from meshtrain.models.interface import Batch, Model, Rate, Tokens, adjustable
+from meshtrain.models.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

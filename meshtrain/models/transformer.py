@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gin
 import jax
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from meshtrain import language as mt
 from meshtrain import layers
@@ -15,9 +15,7 @@ from meshtrain.language import Dimension, Tensor, UserError
 from meshtrain.language.shapes import Dimensions, ShapeLike
 from meshtrain.language.variables import Initializer
 from meshtrain.models.experts import Experts
-from meshtrain.models.interface import Tokens, adjustable
-
-Rate = Annotated[float, Field(ge=0, lt=1)]
+from meshtrain.models.interface import Rate, Tokens, adjustable
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": mt.relu,

@@ -39,7 +39,7 @@ def resolve_name(name: str) -> str:
 
 @functools.cache
 def _download(name: str) -> str:
-    import huggingface_hub
+    import huggingface_hub.utils
 
     patterns = [*SIDE_FILES, TOKENIZER_FILE, "model*.safetensors", INDEX_FILE]
     if not sys.stderr.isatty():

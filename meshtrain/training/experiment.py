@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import gin
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from meshtrain.data import Data
 from meshtrain.data.paths import Location
 from meshtrain.language import UserError
 from meshtrain.models import Model
 from meshtrain.pretrained.reading import resolve_name
-from meshtrain.training.optimizers import Optimizer, Pattern
+from meshtrain.training.optimizers import Pattern
+from meshtrain.training.step import Update
 
-FloatType = Literal["float32", "bfloat16"]
+FloatType = Literal["float32", "bfloat16", "float16"]
 _Value = str | int | Sequence[str]
 PairsSetting = str | Mapping[str, _Value] | Sequence[str | Sequence[_Value]]
 
@@ -39,13 +40,12 @@ class Parallelism:
 class Experiment:
     model: Model
     data: Data
-    optimizer: Optimizer
+    update: Update
     parallelism: Parallelism = dataclasses.field(default_factory=Parallelism)
     model_dir: Location
     batch_size: PositiveInt
     eval_batch_size: PositiveInt | None = None
     train_steps: PositiveInt
-    clip_norm: PositiveFloat | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     activation_dtype: FloatType | None = None
     master_dtype: FloatType = "float32"
@@ -55,6 +55,7 @@ class Experiment:
     checkpoint_period: NonNegativeInt = 1000
     checkpoint_step: NonNegativeInt | None = None
     restart_data: bool = False
+    debug_nans: bool = False
     pretrained: Annotated[str, Field(min_length=1), AfterValidator(resolve_name)] | None = None
     initial_checkpoint_path: Location | None = None
     new_variables: Sequence[Pattern] = ()

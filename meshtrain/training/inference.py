@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from meshtrain.data import packing
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 from meshtrain.language import Dimension, Tensor, UserError, placeholder
-from meshtrain.language.features import Features
+from meshtrain.language.features import Feature, Features
+from meshtrain.language.graph import ancestors
 from meshtrain.models import Batch
 from meshtrain.training.run import Run, round_up
 from meshtrain.training.step import Arrays
@@ -56,7 +57,15 @@ class Inference:
                     f"({variable.value.operation.source}), which its training graph does not have"
                 )
         lowering = run.lowering.with_graph(graph)
-        self._shardings = {name: lowering.sharding(x) for name, x in graph.placeholders.items()}
+        # A file to predict from need not have the labels.
+        used = {operation.name for operation in ancestors(jax.tree.leaves(outputs))}
+        unused = {n for n, f in features.items() if isinstance(f, Feature) and n not in used}
+        self._features = {n: f for n, f in self._features.items() if n not in unused}
+        self._shardings = {
+            name: lowering.sharding(x)
+            for name, x in graph.placeholders.items()
+            if name not in unused
+        }
         self._function = jax.jit(
             lowering.function(outputs), out_shardings=lowering.sharding_of_split({})
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from meshtrain.data import packing
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 from meshtrain.language import UserError
 from meshtrain.training.run import Run
 

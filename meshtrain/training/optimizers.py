@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import gin
@@ -19,7 +19,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from meshtrain.language.errors import UserError
+from meshtrain.language.errors import UserError, abridge, suggest
 from meshtrain.language.variables import Variable
 
 
@@ -49,6 +49,11 @@ def sgd() -> Rule:
 @gin.register
 def momentum(momentum: Decay = 0.9, nesterov: bool = False) -> Rule:
     return Rule(lambda _, rate: optax.sgd(rate, momentum, nesterov))
+
+
+@gin.register
+def adagrad(initial_accumulator: NonNegativeFloat = 0.1) -> Rule:
+    return Rule(lambda _, rate: optax.adagrad(rate, initial_accumulator))
 
 
 @gin.register
@@ -148,5 +153,42 @@ class Schedule:
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
+    """It updates the `variables` that match, or by default those that no other optimizer has."""
+
     rule: Rule
     schedule: Schedule
+    variables: Sequence[Pattern] | None = None
+
+
+def matching(patterns: Iterable[str], names: Sequence[str], setting: str) -> list[str]:
+    """The names that match. A pattern that matches none is a mistake."""
+    for pattern in patterns:
+        if not any(re.fullmatch(pattern, name) for name in names):
+            raise UserError(
+                f"{setting}: {pattern!r} matches the whole name of no trainable variable. "
+                + suggest(pattern, names)
+            )
+    return [name for name in names if any(re.fullmatch(pattern, name) for pattern in patterns)]
+
+
+def owners(
+    names: Sequence[str], optimizers: Sequence[Optimizer], frozen: Sequence[str]
+) -> dict[str, Optimizer]:
+    """The optimizer of each of these variables that is not frozen."""
+    owner_of: dict[str, Optimizer] = {}
+    for optimizer in optimizers:
+        for name in matching(optimizer.variables or (), names, "Optimizer.variables"):
+            if owner_of.setdefault(name, optimizer) is not optimizer:
+                raise UserError(f"Optimizer.variables: two optimizers both match {name}")
+    defaults = [optimizer for optimizer in optimizers if optimizer.variables is None]
+    if len(defaults) > 1:
+        raise UserError("each of OTHER_OPTIMIZERS must choose its own, with Optimizer.variables")
+    excluded = matching(frozen, names, "FROZEN_VARIABLES")
+    trained = [name for name in names if name not in excluded]
+    if not trained:
+        raise UserError("there is nothing to train: no variable is trainable and not frozen")
+    if not defaults and (orphans := [name for name in trained if name not in owner_of]):
+        raise UserError(
+            f"no optimizer has {abridge(orphans)}; add to Optimizer.variables or FROZEN_VARIABLES"
+        )
+    return {name: owner_of.get(name) or defaults[0] for name in trained}

@@ -9,9 +9,10 @@ from typing import IO, Any
 from etils import epath
 
 from meshtrain.data import packing
-from meshtrain.data.objectives import Example, Objective
+from meshtrain.data.formats import Example
 from meshtrain.data.paths import find_files
 from meshtrain.language import UserError
+from meshtrain.language.errors import located
 from meshtrain.language.features import Features
 from meshtrain.training.inference import Inference
 from meshtrain.training.run import Run
@@ -30,10 +31,12 @@ class Predictor:
         )
 
     def __call__(self, variables: Arrays) -> Iterator[Any]:
-        objective, vocabulary = _objective(self._run), self._run.corpus.vocabulary
-        rows = self._inference.rows(variables)
+        objective, rows = self._run.experiment.data.objective, self._inference.rows(variables)
         for text, prompt, row in zip(self._texts, self._prompts, rows, strict=True):
-            yield objective.render(text, prompt, row, vocabulary)
+            if objective:
+                yield objective.render(text, prompt, row, self._run.corpus.vocabulary)
+            else:
+                yield row.tolist()
 
 
 class Scorer:
@@ -61,38 +64,33 @@ def score(run: Run, input_file: str, output_file: str | None) -> None:
     _write(output_file, rows, "score", Scorer(run, examples)(variables) if rows else ())
 
 
-def _objective(run: Run) -> Objective:
-    if (objective := run.experiment.data.objective) is None:
-        raise UserError("the input is text, so Data.objective must say how to tokenise it")
-    return objective
-
-
 def _read(
     run: Run, pattern: str, features: Features, with_targets: bool
 ) -> tuple[list[Example], list[Example]]:
-    """The file's rows, and their examples. One that would have to be cut is refused."""
-    objective, vocabulary, files = _objective(run), run.corpus.vocabulary, run.experiment.data.files
-    rows, examples = [], []
+    """What to show of the file's rows, and their examples. One that would be cut is refused."""
+    data, rows, examples = run.experiment.data, [], []
     for path in find_files(pattern, "--input_file"):
-        for number, row in files.prompts(path, with_targets):
-            inputs = files.inputs_prefix + row["inputs"]
-            if with_targets:
-                example = objective.to_score(inputs, row["targets"], vocabulary)
-            else:
-                example = objective.prompt(inputs, vocabulary)
-            _check_fits(example, features, f"{path}:{number}")
-            rows.append(row)
+        for where, shown, example in data.files.prompts(path, with_targets):
+            with located(where):
+                if data.objective and with_targets:
+                    example = data.objective.to_score(
+                        example["inputs"], example["targets"], run.corpus.vocabulary
+                    )
+                elif data.objective:
+                    example = data.objective.prompt(example["inputs"], run.corpus.vocabulary)
+                _check_fits(example, features)
+            rows.append(shown)
             examples.append(example)
     return rows, examples
 
 
-def _check_fits(example: Example, features: Features, where: str) -> None:
+def _check_fits(example: Example, features: Features) -> None:
     for name, feature in packing.token_features(features).items():
         if (count := packing.token_count(example, name, feature)) > feature.length.size:
             raise UserError(
-                f"{where}: this is {count} tokens long, and there is room for "
-                f"{feature.length.size}. Shorten it, or raise TASK_FEATURE_LENGTHS. Learned "
-                "positions must also cover the MAX_DECODE_LENGTH tokens that follow a prompt."
+                f"this is {count} tokens long, and there is room for {feature.length.size}. "
+                "Shorten it, or raise TASK_FEATURE_LENGTHS. Learned positions must also cover "
+                "the MAX_DECODE_LENGTH tokens that follow a prompt."
             )
 
 

@@ -62,9 +62,7 @@ class Run:
     @functools.cached_property
     def train_step(self) -> TrainStep:
         e = self.experiment
-        return TrainStep(
-            self.lowering, e.optimizer, e.parallelism.microbatches, e.clip_norm, e.seed
-        )
+        return TrainStep(self.lowering, e.update, e.parallelism.microbatches, e.seed, e.debug_nans)
 
     @property
     def identity(self) -> dict[str, str]:

@@ -1,18 +1,35 @@
 """The training step: one jitted function from a state and a batch to the next state."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import gin
 import jax
 import jax.numpy as jnp
 import optax
+from pydantic import PositiveFloat
 
+from meshtrain.language.errors import TrainingFailed
 from meshtrain.lowering import Lowering
-from meshtrain.training.optimizers import Optimizer
+from meshtrain.training.loss_scale import LossScale
+from meshtrain.training.optimizers import Optimizer, Pattern, owners
 from meshtrain.training.slots import SlottedOptimizer
-from meshtrain.training.terms import Terms, mean, scalars, terms_of
+from meshtrain.training.terms import Reduction, Terms, mean, scalars, terms_of
 
 Arrays = dict[str, jax.Array]
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """How a batch's loss changes the variables."""
+
+    optimizer: Optimizer
+    other_optimizers: Sequence[Optimizer] = ()
+    frozen_variables: Sequence[Pattern] = ()
+    clip_norm: PositiveFloat | None = None
+    loss_reduction: Reduction = "weighted_mean"
 
 
 class State(NamedTuple):
@@ -24,30 +41,42 @@ class State(NamedTuple):
 
 
 class TrainStep:
-    """`lowering` is of the model's loss on one microbatch."""
+    """`lowering` is of the model's loss on one microbatch.
+
+    A step whose loss or gradient is not finite changes no variable and no optimizer's slot.
+    """
 
     def __init__(
         self,
         lowering: Lowering,
-        optimizer: Optimizer,
+        update: Update,
         microbatches: int = 1,
-        clip_norm: float | None = None,
         seed: int = 0,
+        check_nans: bool = False,
     ) -> None:
         graph = lowering.graph
-        self._lowering, self._microbatches = lowering, microbatches
-        self._clip_norm, self._seed, self._schedule = clip_norm, seed, optimizer.schedule
-        self._optimizers = {
-            variable.name: SlottedOptimizer(optimizer, variable, lowering)
-            for variable in graph.trainable_variables
-        }
-        self._forward = lowering.function((terms_of(graph), graph.assignments))
-        self._replicated = lowering.sharding_of_split({})
-        self.abstract_state = State(
-            step=jax.ShapeDtypeStruct((), jnp.int32, sharding=self._replicated),
-            variables=lowering.abstract_variables,
-            slots={k: v for each in self._optimizers.values() for k, v in each.slots.items()},
+        self._update, self._microbatches, self._seed = update, microbatches, seed
+        self._check_nans = check_nans
+        owner_of = owners(
+            [variable.name for variable in graph.trainable_variables],
+            [update.optimizer, *update.other_optimizers],
+            update.frozen_variables,
         )
+        self._optimizers = {
+            name: SlottedOptimizer(optimizer, graph.variables[name], lowering)
+            for name, optimizer in owner_of.items()
+        }
+        self._assigned, self._loss_scale = list(graph.assignments), LossScale(graph)
+        terms = terms_of(graph, None, update.loss_reduction, microbatches)
+        self._forward = lowering.function((terms, graph.assignments), check_nans=check_nans)
+        self._replicated = lowering.sharding_of_split({})
+        step, slots = jax.tree.map(
+            lambda x: x.update(sharding=self._replicated),
+            jax.eval_shape(lambda: (jnp.int32(0), self._loss_scale.initial_slots())),
+        )
+        for optimizer in self._optimizers.values():
+            slots |= optimizer.slots
+        self.abstract_state = State(step, lowering.abstract_variables, slots)
         self.abstract_batch = {
             name: lowering.abstract(x).update(
                 shape=(x.shape[0].size * microbatches, *x.shape.sizes[1:])
@@ -59,6 +88,7 @@ class TrainStep:
     def initial_state(self, variables: Arrays) -> State:
         def fresh(variables: Arrays) -> tuple[jax.Array, Arrays]:
             each = [o.initial_slots(variables[name]) for name, o in self._optimizers.items()]
+            each.append(self._loss_scale.initial_slots())
             return jnp.int32(0), {name: slot for slots in each for name, slot in slots.items()}
 
         shardings = self._shardings.step, self._shardings.slots
@@ -71,28 +101,49 @@ class TrainStep:
         step = jax.jit(self.__call__, donate_argnums=0, out_shardings=shardings)
         return step.lower(self.abstract_state, self.abstract_batch)
 
+    def executable(self) -> Callable[[State, Arrays], tuple[State, Arrays]]:
+        """The compiled step or, to find a NaN, one that runs an operation at a time."""
+        return self._eagerly if self._check_nans else self.lower().compile()
+
+    def _eagerly(self, state: State, batch: Arrays) -> tuple[State, Arrays]:
+        try:
+            with jax.disable_jit():
+                return jax.device_put(self(state, batch), (self._shardings, self._replicated))
+        except FloatingPointError as error:
+            raise TrainingFailed(f"at step {state.step + 1}, {error}") from error
+
     def __call__(self, state: State, batch: Arrays) -> tuple[State, Arrays]:
-        gradients, terms, variables = self.gradients(state.variables, batch, state.step)
-        norm, rate = optax.tree.norm(gradients), self._schedule(state.step)
-        if self._clip_norm:
-            gradients = optax.tree.scale(
-                self._clip_norm / jnp.maximum(norm, self._clip_norm), gradients
-            )
-        slots: Arrays = {}
-        for name, optimizer in self._optimizers.items():
-            variables[name], new = optimizer.update(
-                variables[name], gradients[name], state.slots, rate
+        scale = self._loss_scale.value(state.slots)
+        gradients, terms, variables = self.gradients(state.variables, batch, state.step, scale)
+        norm, metrics = optax.tree.norm(gradients), scalars(terms)
+        if limit := self._update.clip_norm:
+            gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
+        slots = dict(state.slots)
+        for name, each in self._optimizers.items():
+            variables[name], new = each.update(
+                variables[name], gradients[name], state.slots, each.optimizer.schedule(state.step)
             )
             slots |= new
-        metrics = scalars(terms) | {"learning_rate": rate, "gradient_norm": norm}
+        finite = jnp.isfinite(metrics["loss"] + norm)
+        variables, slots = optax.tree.where(
+            finite, (variables, slots), (state.variables, state.slots)
+        )
+        slots |= self._loss_scale.next_slots(state.slots, finite)
+        metrics |= self._loss_scale.metrics(state.slots) | {
+            "learning_rate": self._update.optimizer.schedule(state.step),
+            "gradient_norm": norm,
+        }
         return State(state.step + 1, variables, slots), metrics
 
     def gradients(
-        self, variables: Arrays, batch: Arrays, step: Any
+        self, variables: Arrays, batch: Arrays, step: Any, scale: Any = 1.0
     ) -> tuple[Arrays, Terms, Arrays]:
-        """The whole batch's float32 gradients and terms, and the variables after assignments."""
+        """The whole batch's float32 gradients and terms, and the variables after assignments.
+
+        The backward pass works on `scale` times the loss.
+        """
         if self._microbatches == 1:
-            return self._differentiate(variables, batch, step)
+            return self._differentiate(variables, batch, step, scale)
 
         def strided(x: jax.Array) -> jax.Array:
             # Each device has a share of each microbatch; contiguous ones need an all-to-all.
@@ -106,35 +157,42 @@ class TrainStep:
             return _weights(self._forward(variables, part[0], step, self._seed, part[1])[0])
 
         weights = jax.tree.map(lambda x: x.sum(0), jax.lax.map(weigh, parts))
-        untrained = {name: x for name, x in variables.items() if name not in self._optimizers}
+        moving = {name: variables[name] for name in self._assigned}
 
         def accumulate(carry: Any, part: Any) -> Any:
             sums, assigned = carry
             gradients, terms, new = self._differentiate(
-                variables | assigned, part[0], step, part[1], weights
+                variables | assigned, part[0], step, scale, part[1], weights
             )
             sums = self._constrain(optax.tree.add(sums, gradients))
             return (sums, {name: new[name] for name in assigned}), terms
 
         zeros = {name: jnp.zeros_like(variables[name], jnp.float32) for name in self._optimizers}
         (gradients, assigned), terms = jax.lax.scan(
-            accumulate, (self._constrain(zeros), untrained), parts
+            accumulate, (self._constrain(zeros), moving), parts
         )
         return gradients, jax.tree.map(lambda x: x.sum(0), terms), variables | assigned
 
     def _differentiate(
-        self, variables: Arrays, batch: Arrays, step: Any, rows: Any = None, weights: Any = None
+        self,
+        variables: Arrays,
+        batch: Arrays,
+        step: Any,
+        scale: Any,
+        rows: Any = None,
+        weights: Any = None,
     ) -> tuple[Arrays, Terms, Arrays]:
         def loss(trained: Arrays) -> tuple[Any, tuple[Terms, Arrays]]:
             terms, assigned = self._forward(variables | trained, batch, step, self._seed, rows)
             divisors = jax.lax.stop_gradient(weights or _weights(terms))
             shares = jax.tree.map(lambda w, term: mean(term.total, w), divisors, terms.losses)
-            return sum(jax.tree.leaves(shares)), (terms, assigned)
+            return scale * sum(jax.tree.leaves(shares)), (terms, assigned)
 
         trained = {name: variables[name] for name in self._optimizers}
         gradients, (terms, assigned) = jax.grad(loss, has_aux=True)(trained)
         assigned = {name: x.astype(variables[name].dtype) for name, x in assigned.items()}
-        return optax.tree.cast(gradients, jnp.float32), terms, variables | assigned
+        gradients = {name: x.astype(jnp.float32) / scale for name, x in gradients.items()}
+        return gradients, terms, variables | assigned
 
     def _constrain(self, gradients: Arrays) -> Arrays:
         shardings = {name: self._shardings.variables[name] for name in gradients}

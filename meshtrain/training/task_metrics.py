@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 from meshtrain.data.corpus import EvalSet
-from meshtrain.data.objectives import Example
+from meshtrain.data.formats import Example
 from meshtrain.data.packing import is_truncated
 from meshtrain.language import UserError
 from meshtrain.training.prediction import Predictor, Scorer
@@ -17,45 +17,38 @@ logger = logging.getLogger(__name__)
 
 class TaskMetrics:
     def __init__(self, run: Run, eval_set: EvalSet) -> None:
-        self._run, self._set, task = run, eval_set, eval_set.task
+        self._run, self._set = run, eval_set
         self._predictor = self._scorer = None
-        if task is None or not task.metric_objs:
-            return
-        objective = run.experiment.data.objective
-        usable = [*task.predict_metric_fns, *task.score_metric_fns]
-        if not (objective and objective.answer) or len(usable) < len(task.metric_objs):
-            raise UserError(
-                f"the metrics of {task.name} must be functions of (targets, predictions) or of "
-                "(targets, scores), and the model must be one that writes or classifies"
-            )
-        if task.predict_metric_fns:
-            prompts: list[Example] = [
-                example | {objective.answer: []} for example in eval_set.examples
-            ]
+        if eval_set.predict_metrics:
+            prompts = eval_set.examples
+            if objective := run.experiment.data.objective:
+                if not objective.answer:
+                    raise UserError(
+                        f"the metrics of {eval_set.name} need a model that writes or classifies"
+                    )
+                prompts = [example | {objective.answer: []} for example in prompts]
             if cut := sum(is_truncated(prompt, run.model.prompt_features()) for prompt in prompts):
                 logger.warning("%d prompts of %s are too long and will be cut.", cut, eval_set.name)
             self._predictor = Predictor(run, [""] * len(prompts), prompts)
-        if task.score_metric_fns:
+        if eval_set.score_metrics:
             self._scorer = Scorer(run, eval_set.examples)
 
     def __call__(self, variables: Arrays) -> dict[str, float]:
         if not (self._predictor or self._scorer):
             return {}
-        task, originals = self._set.task, self._set.originals
-        targets = [
-            task.postprocess_fn(self._target(x), example=x, is_target=True) for x in originals
-        ]
+        postprocess, originals = self._set.postprocess, self._set.originals
+        targets = [postprocess(self._target(x), example=x, is_target=True) for x in originals]
         results: dict[str, Any] = {}
         if self._predictor:
             predictions = [
-                task.postprocess_fn(output, example=example, is_target=False)
+                postprocess(output, example=example, is_target=False)
                 for output, example in zip(self._predictor(variables), originals, strict=True)
             ]
-            for metric in task.predict_metric_fns:
+            for metric in self._set.predict_metrics:
                 results |= metric(targets, predictions)
         if self._scorer:
             scores = list(self._scorer(variables))
-            for metric in task.score_metric_fns:
+            for metric in self._set.score_metrics:
                 results |= metric(targets, scores)
         # seqio's `Scalar` wraps a number. Its other kinds, such as `Text`, have no place in a row.
         values = {name: getattr(value, "value", value) for name, value in results.items()}

@@ -50,7 +50,7 @@ def train(run: Run, config_text: str) -> None:
             logger.info("There is no evaluation data; give some with EVAL_FILE.")
         batches = Prefetcher(stream, run.train_step.abstract_batch)
         stack.callback(batches.close)
-        train_step = run.train_step.lower().compile()
+        train_step = run.train_step.executable()
         reporter = stack.enter_context(reporting.Reporter(run, start, config_text))
 
         meter = _Meter(experiment.batch_size)

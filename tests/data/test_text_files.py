@@ -17,7 +17,7 @@ def read(tmp_path, name, content, **options):
     content = content.encode() if isinstance(content, str) else content
     path = epath.Path(tmp_path) / name
     path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    return [row for _, row in TextFiles(**options).examples(path, True, True)]
+    return list(TextFiles(**options).examples(path, True, True))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,3 @@
-import json
-import pathlib
-
 import jax
 import numpy as np
 import optax
@@ -11,9 +8,8 @@ import meshtrain as mt
 from meshtrain.training import optimizers
 from meshtrain.training.optimizers import Optimizer, Schedule
 from meshtrain.training.slots import SlottedOptimizer
-from meshtrain.training.step import TrainStep
-
-REFERENCE = pathlib.Path(__file__).parents[1] / "reference"
+from meshtrain.training.step import TrainStep, Update
+from tests.reference.cases import array, load
 
 
 def slotted(rule, shape, layers=None, mesh="", layout="", **options):
@@ -44,10 +40,7 @@ def after(optimizer, weights, gradients, rate):
     ],
 )
 def test_matches_mesh_tensorflow(case, rule, rate):
-    def array(tensor):
-        return np.reshape(tensor["data"], [size for _, size in tensor["dims"]])
-
-    reference = json.loads((REFERENCE / f"optimizer_{case}.json").read_text())
+    reference = load(f"optimizer_{case}")
     for name, weights in reference["weights"].items():
         gradients = [array(step["gradients"][name]) for step in reference["steps"]]
         result = after(slotted(rule, weights["dims"]), array(weights), gradients, rate)
@@ -99,7 +92,9 @@ def test_schedules(decay, expected):
 def test_clipping_is_by_the_norm_of_all_gradients_together():
     with mt.Graph() as graph:
         mt.add_loss("linear", 3 * mt.get_variable("a", []) + 4 * mt.get_variable("b", []))
-    step = TrainStep(mt.Lowering(graph), Optimizer(optimizers.sgd(), Schedule(1.0)), clip_norm=1.0)
+    step = TrainStep(
+        mt.Lowering(graph), Update(Optimizer(optimizers.sgd(), Schedule(1.0)), clip_norm=1.0)
+    )
     state, logged = step(step.initial_state({"a": np.float32(0), "b": np.float32(0)}), {})
     assert_allclose(
         [state.variables["a"], state.variables["b"], logged["gradient_norm"]],

@@ -1,0 +1,33 @@
+"""Fetches TFDS data sets, or says at once why it cannot. Importing this imports TensorFlow."""
+
+import logging
+
+import requests
+import seqio
+
+from meshtrain.language.errors import UserError
+
+_PROBE_SECONDS = 5
+
+logger = logging.getLogger(__name__)
+
+
+def ensure_prepared(task: seqio.Task) -> None:
+    """Left to itself, TFDS retries a host that it cannot reach for minutes, and in silence."""
+    if not isinstance(task.source, seqio.TfdsDataSource) or task.source.tfds_dataset.tfds_splits:
+        return
+    builder = task.source.tfds_dataset.builder
+    if builder.is_prepared():
+        return
+    try:
+        for url in list(builder.url_infos or ())[:1]:
+            requests.head(url, timeout=_PROBE_SECONDS)
+        logger.info("Downloading %s into %s.", builder.name, builder.data_dir)
+        builder.download_and_prepare()
+    except Exception as error:  # Each data set's own code runs here, and may raise anything.
+        raise UserError(
+            f"the TFDS data set {builder.name} is not in {builder.data_dir}, and cannot be "
+            f"downloaded ({type(error).__name__}: {str(error)[:200]}).\nOffline, give files of "
+            "your own with TRAIN_FILE and EVAL_FILE, or a prepared copy with --tfds_data_dir, or "
+            "try the model with --gin.MIXTURE_OR_TASK_NAME=synthetic."
+        ) from error

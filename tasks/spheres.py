@@ -1,0 +1,28 @@
+"""`spheres`: generated volumes, each a ball in noise, labelled voxel by voxel."""
+
+import functools
+
+import numpy as np
+import seqio
+
+from meshtrain.data.seqio_tasks import example_task
+
+_SIZE = 16
+
+
+def volumes(count: int, seed: int) -> list[dict[str, np.ndarray]]:
+    rng, grid = np.random.default_rng(seed), np.indices((_SIZE,) * 3)
+    examples = []
+    for _ in range(count):
+        centre, radius = rng.uniform(4, _SIZE - 4, (3, 1, 1, 1)), rng.uniform(3, 6)
+        inside = np.linalg.norm(grid - centre, axis=0) < radius
+        image = inside + rng.normal(size=inside.shape)
+        examples.append({"image": image.astype(np.float32), "label": inside.astype(np.int32)})
+    return examples
+
+
+_splits = {
+    "train": functools.partial(volumes, 512, seed=0),
+    "validation": functools.partial(volumes, 32, seed=1),
+}
+seqio.TaskRegistry.add_provider("spheres", example_task("spheres", _splits))

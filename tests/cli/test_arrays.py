@@ -1,0 +1,68 @@
+import math
+import socket
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from tests.helpers import collectives, make_run, metrics, write_lines
+
+
+def test_images_sorted_by_label_are_shuffled_learned_and_predicted(cli):
+    rng, labels = np.random.default_rng(0), np.repeat(np.arange(4), 100)
+    images = rng.integers(0, 100, (400, 4, 4)) + 100 * (np.arange(4) == labels[:, None, None])
+    np.savez("sorted.npz", image=np.uint8(images), label=labels)
+    np.savez("unlabelled.npz", image=np.uint8(images[::40]))
+    labels[:3] = 3
+    np.savez("held.npz", image=np.uint8(images), label=labels)
+    settings = {"IMAGE_SHAPE": [4, 4, 1], "HIDDEN_SIZE": 0, "BATCH_SIZE": 16, "LEARNING_RATE": 0.3}
+    files = {"TRAIN_FILE": "sorted.npz", "EVAL_FILE": "held.npz", "EVAL_BATCH_SIZE": 64}
+    # Half an epoch, which unshuffled would show only two of the labels.
+    cli("--gin_file=configs/mnist.gin", "--model_dir=run", **settings, **files, TRAIN_STEPS=12)
+    assert metrics("run", "eval")[0]["accuracy"] == 397 / 400
+    rows = cli("--model_dir=run", "--mode=predict", "--input_file=unlabelled.npz", devices=4).rows
+    assert rows == [{"inputs": i, "prediction": i * 40 // 100} for i in range(10)]
+
+
+def test_auc_is_over_the_whole_set(cli):
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, 9, (150, 39))
+    labels = (values[:, 20] + rng.normal(size=150) > 4).astype(int)
+    lines = ["\t".join(map(str, row)) for row in values]
+    clicks = write_lines("clicks.tsv", map("{}\t{}".format, labels, lines))
+    sizes = {"VOCAB_SIZE": 1000, "EMBEDDING_SIZE": 2, "HIDDEN_SIZES": [4], "BATCH_SIZE": 16}
+    files = {"TRAIN_FILE": clicks, "EVAL_FILE": clicks}
+    cli("--gin_file=configs/wide_deep.gin", "--model_dir=run", **sizes, **files, TRAIN_STEPS=30)
+    bare = write_lines("bare.tsv", lines)
+    rows = cli("--model_dir=run", "--mode=predict", f"--input_file={bare}").rows
+    assert [row["inputs"] for row in rows] == lines
+    auc = metrics("run", "eval")[0]["auc"]
+    assert auc == pytest.approx(roc_auc_score(labels, [row["prediction"] for row in rows]))
+    assert auc > 0.8
+
+
+def test_a_split_table_is_never_gathered():
+    run = make_run(
+        "configs/wide_deep.gin", devices=8, BATCH_SIZE=16000, MESH_SHAPE="batch:2,model:4"
+    )
+    compiled = run.train_step.lower().compile()
+    assert "[200000" not in compiled.as_text()
+    assert max(map(math.prod, collectives(compiled, "all-gather")), default=0) <= 16000 * 39
+
+
+def test_with_no_network_a_download_fails_at_once_and_names_the_offline_way(cli, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        error = cli("--gin_file=configs/mnist.gin", "--tfds_data_dir=empty", status=2).err
+    assert "mnist is not in" in error
+    assert "ProxyError" in error
+    assert "TRAIN_FILE" in error
+
+
+def test_a_loss_must_be_reduced_and_a_batch_must_divide(cli):
+    toy = "--gin_file=configs/toy.gin"
+    assert "'batch_mean' or 'sum'" in cli(toy, status=2, LOSS_REDUCTION="none").err
+    assert "such as 63 or 66" in cli(toy, status=2, devices=3).err
