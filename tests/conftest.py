@@ -4,7 +4,7 @@ import types
 
 # Set before JAX loads, and inherited by child processes. No test may probe for a cloud.
 os.environ.update(
-    JAX_PLATFORMS="cpu",
+    JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     TPU_LOG_DIR="disabled",
@@ -30,7 +30,8 @@ def _process(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-    prepare_process(cpu_devices=8)
+    jax.config.update("jax_num_cpu_devices", 8)
+    prepare_process(cpu_devices=None)
 
 
 @pytest.fixture(autouse=True)

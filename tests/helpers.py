@@ -3,6 +3,8 @@ import pathlib
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
 
 from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
@@ -33,6 +35,21 @@ def losses(run_folder, split="train"):
     return [row["loss"] for row in metrics(run_folder, split)]
 
 
+def saved_arrays(run_folder, step):
+    """The variables and the slots, as Orbax alone reads them."""
+    handler, arrays = ocp.PyTreeCheckpointHandler(), {}
+    for item in ("variables", "optimizer"):
+        folder = epath.Path(run_folder).resolve() / "checkpoints" / str(step) / item
+        as_numpy = {k: ocp.RestoreArgs(np.ndarray) for k in handler.metadata(folder).tree}
+        arrays |= handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    return arrays
+
+
+def assert_same_run(first, second, step):
+    assert losses(first) == losses(second)
+    np.testing.assert_equal(saved_arrays(first, step), saved_arrays(second, step))
+
+
 def snapshot(folder):
     return {p: p.read_bytes() for p in pathlib.Path(folder).rglob("*") if p.is_file()}
 
@@ -55,6 +72,12 @@ def train_steps(run, batches):
         state, logged = step(state, {name: batch[name] for name in run.train_step.abstract_batch})
         values.append(float(logged["loss"]))
     return initial, values, state
+
+
+def teacher_forced(model, batch):
+    """The logits of a whole pass, with their labels and which of those count."""
+    hidden, labels, counts = model.teacher_forced(batch)
+    return model.logits(hidden, batch), labels, counts
 
 
 def synthetic_batches(run, count):

@@ -35,7 +35,7 @@ def random_graph(rng, operations):
 
     def resized(x):
         dim = own(x)
-        return mt.slice(mt.concat([x, mt.pad(x, [4, 4], dim)], dim), 3, dim.size, dim)
+        return mt.slice(mt.concat([x, mt.pad(x, [4, 4], dim)], dim), 3, dim.size, dim.name)
 
     def batch_first(x):
         return mt.transpose(x, ["batch", *(x.shape - "batch")])

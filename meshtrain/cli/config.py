@@ -9,11 +9,11 @@ from etils import epath
 
 from meshtrain.cli.bindings import Binding, Key, Reference, full_selector, gin_text
 from meshtrain.cli.gin_checks import checked
-from meshtrain.cli.gin_reader import SAVED_HEADER, GinReader
+from meshtrain.cli.gin_reader import GinReader
 from meshtrain.cli.pretrained_bindings import bind_pretrained
 from meshtrain.language.errors import UserError
 from meshtrain.training.experiment import Experiment
-from meshtrain.training.run_folder import CONFIG_FILE
+from meshtrain.training.run_folder import CONFIG_FILE, SAVED_HEADER
 
 # These say what to do this time, so the saved config leaves them at these values.
 _NOT_SAVED = {
@@ -21,6 +21,7 @@ _NOT_SAVED = {
     "CHECKPOINT_STEP": None,
     "RESTART_DATA": False,
     "DEBUG_NANS": False,
+    "PROFILE_STEPS": None,
 }
 
 

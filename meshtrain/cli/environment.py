@@ -39,6 +39,7 @@ def prepare_process(cpu_devices: int | None) -> None:
     logger = logging.getLogger("meshtrain")
     logger.handlers, logger.propagate = [_ScreenHandler()], False
     logger.setLevel(logging.INFO)
+    logging.raiseExceptions = False  # A full disk is reported once, by whatever it stops.
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
@@ -47,6 +48,9 @@ def prepare_process(cpu_devices: int | None) -> None:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     if cpu_devices:
         jax.config.update("jax_platforms", "cpu")
+    if (simulated := jax.config.values["jax_num_cpu_devices"]) > 1:
+        # A collective holds one of XLA's threads for each device. With none spare, it deadlocks.
+        os.environ.setdefault("PJRT_NPROC", str(simulated + max(simulated, os.cpu_count() or 1)))
     on_cpu = jax.config.values["jax_platforms"] == "cpu"
     if on_cpu or not any(map(importlib.util.find_spec, _ACCELERATORS)):
         keep_freed_memory()

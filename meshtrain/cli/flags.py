@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 from meshtrain.language.errors import UserError, suggest
 
-MODES = ("train", "eval", "predict", "score", "inspect_data", "check", "export")
+MODES = ("train", "eval", "predict", "score", "inspect_data", "check", "plan", "export")
+_ONE_HOST_MODES = ("inspect_data", "plan", "export")
+_CLUSTER_FLAGS = ("coordinator_address", "process_count", "process_index")
 # The modes in which each of these flags means something, and whether it is needed there.
 _MODE_FLAGS = {
     "input_file": (("predict", "score"), True),
     "output_file": (("predict", "score"), False),
     "export_dir": (("export",), False),
+    "start_over": (("train",), False),
 }
 
 
@@ -45,6 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--export_dir", metavar="DIR", help="where export writes (default: in the run's folder)")
     add("--tfds_data_dir", metavar="DIR", help="where TFDS data sets are")
     add("--cpu_devices", type=int, metavar="N", help="run on N simulated CPU devices")
+    add("--start_over", action="store_true", default=None, help="remove the folder's run first")
+    add("--multihost", action="store_true", help="find the other hosts, on TPU VMs and Slurm")
+    add("--coordinator_address", metavar="HOST:PORT", help="or name the first host,")
+    add("--process_count", type=int, metavar="N", help="the number of hosts,")
+    add("--process_index", type=int, metavar="I", help="and this one, from 0")
+    add("--host_timeout", type=int, metavar="SECONDS", help="for a missing host (default: 120)")
     return parser
 
 
@@ -71,4 +80,22 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
             raise UserError(f"--mode={flags.mode} needs --{flag}")
     if flags.cpu_devices is not None and flags.cpu_devices < 1:
         raise UserError("--cpu_devices must be at least 1")
+    _check_cluster(flags)
     return flags
+
+
+def _check_cluster(flags: argparse.Namespace) -> None:
+    given = [getattr(flags, name) is not None for name in _CLUSTER_FLAGS]
+    if any(given) and not all(given):
+        raise UserError(f"give all of --{', --'.join(_CLUSTER_FLAGS)}, or none")
+    if all(given) and not 0 <= flags.process_index < flags.process_count:
+        raise UserError("--process_index counts from 0, and must be below --process_count")
+    if all(given) and not flags.coordinator_address.rpartition(":")[2].isdecimal():
+        raise UserError("--coordinator_address needs a port, as in 10.0.0.1:8476")
+    flags.multihost |= all(given)
+    if flags.multihost and flags.mode in _ONE_HOST_MODES:
+        raise UserError(f"--mode={flags.mode} runs no model, so run it on one host")
+    if flags.host_timeout is not None and not (flags.multihost and flags.host_timeout > 0):
+        raise UserError(
+            "--host_timeout is a positive number of seconds, for a run on several hosts"
+        )

@@ -13,9 +13,9 @@ from gin import config_parser
 from meshtrain.cli.bindings import Binding, Bindings, Key, Macro, Reference, full_selector
 from meshtrain.data.lines import read_lines
 from meshtrain.language.errors import UserError, located, suggest
+from meshtrain.training.run_folder import SAVED_HEADER
 
 MAX_INCLUDE_DEPTH = 32
-SAVED_HEADER = "# The whole configuration of a meshtrain run."
 
 
 def shipped_folder() -> epath.Path:

@@ -1,14 +1,21 @@
 """The `meshtrain` command."""
 
 import argparse
+import logging
+import os
+import re
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 import jax
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import parse_flags
-from meshtrain.language.errors import TrainingFailed, UserError
+from meshtrain.language.errors import Terminated, TrainingFailed, UserError
+
+_HOST_TIMEOUT = 120
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -16,27 +23,75 @@ def main(arguments: Sequence[str]) -> int:
     try:
         flags = parse_flags(arguments)
         prepare_process(flags.cpu_devices)
-        _run_mode(flags)
-    except (UserError, TrainingFailed) as error:
-        print(f"meshtrain: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        print("meshtrain: interrupted", file=sys.stderr)
-        return 130
+        if flags.multihost:
+            _run_on_several_hosts(flags)
+        else:
+            _run_mode(flags, jax.devices()[: flags.cpu_devices])
+    except (UserError, TrainingFailed, Terminated, KeyboardInterrupt) as error:
+        print(f"meshtrain: {str(error) or 'interrupted'}", file=sys.stderr)
+        return _status(error)
     return 0
 
 
-def _run_mode(flags: argparse.Namespace) -> None:
+def _status(error: BaseException) -> int:
+    signals = {Terminated: signal.SIGTERM, KeyboardInterrupt: signal.SIGINT}
+    if type(error) in signals:
+        return 128 + signals[type(error)]
+    return 2 if isinstance(error, UserError) else 1
+
+
+def _run_on_several_hosts(flags: argparse.Namespace) -> None:
+    from meshtrain.training import hosts
+
+    # That service takes SIGTERM over, and only training has anything to save.
+    jax.config.update("jax_enable_preemption_service", flags.mode == "train")
+    cluster = flags.coordinator_address, flags.process_count, flags.process_index
+    hosts.join(*cluster, flags.host_timeout or _HOST_TIMEOUT)
+    try:
+        if not hosts.is_first():
+            logging.getLogger("meshtrain").setLevel(logging.ERROR)
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        _run_mode(flags, jax.devices())
+        hosts.wait()
+    except Terminated:
+        raise
+    except BaseException as error:
+        reason = str(error) or "interrupted"
+        if re.search("gloo|nccl|heartbeat|connection|unavailable", reason, re.IGNORECASE):
+            reason = f"another host has died or cannot be reached: {reason[:500]}"
+        elif not isinstance(error, UserError | TrainingFailed | KeyboardInterrupt):
+            traceback.print_exc()
+        hosts.abandon(f"on host {jax.process_index()}: {reason}", _status(error))
+
+
+def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
     # Imported here so that --help and a mistyped flag need not wait for Orbax.
     from meshtrain.cli.config import load_experiment
-    from meshtrain.training import check, evaluation, export, inspection, prediction, train
+    from meshtrain.training import (
+        check,
+        evaluation,
+        export,
+        hosts,
+        inspection,
+        plan,
+        prediction,
+        train,
+    )
     from meshtrain.training.run import Run
 
     experiment, config_text = load_experiment(flags)
-    run = Run(
-        experiment,
-        training=flags.mode in ("train", "check"),
-        devices=jax.devices()[: flags.cpu_devices],
+    if flags.mode == "plan":
+        plan.plan(experiment, devices)
+        return
+    if experiment.hardware:
+        raise UserError("HARDWARE is for --mode=plan; any other mode runs on the devices at hand")
+    settings = dict(line.split(" = ", 1) for line in config_text.splitlines() if " = " in line)
+    hosts.agree(
+        "their settings", settings | {"--mode": flags.mode, "--start_over": flags.start_over}
+    )
+    run = Run(experiment, flags.mode in ("train", "check"), devices, bool(flags.start_over))
+    hosts.agree(
+        "the run folders that they see, which must be one", {"steps": run.checkpoints.steps}
     )
     match flags.mode:
         case "train":

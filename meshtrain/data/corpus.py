@@ -45,6 +45,13 @@ def _seqio() -> ModuleType:
     return seqio_tasks
 
 
+def _token_files(patterns: str | Sequence[str] | None, setting: str) -> list[epath.Path]:
+    """The files, if they are named as TFRecords."""
+    names = [patterns] if isinstance(patterns, str) else patterns or []
+    are_records = names and all(".tfrecord" in epath.Path(name).name for name in names)
+    return find_files(names, setting) if are_records else []
+
+
 @dataclasses.dataclass(frozen=True)
 class EvalSet:
     name: str
@@ -163,17 +170,21 @@ class Corpus:
 
     def encode(self, examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
         """Tokenises examples of text. Others are returned as they are."""
-        texts = {
-            name for name in _TEXT_FIELDS if examples and isinstance(examples[0].get(name), str)
-        }
-        if not self._tokens or not texts or self._tokens.keys() <= examples[0].keys() - texts:
+        first = examples[0] if examples else {}
+        texts = {name for name in _TEXT_FIELDS if isinstance(first.get(name), str)} | {
+            "text"
+        } & first.keys()
+        if not self._tokens or not texts or self._tokens.keys() <= first.keys() - texts:
             return list(examples)
         if (objective := self.data.objective) is None:
             raise UserError("the data is text, so Data.objective must say how to tokenise it")
-        if "inputs" in texts and "targets" in examples[0]:
+        if "inputs" in texts and "targets" in first:
             return objective.from_pairs(examples, self.vocabulary)
         field = "text" if "text" in texts else texts.pop()
-        encoded = self.vocabulary.encode([example[field] for example in examples])
+        if isinstance(first[field], str):
+            encoded = self.vocabulary.encode([example[field] for example in examples])
+        else:
+            encoded = [example[field].tolist() for example in examples]
         return [
             example
             for ids in encoded
@@ -195,7 +206,9 @@ class Corpus:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a saved position in the stream to mean the same."""
         data = self.data
-        if data.train_file:
+        if paths := _token_files(data.train_file, "TRAIN_FILE"):
+            source = f"{len(paths)} file(s) of {sum(path.stat().length for path in paths):,} bytes"
+        elif data.train_file:
             records = self._records(data.train_file, "TRAIN_FILE")
             source = f"{len(records)} examples with checksum {records.checksum:08x}"
         else:
@@ -220,14 +233,20 @@ class Corpus:
         data = self.data
         if data.train_file:
             return self._file_task(data.train_file, "TRAIN_FILE", data.train_split)
-        return _seqio().find_task(data.task_name, data.task_modules, data.tfds_data_dir)
+        return _seqio().find_task(
+            data.task_name, data.task_modules, data.tfds_data_dir, data.cache_dirs
+        )
 
     @functools.cached_property
     def _existing_vocabulary(self) -> Vocabulary | None:
         vocabulary = self._given_vocabulary
         if self._is_synthetic:
             vocabulary = vocabulary or Numerals(self.data.vocab_size or DEFAULT_VOCAB_SIZE)
-        # Files and default tasks are text, which is known without importing TensorFlow.
+        elif not vocabulary and _token_files(self.data.train_file, "TRAIN_FILE"):
+            if not self.data.vocab_size:
+                raise UserError("TRAIN_FILE holds ids; give their VOCABULARY, or its VOCAB_SIZE")
+            vocabulary = Numerals(self.data.vocab_size)
+        # Other files and default tasks are text, which is known without importing TensorFlow.
         elif self.data.task and not self._is_text(self._provider):
             if self.data.vocabulary:
                 raise UserError(f"the task {self.data.task} has a vocabulary; unset VOCABULARY")
@@ -253,6 +272,10 @@ class Corpus:
             )
 
     def _file_task(self, patterns: str | Sequence[str], setting: str, split: str) -> Any:
+        if paths := _token_files(patterns, setting):
+            from meshtrain.data.token_files import token_task
+
+            return token_task(setting, paths, split)
         records = self._records(patterns, setting)
         metrics = () if "text" in records[0] else self.data.metrics
         return _seqio().example_task(setting, {split: lambda: records}, metric_fns=metrics)

@@ -1,6 +1,7 @@
 """Paths that users name in their settings."""
 
 import glob
+import importlib.util
 import os
 from collections.abc import Sequence
 from typing import Annotated
@@ -12,6 +13,8 @@ from meshtrain.language.errors import UserError, suggest
 
 
 def absolute(path: str) -> str:
+    if path.startswith("gs://") and not importlib.util.find_spec("gcsfs"):
+        raise ValueError("needs gcsfs to reach a bucket (pip install gcsfs); give a local path")
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 

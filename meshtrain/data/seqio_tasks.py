@@ -38,8 +38,11 @@ def example_task(
     return seqio.Task(name, source, output_features={}, shuffle_buffer_size=None, **options)
 
 
-def find_task(name: str, modules: Sequence[str], tfds_data_dir: str | None) -> Provider:
+def find_task(
+    name: str, modules: Sequence[str], tfds_data_dir: str | None, cache_dirs: Sequence[str] = ()
+) -> Provider:
     """The registered task or mixture. `modules` register the shipped ones."""
+    seqio.set_global_cache_dirs(list(cache_dirs))
     seqio.set_tfds_data_dir_override(tfds_data_dir)
     for module in modules:
         importlib.import_module(module)
@@ -52,7 +55,10 @@ def find_task(name: str, modules: Sequence[str], tfds_data_dir: str | None) -> P
     provider = seqio.get_mixture_or_task(name)
     for task in seqio.get_subtasks(provider):
         with reading(task.name):
-            ensure_prepared(task)
+            if not cache_dirs:
+                ensure_prepared(task)
+            elif not task.cache_dir:
+                raise UserError(f"SEQIO_CACHE_DIRS: {list(cache_dirs)} has no cache of {task.name}")
     return provider
 
 
@@ -76,11 +82,17 @@ def reading(name: str) -> Iterator[None]:
 def examples_of(task: seqio.Task, split: str, lengths: Lengths, seed: int) -> Iterator[Example]:
     """One pass over a split, in order."""
     with reading(task.name):
-        dataset = task.replace(source=EvenlySharded(task.source, 1)).get_dataset(
-            lengths, split, shuffle=False, seed=seed, trim_output_features=False
-        )
+        dataset = _dataset(task, 1, lengths, split, shuffle=False, seed=seed)
         for example in dataset.as_numpy_iterator():
             yield {name: _decoded(value) for name, value in example.items()}
+
+
+def _dataset(
+    task: seqio.Task, shards: int, lengths: Lengths, split: str, **options: Any
+) -> tf.data.Dataset:
+    use_cached = bool(seqio.get_global_cache_dirs())
+    task = task.replace(source=EvenlySharded(task.source, shards))
+    return task.get_dataset(lengths, split, use_cached, trim_output_features=False, **options)
 
 
 def _decoded(value: Any) -> Any:
@@ -181,8 +193,8 @@ def _shard_of(
         raise UserError(f"the task {provider.name} has no split {split!r} to train on. {hint}")
 
     def dataset_of(task: seqio.Task) -> tf.data.Dataset:
-        dataset = task.replace(source=EvenlySharded(task.source, shard.num_shards)).get_dataset(
-            lengths, split, seed=seed, shard_info=shard, num_epochs=None, trim_output_features=False
+        dataset = _dataset(
+            task, shard.num_shards, lengths, split, seed=seed, shard_info=shard, num_epochs=None
         )
         present = [name for name in fields if name in dataset.element_spec]
         if not present:

@@ -23,6 +23,7 @@ class Data:
     default_task: str | None = None
     task_modules: Sequence[str] = ()
     tfds_data_dir: Location | None = None
+    cache_dirs: Sequence[Location] = ()  # Where seqio has cached the task, already tokenised.
     train_split: str = "train"
     eval_split: str = "validation"
     train_file: Locations | None = None
@@ -42,6 +43,8 @@ class Data:
                 f"MIXTURE_OR_TASK_NAME = {self.task!r} and TRAIN_FILE both name the training "
                 "data; set one of them to None"
             )
+        if self.cache_dirs and not self.task:
+            raise UserError("SEQIO_CACHE_DIRS holds a task's cache, so set MIXTURE_OR_TASK_NAME")
         if not (self.task_name or self.train_file):
             raise UserError("there is no data; set MIXTURE_OR_TASK_NAME or TRAIN_FILE")
 

@@ -20,6 +20,8 @@ SIDE_FILES = (
     "generation_config.json",
 )
 
+VOCABULARY_FILES = (SENTENCEPIECE_FILE, TOKENIZER_FILE, *SIDE_FILES)
+
 
 class JsonTokenizer(Vocabulary):
     def __init__(self, files: Mapping[str, bytes]) -> None:

@@ -145,7 +145,7 @@ def _sample(texts: Iterable[str]) -> list[str]:
 
 
 class Numerals(Vocabulary):
-    """For synthetic data, which has no text: ids written as numbers with spaces between."""
+    """For data that has no text: ids written as numbers with spaces between."""
 
     def __init__(self, size: int) -> None:
         self.token_ids = trained_token_ids(size)
@@ -154,7 +154,7 @@ class Numerals(Vocabulary):
         for text in texts:
             if not all(word.isdecimal() for word in text.split()):
                 raise UserError(
-                    f"a run on synthetic data has no tokenizer, so it cannot read {text[:40]!r}; "
+                    f"this run has no tokenizer, so it cannot read {text[:40]!r}; "
                     "give ids, as in '17 4 256'"
                 )
         return [[int(word) for word in text.split()] for text in texts]

@@ -76,7 +76,7 @@ def _loop(kind: str, function: Callable[..., Any], state: Any, dim: Dimension, i
     operation = Loop(
         kind=kind,
         inputs=(*initial, *jax.tree.leaves(stacked), *body.slices, *body.captures),
-        unsplittable=frozenset([dim.name]),
+        unsplittable=frozenset([dim.name] if kind == "scan" else []),
         body=body,
         dim=dim,
         carried=len(carried),

@@ -2,7 +2,8 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 
 class UserError(ValueError):
@@ -11,6 +12,10 @@ class UserError(ValueError):
 
 class TrainingFailed(RuntimeError):
     """A run cannot go on, for a reason that its text gives and that no check could foresee."""
+
+
+class Terminated(Exception):
+    """A run was asked to stop, and has saved its place."""
 
 
 @contextlib.contextmanager
@@ -41,3 +46,20 @@ def refuse(faults: Sequence[str]) -> None:
         raise UserError(faults[0])
     if faults:
         raise UserError(f"{len(faults)} faults:" + "".join(f"\n- {fault}" for fault in faults))
+
+
+def differences(
+    first: Mapping[str, Any],
+    second: Mapping[str, Any],
+    labels: tuple[str, str] = ("as saved", "now"),
+    limit: int = 6,
+) -> str:
+    """A line for each entry that differs, or nothing if none does."""
+    lines = [
+        f"  {name}: {first.get(name, 'absent')} {labels[0]}, "
+        f"{second.get(name, 'absent')} {labels[1]}"
+        for name in {**first, **second}
+        if first.get(name) != second.get(name)
+    ]
+    rest = [f"  and {len(lines) - limit} more"] if len(lines) > limit else []
+    return "\n".join(lines[:limit] + rest)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from meshtrain.language.errors import UserError
 from meshtrain.language.randomness import dropout
 from meshtrain.language.reductions import contract
-from meshtrain.language.shapes import Dimension, DimensionLike, Shape
+from meshtrain.language.shapes import Dimension, DimensionLike, Shape, ShapeLike
 from meshtrain.language.sources import ones
 from meshtrain.language.tensor import Tensor, align, apply
 
@@ -73,7 +74,10 @@ def attention(
         causal=causal,
         window=window,
     )
-    flops = 2 * (q.shape - depth + memory).size * (depth.size + value_dims.size)
+    # Only the pairs that the masks of distance leave count, as only those must be computed.
+    seen = memory.size / 2 if causal and offset is None else memory.size
+    seen = min(seen, (window if causal else 2 * window) if window else seen)
+    flops = 2 * (q.shape - depth).size * seen * (depth.size + value_dims.size)
     return apply("attention", function, list(inputs.values()), [output_shape], flops=flops)[0]
 
 
@@ -92,11 +96,11 @@ class PlainAttention:
     window: int | None
 
     def __call__(self, *arrays: jax.Array) -> jax.Array:
-        shapes = {name: self._grouped(shape) for name, shape in self.shapes.items()}
-        given = {
-            name: array.reshape(shape.sizes)
-            for (name, shape), array in zip(shapes.items(), arrays, strict=True)
-        }
+        return self.attend(dict(zip(self.shapes, arrays, strict=True)))
+
+    def attend(self, given: dict[str, jax.Array]) -> jax.Array:
+        shapes = self.grouped_shapes
+        given = given | {name: given[name].reshape(shape.sizes) for name, shape in shapes.items()}
         outer = shapes["q"] - [self.key_dim, self.length]
         logits_shape = outer + [self.length, self.memory_length]
 
@@ -109,7 +113,7 @@ class PlainAttention:
         )
         if "bias" in given:
             logits += aligned("bias")
-        masks = self._distance_masks(given.get("offset", 0))
+        masks = self.distance_masks(given.get("offset", 0))
         if "key_segments" in given:
             masks.append(aligned("query_segments") == aligned("key_segments"))
         if masks:
@@ -119,17 +123,39 @@ class PlainAttention:
             weights *= aligned("kept")
         operands = [weights.astype(given["v"].dtype), given["v"]]
         output = contract(
-            operands, [logits_shape, shapes["v"]], self._grouped(self.output_shape), None
+            operands, [logits_shape, shapes["v"]], self.grouped(self.output_shape), None
         )
         return output.reshape(self.output_shape.sizes)
 
-    def _distance_masks(self, offset: jax.Array | int) -> list[jax.Array]:
+    def distance_masks(self, offset: jax.Array | int) -> list[jax.Array]:
         queries = jnp.arange(self.length.size)[:, None] + offset
         distance = queries - jnp.arange(self.memory_length.size)
         masks = [distance >= 0] if self.causal else []
         return masks if self.window is None else [*masks, jnp.abs(distance) < self.window]
 
-    def _grouped(self, shape: Shape) -> Shape:
+    def resized(self, sizes: Mapping[str, int]) -> "PlainAttention":
+        """The same function for a part of the arrays, in which these dimensions are smaller."""
+
+        def resize(shape: ShapeLike) -> Shape:
+            return Shape([(name, sizes.get(name, size)) for name, size in Shape(shape)])
+
+        length, memory_length, *heads = resize(
+            [self.length, self.memory_length, *(self.grouped_heads or ())]
+        )
+        return dataclasses.replace(
+            self,
+            shapes={name: resize(shape) for name, shape in self.shapes.items()},
+            output_shape=resize(self.output_shape),
+            length=length,
+            memory_length=memory_length,
+            grouped_heads=(heads[0], heads[1]) if heads else None,
+        )
+
+    @property
+    def grouped_shapes(self) -> dict[str, Shape]:
+        return {name: self.grouped(shape) for name, shape in self.shapes.items()}
+
+    def grouped(self, shape: Shape) -> Shape:
         """`shape` with the query heads split into key heads and the group that shares each."""
         if not self.grouped_heads or self.grouped_heads[0] not in shape:
             return shape

@@ -58,7 +58,6 @@ tanh = _lifted(jnp.tanh)
 sigmoid = _lifted(jax.nn.sigmoid)
 relu = _lifted(jax.nn.relu)
 elu = _lifted(jax.nn.elu)
-selu = _lifted(jax.nn.selu)
 softplus = _lifted(jax.nn.softplus)
 swish = _lifted(jax.nn.silu)
 
@@ -69,7 +68,14 @@ def gelu(x: Tensor, approximate: bool = True) -> Tensor:
 
 
 def leaky_relu(x: Tensor, alpha: float = 0.2) -> Tensor:
-    return elementwise(jax.nn.leaky_relu, x, alpha)
+    return elementwise(
+        lambda array: jnp.where(array > 0, array, alpha * array), x, name="leaky_relu"
+    )
+
+
+def selu(x: Tensor) -> Tensor:
+    """At 0 it has the slope of its right side, as in Mesh TensorFlow."""
+    return where(x < 0, elementwise(jax.nn.selu, x), 1.0507009873554805 * x)
 
 
 def squared_relu(x: Tensor) -> Tensor:

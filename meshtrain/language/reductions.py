@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -86,10 +87,38 @@ def _reduction(reduce: Callable[..., jax.Array]) -> Callable[..., Tensor]:
     return operation
 
 
+def _extreme(
+    find: Callable[..., jax.Array], locate: Callable[..., jax.Array]
+) -> Callable[..., Any]:
+    """`find`, whose gradient is shared by the entries that equal its result, as in JAX.
+
+    XLA may compute the entries twice and round them differently. None is then equal, and JAX's own
+    rule gives 0 / 0. So here the entry that `locate` finds always counts.
+    """
+
+    def tangent(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        (array,), (change,) = primals, tangents
+        best, located = array, jnp.bool(True)
+        for axis in axes:
+            places = jax.lax.broadcasted_iota(jnp.int32, best.shape, axis)
+            located &= places == locate(best, axis, keepdims=True)
+            best = find(best, axis, keepdims=True)
+        chosen = (located | (array == best)).astype(array.dtype)
+        return best.squeeze(axes), (change * chosen).sum(axes) / chosen.sum(axes)
+
+    @functools.wraps(find)
+    def reduce(array: jax.Array, axis: tuple[int, ...]) -> jax.Array:
+        function = jax.custom_jvp(lambda x: find(x, axis))
+        function.defjvp(functools.partial(tangent, axis))
+        return function(array) if jnp.issubdtype(array.dtype, jnp.floating) else find(array, axis)
+
+    return reduce
+
+
 reduce_sum = _reduction(jnp.sum)
 reduce_mean = _reduction(jnp.mean)
-reduce_max = _reduction(jnp.max)
-reduce_min = _reduction(jnp.min)
+reduce_max = _reduction(_extreme(jnp.max, jnp.argmax))
+reduce_min = _reduction(_extreme(jnp.min, jnp.argmin))
 reduce_any = _reduction(jnp.any)
 reduce_all = _reduction(jnp.all)
 

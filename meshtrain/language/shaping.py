@@ -134,6 +134,8 @@ def unstack(x: Tensor, dim: DimensionLike) -> list[Tensor]:
 def pad(x: Tensor, paddings: Sequence[int], dim_name: DimensionLike) -> Tensor:
     """Adds `paddings[0]` zeros before `dim_name` and `paddings[1]` after it."""
     dim, (before, after) = x.shape[dim_name], paddings
+    if not before and not after:
+        return x
     widths = [(before, after) if other == dim else (0, 0) for other in x.shape]
     shape = x.shape.resize(dim, before + dim.size + after)
     return _rearrange("pad", lambda array: jnp.pad(array, widths), [x], shape)

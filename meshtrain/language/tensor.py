@@ -117,8 +117,8 @@ def apply(
         unsplittable=frozenset(map(name_of, unsplittable)),
         per_shard=per_shard,
         flops=flops,
-        # A gradient costs about one more pass for each input that can have one.
-        backward_flops=flops * sum(jnp.issubdtype(x.dtype, jnp.floating) for x in inputs),
+        # A gradient costs about one more pass for each factor of a product that can have one.
+        backward_flops=flops * min(2, sum(jnp.issubdtype(x.dtype, jnp.floating) for x in inputs)),
     )
     return emit(operation, [(s, result.dtype) for s, result in zip(shapes, results, strict=True)])
 

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 
+from meshtrain.language.control import Loop
 from meshtrain.language.errors import suggest
 from meshtrain.language.graph import Graph
+from meshtrain.language.shapes import Shape
 from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.layout import Layout
 
@@ -60,7 +62,25 @@ def split_faults(graph: Graph, layout: Layout) -> Iterator[str]:
                         f"layout rule {name}:{'+'.join(axes)} splits a dimension that "
                         f"{operation.name} ({operation.source}) needs whole. Remove the rule."
                     )
+        if isinstance(operation, Loop):
+            faults = dict(_pipeline_faults(layout, operation)) | faults
     return iter(faults.values())
+
+
+def _pipeline_faults(layout: Layout, loop: Loop) -> Iterator[tuple[object, str]]:
+    """The devices of a stage work on their own layers, so its axis can split nothing inside."""
+    stages = layout.split(Shape(loop.dim))[loop.dim.name]
+    inner = (x for step in loop.body.walk() for x in step.outputs) if stages else ()
+    for x in (*inner, *(loop.body.captures if stages else ())):
+        for name, axes in layout.split(x.shape).items():
+            if shared := set(axes) & set(stages):
+                axis = min(shared)
+                fault = (
+                    f"layout rules {loop.dim.name}:{axis} and {name}:{axis} share an axis, but "
+                    f"{x.name} {x.shape} ({x.operation.source}) is inside a pipeline's stage. "
+                    "Give one of them another axis."
+                )
+                yield frozenset([loop.dim.name, name]), fault
 
 
 def _tensor_faults(graph: Graph, layout: Layout, x: Tensor) -> Iterator[tuple[object, str]]:

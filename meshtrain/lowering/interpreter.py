@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from meshtrain.language.control import Loop, Subgraph, While
@@ -16,20 +17,19 @@ from meshtrain.language.differentiation import Gradients
 from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Block, Operation, ancestors
 from meshtrain.language.randomness import Random
+from meshtrain.language.shapes import Shape
 from meshtrain.language.tensor import Tensor
 from meshtrain.lowering import nans
+from meshtrain.lowering.attention import KernelName, fused_attention
+from meshtrain.lowering.halos import split_convolution
+from meshtrain.lowering.pipeline import Pipeline
+from meshtrain.lowering.remat import kept_tensors
 from meshtrain.lowering.sharder import Sharder
 
 Values = dict[Tensor, jax.Array]
 
+_KEPT = "kept"
 _GENERATOR = "threefry2x32"  # The one whose values do not depend on how they are sharded.
-
-# What each layer of a `repeat` or step of a `scan` keeps for the backward pass.
-REMAT_POLICIES: dict[str, Callable[..., Any] | None] = {
-    "none": None,
-    "projections": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
 
 
 def derived_key(key: jax.Array, name: str, index: ArrayLike = 0) -> jax.Array:
@@ -53,7 +53,10 @@ class Interpreter:
     rows: jax.Array | None  # Each row's index in the global batch, if this is only a part of it.
     remat: str
     unroll_up_to: float  # A `repeat` of at most this many layers is unrolled.
+    attention: KernelName
     check_nans: bool
+    microbatch_axis: str | None  # The name of a `vmap` over microbatches, to feed a pipeline.
+    kept: frozenset[Tensor] = frozenset()  # What the enclosing loop keeps for the backward pass.
 
     def evaluate(self, tensors: Sequence[Tensor], values: Values) -> list[jax.Array]:
         """Computes `tensors`, adding them and what they need to `values`."""
@@ -69,6 +72,8 @@ class Interpreter:
             results = self._compute(operation, values)
         for x, result in zip(operation.outputs, jax.tree.leaves(results), strict=True):
             values[x] = self.sharder.constrain(jnp.asarray(result, x.dtype), x)
+            if x in self.kept:
+                values[x] = checkpoint_name(values[x], _KEPT)
             if self.check_nans:
                 nans.check(values[x], f"{x.name} {x.shape} ({operation.source})")
 
@@ -90,19 +95,26 @@ class Interpreter:
                 return self.sharder.constrain(values[stored].astype(read.dtype), stored)
             case Operation(function=None):
                 raise UserError(f"no value was given for {operation.kind} {operation.name}")
-        function = operation.function
-        assert function
-        if operation.per_shard and not self.check_nans:
+        assert operation.function
+        arguments = [values[x] for x in operation.inputs]
+        if self.check_nans:
+            label = f"the gradient of {operation.name} ({operation.source})"
+            return operation.function(*(nans.with_checked_gradient(x, label) for x in arguments))
+        return (self._kernel(operation) or operation.function)(*arguments)
+
+    def _kernel(self, operation: Operation) -> Callable[..., Any] | None:
+        """A function for the operations that XLA is not left to partition by itself."""
+        if operation.kind == "attention":
+            return fused_attention(operation, self.sharder, self.attention)
+        if operation.kind == "convolution":
+            return split_convolution(operation, self.sharder)
+        if operation.per_shard and operation.function:
             inputs, outputs = (
                 [self.sharder.layout.split(x.shape) for x in xs]
                 for xs in (operation.inputs, operation.outputs)
             )
-            function = self.sharder.per_shard(function, inputs, outputs)
-        arguments = [values[x] for x in operation.inputs]
-        if self.check_nans:
-            label = f"the gradient of {operation.name} ({operation.source})"
-            arguments = [nans.with_checked_gradient(array, label) for array in arguments]
-        return function(*arguments)
+            return self.sharder.per_shard(operation.function, inputs, outputs)
+        return None
 
     def _call(self, block: Block, arguments: Sequence[jax.Array], outer: Values) -> list[jax.Array]:
         values = {x: outer[x] for x in block.captures}
@@ -134,19 +146,37 @@ class Interpreter:
 
     def _loop(self, loop: Loop, values: Values) -> Any:
         arguments = [values[x] for x in loop.inputs[: len(loop.body.parameters)]]
+        state, stacked = arguments[: loop.carried], arguments[loop.carried :]
+        indices, captured = jnp.arange(loop.dim.size), {x: values[x] for x in loop.body.captures}
+        if not self.sharder.layout.split(Shape(loop.dim))[loop.dim.name]:
+            return self._passes(loop, state, indices, stacked, captured)
+
+        def stage(rows: jax.Array | None, *arguments: Any) -> Any:
+            return dataclasses.replace(self, rows=rows, microbatch_axis=None)._passes(
+                loop, *arguments
+            )
+
+        pipeline = Pipeline(loop, self.sharder, self.microbatch_axis)
+        return pipeline.run(stage, self.rows, state, stacked, captured)
+
+    def _passes(
+        self, loop: Loop, state: Any, indices: jax.Array, stacked: Any, captured: Values
+    ) -> Any:
+        kept = kept_tensors(loop, self.remat)
+        inner = dataclasses.replace(self, kept=kept or frozenset())
 
         def one_pass(state: list[jax.Array], sliced: Any) -> tuple[Any, Any]:
             index, slices = sliced
-            results = self._in_pass(index)._call(loop.body, [*state, *slices], values)
+            results = inner._in_pass(index)._call(loop.body, [*state, *slices], captured)
             return results[: loop.carried], results[loop.carried :]
 
-        unroll = loop.kind == "repeat" and loop.dim.size <= self.unroll_up_to
-        if policy := REMAT_POLICIES[self.remat]:
+        unroll = loop.kind == "repeat" and len(indices) <= self.unroll_up_to
+        if kept is not None:
             # A rolled loop already keeps XLA from merging the two forward passes.
-            rolled = not unroll and loop.dim.size > 1
+            policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
+            rolled = not unroll and len(indices) > 1
             one_pass = self._rematerialised(one_pass, policy=policy, prevent_cse=not rolled)
-        stacked = jnp.arange(loop.dim.size), arguments[loop.carried :]
-        return jax.lax.scan(one_pass, arguments[: loop.carried], stacked, unroll=unroll)
+        return jax.lax.scan(one_pass, state, (indices, stacked), unroll=unroll)
 
     def _while(self, loop: While, values: Values) -> Any:
         def condition(counted: Any) -> jax.Array:

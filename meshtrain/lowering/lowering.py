@@ -18,9 +18,12 @@ from meshtrain.language.shapes import Pairs
 from meshtrain.language.tensor import Tensor
 from meshtrain.language.variables import Variable
 from meshtrain.lowering import checks
-from meshtrain.lowering.interpreter import REMAT_POLICIES, Interpreter, derived_key, root_key
+from meshtrain.lowering.attention import KernelName, choose
+from meshtrain.lowering.compiler_options import Option, with_defaults
+from meshtrain.lowering.interpreter import Interpreter, derived_key, root_key
 from meshtrain.lowering.layout import Layout, LayoutRules, Split
 from meshtrain.lowering.mesh import Mesh
+from meshtrain.lowering.remat import REMAT_POLICIES
 from meshtrain.lowering.sharder import Sharder
 
 Arrays = Mapping[str, ArrayLike]
@@ -36,9 +39,12 @@ class Lowering:
         layout: How tensors are split while they are computed with: `"batch:x,hidden:y"`.
         storage_layout: Further rules for variables at rest.
         remat: What each layer of a `repeat` keeps for the backward pass: `"none"` recomputes
-            nothing, `"projections"` keeps its products with weights, and `"full"` only its input.
+            nothing, `"projections"` keeps its products with weights, `"qkv"` its attention's
+            inputs, and `"full"` only its own input.
         unroll: Compiles each layer of a `repeat` separately. By default that is done only for
             a shallow stack on CPUs, whose loops copy each layer's weights and saved values.
+        attention: The kernel for attention. By default, the best that the devices have.
+        compiler_options: XLA's, over those that meshtrain sets for the platform.
     """
 
     def __init__(
@@ -50,13 +56,21 @@ class Lowering:
         *,
         remat: str = "none",
         unroll: bool | None = None,
+        attention: KernelName = "auto",
+        compiler_options: Mapping[str, Option | None] | None = None,
     ) -> None:
         self.graph, self.mesh, self.remat = graph, mesh or Mesh(), remat
-        on_cpu = self.mesh.devices[0].platform == "cpu"
+        self._attention, on_cpu = attention, self.mesh.platform == "cpu"
         self._unroll_up_to = {True: math.inf, False: 0, None: _SHALLOW if on_cpu else 0}[unroll]
         self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
+        self._compiler_options = with_defaults(self.mesh.platform, compiler_options or {})
         self._sharder = Sharder(self.mesh, self.layout)
         refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
+        self.attention_kernels = {
+            str(choose(operation, self.layout, self.mesh.platform, attention))
+            for operation in graph.operations
+            if operation.kind == "attention"
+        }
 
     def with_graph(self, graph: Graph) -> Self:
         """The same layout for another graph of the same model, which may lack some dimensions."""
@@ -64,6 +78,10 @@ class Lowering:
         other = copy.copy(self)
         other.graph = graph
         return other
+
+    @property
+    def is_pipelined(self) -> bool:
+        return any(self.layout.ways_of(loop.dim.name) > 1 for loop in self._loops)
 
     def sharding(self, x: Tensor) -> NamedSharding:
         return self.sharding_of_split(self.layout.tensor_split(x))
@@ -94,7 +112,8 @@ class Lowering:
     def function(self, outputs: Any, *, check_nans: bool = False) -> Callable[..., Any]:
         """The pure JAX function `(variables, inputs, step=0, seed=0)` of a pytree of tensors.
 
-        It also takes `rows=`, each row's index in the global batch, when given a part of one.
+        It also takes `rows=`, each row's index in the global batch, when given a part of one,
+        and `microbatch_axis=`, the name of a `vmap` over such parts, which fills a pipeline.
         `check_nans` is for calls under `jax.disable_jit()`.
         """
         tensors, structure = jax.tree.flatten(outputs)
@@ -107,6 +126,7 @@ class Lowering:
             step: ArrayLike = 0,
             seed: ArrayLike = 0,
             rows: jax.Array | None = None,
+            microbatch_axis: str | None = None,
         ) -> Any:
             given = {"variable": variables, "placeholder": inputs or {}}
             values = {
@@ -116,7 +136,14 @@ class Lowering:
             }
             key = root_key(seed, step)
             interpreter = Interpreter(
-                self._sharder, key, rows, self.remat, self._unroll_up_to, check_nans
+                self._sharder,
+                key,
+                rows,
+                self.remat,
+                self._unroll_up_to,
+                self._attention,
+                check_nans,
+                microbatch_axis,
             )
             return jax.tree.unflatten(structure, interpreter.evaluate(tensors, values))
 
@@ -124,7 +151,11 @@ class Lowering:
 
     def compile(self, outputs: Any) -> Any:
         """`function(outputs)` under `jax.jit`."""
-        return jax.jit(self.function(outputs), out_shardings=jax.tree.map(self.sharding, outputs))
+        return self.jit(self.function(outputs), out_shardings=jax.tree.map(self.sharding, outputs))
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit` with the compiler's options for this mesh."""
+        return jax.jit(function, compiler_options=self._compiler_options or None, **options)
 
     def _fed(self, x: Tensor, given: Arrays) -> jax.Array:
         label = f"{x.operation.kind} {x.name} {x.shape} ({x.operation.source})"
@@ -137,10 +168,14 @@ class Lowering:
             raise UserError(f"{label} holds {x.dtype} and was given {array.dtype}")
         return self._sharder.constrain(array.astype(x.dtype), x)
 
+    @property
+    def _loops(self) -> list[Loop]:
+        return [operation for operation in self.graph.operations if isinstance(operation, Loop)]
+
     def _option_faults(self) -> Iterator[str]:
         if self.remat not in REMAT_POLICIES:
             yield f"there is no remat policy {self.remat!r}. {suggest(self.remat, REMAT_POLICIES)}"
-        elif self.remat != "none" and not any(isinstance(op, Loop) for op in self.graph.operations):
+        elif self.remat != "none" and not self._loops:
             yield (
                 f"remat policy {self.remat!r} acts on the layers of a repeat or scan, and this "
                 "model has none. Use 'none', and mark regions with recompute_grad."

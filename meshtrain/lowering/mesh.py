@@ -1,8 +1,10 @@
 """A grid of devices with named axes."""
 
+import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 
 from meshtrain.language.errors import UserError, refuse
@@ -38,11 +40,32 @@ class Mesh:
         self.shape = parse_mesh_shape(shape, len(available))
         self.devices = available[: self.shape.size] if devices is None else available
         refuse(device_count_faults(self.shape, len(self.devices)))
-        grid = mesh_utils.create_device_mesh(
-            self.shape.sizes or (1,), self.devices, allow_split_physical_axes=True
-        )
+        self.platform = self.devices[0].platform
+        grid = _arranged(self.devices, self.shape.sizes or (1,))
         # The constructor's axes are "auto", the only kind that takes sharding constraints.
         self.jax_mesh = jax.sharding.Mesh(grid, self.shape.names or ("device",))
 
     def __repr__(self) -> str:
         return f"Mesh({','.join(f'{name}:{size}' for name, size in self.shape)!r})"
+
+
+def across_islands(sizes: Sequence[int], islands: int) -> list[int]:
+    """How far each axis reaches over the slow links between islands: the outermost axes first."""
+    reach = []
+    for size in sizes:
+        reach.append(math.gcd(size, islands))
+        islands //= reach[-1]
+    return reach
+
+
+def _arranged(devices: Sequence[jax.Device], sizes: Sequence[int]) -> np.ndarray:
+    """An island is a TPU slice, a node of GPUs, or a process of simulated devices."""
+    by_process = devices[0].platform == "cpu"
+    islands = {d.process_index if by_process else getattr(d, "slice_index", 0) for d in devices}
+    if len(islands) == 1:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    reach = across_islands(sizes, len(islands))
+    within = [size // n for size, n in zip(sizes, reach, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, reach, devices, process_is_granule=by_process, allow_split_physical_axes=True
+    )

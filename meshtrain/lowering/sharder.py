@@ -26,16 +26,24 @@ class Sharder:
         return jax.lax.with_sharding_constraint(array, self.sharding(self.layout.tensor_split(x)))
 
     def per_shard(
-        self, function: Callable[..., Any], inputs: Sequence[Split], outputs: Sequence[Split]
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Split | Any],
+        outputs: Sequence[Split],
+        checked: bool = True,
     ) -> Callable[..., Any]:
-        """`function`, applied by each device to its own part of the arrays."""
+        """`function`, applied by each device to its own part of the arrays.
+
+        An input that is a pytree has a tree of `PartitionSpec`s. Kernels cannot be `checked`.
+        """
         if self.mesh.shape.size == 1:
             return function
         return jax.shard_map(
             lambda *arrays: tuple(jax.tree.leaves(function(*arrays))),
             mesh=self.mesh.jax_mesh,
-            in_specs=tuple(map(_spec, inputs)),
+            in_specs=tuple(_spec(x) if isinstance(x, dict) else x for x in inputs),
             out_specs=tuple(map(_spec, outputs)),
+            check_vma=checked,
         )
 
 

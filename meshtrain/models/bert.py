@@ -14,7 +14,7 @@ from meshtrain.language import Dimension, Tensor, TokenFeature
 from meshtrain.language.features import Features
 from meshtrain.layers.linear import bias
 from meshtrain.models.interface import Batch, Tokens, adjustable
-from meshtrain.models.text import TextModel
+from meshtrain.models.text import TextModel, add_losses
 from meshtrain.models.transformer import ACTIVATIONS, Transformer
 
 
@@ -37,7 +37,9 @@ class MaskedLM(TextModel):
         labels = mt.reduce_sum(mt.where(slots, tokens.ids, 0), tokens.length)
         weights = mt.reduce_any(slots, tokens.length)
         logits = self.logits(chosen, batch)
-        self.add_cross_entropy(logits, labels, weights, batch.vocabulary.size, batch.training)
+        add_losses(
+            self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training), weights
+        )
         mt.summary("masked_accuracy", mt.equal(mt.argmax(logits, "vocab"), labels), weights)
 
     def predict(self, batch: Batch) -> Tensor:
@@ -101,7 +103,9 @@ class Classifier(TextModel):
     def loss(self, batch: Batch) -> None:
         labels = batch.tokens("label")
         logits = self.logits(batch, labels.segments)
-        self.add_cross_entropy(logits, labels.ids, labels.real, len(self.labels), batch.training)
+        add_losses(
+            self.cross_entropy(logits, labels.ids, len(self.labels), batch.training), labels.real
+        )
         mt.summary("accuracy", mt.equal(mt.argmax(logits, "classes"), labels.ids), labels.real)
 
     def predict(self, batch: Batch) -> Tensor:

@@ -10,20 +10,23 @@ import gin
 from pydantic import PositiveInt
 
 from meshtrain import language as mt
-from meshtrain import layers
-from meshtrain.language import Dimension, Tensor, TokenFeature
+from meshtrain.language import Dimension, Tensor, TokenFeature, UserError
 from meshtrain.language.features import Features
+from meshtrain.layers.chunks import in_chunks
 from meshtrain.models.decoding import Decoder, Decoding
 from meshtrain.models.interface import Batch, Tokens, adjustable
-from meshtrain.models.text import TextModel
+from meshtrain.models.text import TextModel, add_losses
 from meshtrain.models.transformer import Cache, KeysAndValues, Memory, Transformer, write_entry
 
 _STEP = Dimension("step", 1)
+_LOGITS_A_ROW = 2**24  # More than this are computed in chunks.
+_MOST_CHUNKS = 8  # Each one gathers the output table, if that is split at rest.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerativeModel(TextModel):
     decoding: Decoding = adjustable(Decoding())
+    loss_chunks: PositiveInt | None = adjustable(None)
 
     @property
     def decoder(self) -> Transformer:
@@ -31,15 +34,34 @@ class GenerativeModel(TextModel):
 
     @abc.abstractmethod
     def teacher_forced(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits at each position, the tokens that they should predict, and which count."""
+        """The hidden states, the tokens that they should predict, and which of those count."""
+
+    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.embedding.logits(hidden, batch.vocabulary.size)
 
     def loss(self, batch: Batch) -> None:
-        self.add_cross_entropy(*self.teacher_forced(batch), batch.vocabulary.size, batch.training)
+        add_losses(*self._token_losses(batch))
 
     def score(self, batch: Batch) -> Tensor:
-        logits, labels, counts = self.teacher_forced(batch)
-        losses = layers.softmax_cross_entropy_with_logits(logits, labels, "vocab")
-        return -mt.reduce_sum(mt.where(counts, losses, 0), "length")
+        terms, counts = self._token_losses(batch)
+        return -mt.reduce_sum(mt.where(counts, terms["cross_entropy"], 0), "length")
+
+    def _token_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        def losses(hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
+            logits = self.logits(hidden, batch)
+            return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
+
+        hidden, labels, counts = self.teacher_forced(batch)
+        return in_chunks(losses, [hidden, labels], self._chunk(batch.vocabulary.size)), counts
+
+    def _chunk(self, vocab_size: int) -> Dimension:
+        """The part of a row whose logits are held at one time."""
+        length = self.features()["targets"].length  # type: ignore[union-attr]
+        if self.loss_chunks and length.size % self.loss_chunks:
+            raise UserError(f"LOSS_CHUNKS = {self.loss_chunks} must divide the row's {length}")
+        wanted = 2 ** math.ceil(math.log2(max(1, length.size * vocab_size / _LOGITS_A_ROW)))
+        chunks = self.loss_chunks or math.gcd(length.size, wanted, _MOST_CHUNKS)
+        return Dimension(length.name, length.size // chunks)
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(means["loss"], 700))}
@@ -47,13 +69,12 @@ class GenerativeModel(TextModel):
     def decode(
         self, tokens: Tokens, batch: Batch, memory: Memory | None, cache: Cache | None = None
     ) -> tuple[Tensor, KeysAndValues]:
-        """The logits of the token after each of `tokens`, and the keys and values made."""
+        """The hidden states of `tokens`, and the keys and values made."""
         x = self.embed(tokens.ids, batch)
         with mt.variable_scope("decoder"):
-            hidden, made = self.decoder(
+            return self.decoder(
                 x, tokens, training=batch.training, causal=True, memory=memory, cache=cache
             )
-        return self.embedding.logits(hidden, batch.vocabulary.size), made
 
     def generate(self, prompt: Tokens, batch: Batch, memory: Memory | None = None) -> Tensor:
         """Continues prompts that end at the end of their rows."""
@@ -79,11 +100,11 @@ class GenerativeModel(TextModel):
         def step(token: Tensor, count: Tensor, state: Any) -> tuple[Tensor, Any]:
             ids, positions = (mt.broadcast(x, x.shape + _STEP) for x in (token, position + count))
             cache = Cache(entries | state, segments, last + count)
-            logits, new = self.decode(
+            hidden, new = self.decode(
                 Tokens(ids, mt.ones_like(positions), positions), batch, memory, cache
             )
             state = {name: write_entry(state[name], new[name], cache.offset) for name in state}
-            return mt.reshape(logits, logits.shape - _STEP), state
+            return self.logits(mt.reshape(hidden, hidden.shape - _STEP), batch), state
 
         return self.decoding(Decoder(step, first, growing, batch.vocabulary.stops))
 
@@ -147,8 +168,8 @@ class EncoderDecoder(GenerativeModel):
         previous = mt.where(
             targets.positions > 0, mt.shift(targets.ids, 1, "length", wrap=False), 0
         )
-        logits, _ = self.decode(targets._replace(ids=previous), batch, self._memory(batch))
-        return logits, targets.ids, targets.real
+        hidden, _ = self.decode(targets._replace(ids=previous), batch, self._memory(batch))
+        return hidden, targets.ids, targets.real
 
     def predict(self, batch: Batch) -> Tensor:
         self.decoder.check_length(self.decoding.max_length, "MAX_DECODE_LENGTH")

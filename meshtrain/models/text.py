@@ -38,21 +38,26 @@ class TextModel(Model):
         with mt.variable_scope("encoder"):
             return self.transformer(x, tokens, training=batch.training)[0]
 
-    def add_cross_entropy(
-        self, logits: Tensor, labels: Tensor, weights: Tensor, size: int, training: bool
-    ) -> None:
-        """The loss over the first `size` entries of the last dimension of `logits`.
+    def cross_entropy(
+        self, logits: Tensor, labels: Tensor, size: int, training: bool
+    ) -> dict[str, Tensor]:
+        """Each label's loss terms, over the first `size` entries of the last dimension of `logits`.
 
         The regularisers act in training only, so an evaluation's loss is the log of a perplexity.
         """
         classes = logits.shape[-1]
-        losses = layers.softmax_cross_entropy_with_logits(logits, labels, classes)
-        log_z = mt.reduce_logsumexp(logits, classes)
+        terms = {"cross_entropy": layers.softmax_cross_entropy_with_logits(logits, labels, classes)}
+        if training and (self.label_smoothing or self.z_loss):
+            log_z = mt.reduce_logsumexp(logits, classes)
         if training and self.label_smoothing:
-            mean_logit = (
-                mt.reduce_sum(mt.where(mt.range(classes) < size, logits, 0), classes) / size
-            )
-            losses += self.label_smoothing * (log_z - mean_logit - losses)
-        mt.add_loss("cross_entropy", losses, weights)
+            total = mt.reduce_sum(mt.where(mt.range(classes) < size, logits, 0), classes)
+            uniform = log_z - total / size
+            terms["cross_entropy"] += self.label_smoothing * (uniform - terms["cross_entropy"])
         if training and self.z_loss:
-            mt.add_loss("z_loss", self.z_loss * mt.square(log_z), weights)
+            terms["z_loss"] = self.z_loss * mt.square(log_z)
+        return terms
+
+
+def add_losses(terms: Mapping[str, Tensor], weights: Tensor) -> None:
+    for name, values in terms.items():
+        mt.add_loss(name, values, weights)

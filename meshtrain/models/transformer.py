@@ -178,7 +178,7 @@ class _Pass:
 
     def run(self, x: Tensor) -> tuple[Tensor, KeysAndValues]:
         config = self.config
-        x = self._add_learned_embeddings(x)
+        x = self._between_blocks(self._add_learned_embeddings(x))
         if config.norm_placement == "post":
             x = config.normalize(x)
         bias = self._relative_bias() if config.positions == "relative" else None
@@ -199,15 +199,23 @@ class _Pass:
         )
         if config.norm_placement == "pre":
             x = self._dropout(config.normalize(x))
-        return x, made
+        return self._within_blocks(x), made
 
     def _residual(
         self, name: str, sublayer: Callable[..., Tensor], x: Tensor, *args: Any
     ) -> Tensor:
         with mt.variable_scope(name):
-            if self.config.norm_placement == "pre":
-                return x + self._dropout(sublayer(self.config.normalize(x), *args))
-            return self.config.normalize(x + self._dropout(sublayer(x, *args)))
+            is_pre_norm = self.config.norm_placement == "pre"
+            y = sublayer(self._within_blocks(self.config.normalize(x) if is_pre_norm else x), *args)
+            x += self._dropout(self._between_blocks(y))
+            return x if is_pre_norm else self.config.normalize(x)
+
+    # Between blocks the length has a name of its own, so that it may share an axis with the heads.
+    def _between_blocks(self, x: Tensor) -> Tensor:
+        return mt.rename_dimension(x, self.tokens.length, f"residual_{self.tokens.length.name}")
+
+    def _within_blocks(self, x: Tensor) -> Tensor:
+        return mt.rename_dimension(x, f"residual_{self.tokens.length.name}", self.tokens.length)
 
     def _self_attention(self, x: Tensor, window: int | None, bias: Tensor | None) -> Tensor:
         config, cache, name = self.config, self.cache, x.graph.scope

@@ -11,6 +11,7 @@ from rich import filesize
 from meshtrain.data.packing import Rows, join_rows
 from meshtrain.language.errors import TrainingFailed, abridge
 from meshtrain.lowering.collectives import collectives
+from meshtrain.training import hosts
 from meshtrain.training.experiment import Parallelism
 from meshtrain.training.run import Run
 from meshtrain.training.terms import scalars
@@ -57,7 +58,7 @@ def _results(run: Run, rows: Rows) -> dict[str, np.ndarray]:
         assigned = {f"new {name}": after[name] for name in run.lowering.graph.assignments}
         return scalars(terms) | assigned | {f"gradient of {k}": x for k, x in gradients.items()}
 
-    batch = jax.device_put(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
+    batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
     compiled = jax.jit(results, out_shardings=run.lowering.sharding_of_split({}))
     return dict(jax.device_get(compiled(initial_variables(run), batch)))
 

@@ -1,6 +1,5 @@
 """Evaluation: the loss and the metrics over whole sets, each example counted once."""
 
-import json
 import logging
 
 import jax
@@ -10,14 +9,14 @@ from meshtrain.data.corpus import EvalSet
 from meshtrain.data.packing import is_truncated
 from meshtrain.language import Tensor, UserError
 from meshtrain.models import Batch
-from meshtrain.training import reporting
+from meshtrain.training import hosts, reporting
 from meshtrain.training.inference import Inference
 from meshtrain.training.run import Run
-from meshtrain.training.run_folder import Row
+from meshtrain.training.run_folder import Row, json_line
 from meshtrain.training.step import Arrays
 from meshtrain.training.task_metrics import TaskMetrics
 from meshtrain.training.terms import Terms, scalars, terms_of
-from meshtrain.training.weights import trained_variables
+from meshtrain.training.weights import chosen_variables
 
 logger = logging.getLogger(__name__)
 
@@ -54,17 +53,28 @@ class Evaluator:
 def evaluate(run: Run) -> None:
     """The `eval` mode. Prints a row for each set, and records it in the run's metrics."""
     run.corpus.check_files(training=False)
-    step, variables = trained_variables(run)
-    if not (sets := run.corpus.eval_sets()):
-        raise UserError(
-            f"there is nothing to evaluate on: give EVAL_FILE, or a task that has the split "
-            f"{run.experiment.data.eval_split!r} (Data.eval_split)"
-        )
-    for eval_set in sets:
-        row = Evaluator(run, eval_set)(variables, step)
-        logger.info(reporting.describe_evaluation(row))
-        print(json.dumps(row), flush=True)
-        try:
-            run.folder.replace_row(row)
-        except OSError as error:
-            logger.warning("The result is not recorded in %s: %s", run.folder.metrics, error)
+    evaluators = None
+    for step, variables in chosen_variables(run):
+        evaluators = evaluators or [Evaluator(run, each) for each in run.corpus.eval_sets()]
+        if not evaluators:
+            raise UserError(
+                f"there is nothing to evaluate on: give EVAL_FILE, or a task that has the split "
+                f"{run.experiment.data.eval_split!r} (Data.eval_split)"
+            )
+        rows = [evaluator(variables, step) for evaluator in evaluators]
+        del variables  # Or two checkpoints would be in memory at once.
+        for row in rows if hosts.is_first() else ():
+            logger.info(reporting.describe_evaluation(row))
+            print(json_line(row), flush=True)
+            _record(run, row)
+
+
+def _record(run: Run, row: Row) -> None:
+    """Adds the row to the metrics, in place of any other for the same step and task."""
+    try:
+        with run.folder.open_journal() as journal:
+            journal.start(lambda old: any(old.get(k) != row[k] for k in ("step", "split", "task")))
+            journal.append(row)
+            journal.publish()
+    except (OSError, UserError) as error:
+        logger.warning("The result is not recorded in the run's metrics: %s", error)

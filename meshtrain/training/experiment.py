@@ -10,8 +10,12 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from meshtrain.data import Data
 from meshtrain.data.paths import Location
 from meshtrain.language import UserError
+from meshtrain.lowering.attention import KernelName
+from meshtrain.lowering.compiler_options import Option
 from meshtrain.models import Model
+from meshtrain.planning.hardware import Chip
 from meshtrain.pretrained.reading import resolve_name
+from meshtrain.training.checkpoints import Retention
 from meshtrain.training.optimizers import Pattern
 from meshtrain.training.step import Update
 
@@ -33,6 +37,8 @@ class Parallelism:
     microbatches: PositiveInt = 1
     remat: str = "none"
     unroll: bool | None = None
+    attention: KernelName = "auto"
+    compiler_options: Mapping[str, Option | None] = dataclasses.field(default_factory=dict)
 
 
 @gin.register
@@ -53,7 +59,12 @@ class Experiment:
     log_period: NonNegativeInt = 100
     eval_period: NonNegativeInt = 1000
     checkpoint_period: NonNegativeInt = 1000
-    checkpoint_step: NonNegativeInt | None = None
+    checkpoint_step: NonNegativeInt | Literal["best", "all"] | None = None
+    retention: Retention = dataclasses.field(default_factory=Retention)
+    max_skipped_steps: PositiveInt = 3
+    profile_steps: Annotated[Sequence[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    hardware: str | None = None
+    chips: Sequence[Chip] = ()
     restart_data: bool = False
     debug_nans: bool = False
     pretrained: Annotated[str, Field(min_length=1), AfterValidator(resolve_name)] | None = None
@@ -61,6 +72,12 @@ class Experiment:
     new_variables: Sequence[Pattern] = ()
 
     def __post_init__(self) -> None:
+        first, last = self.profile_steps or (1, 1)
+        if not first <= last <= self.train_steps:
+            raise UserError(
+                f"PROFILE_STEPS = {self.profile_steps} must be a first and a last step, "
+                f"up to TRAIN_STEPS = {self.train_steps}"
+            )
         if self.pretrained and self.initial_checkpoint_path:
             raise UserError(
                 "PRETRAINED and INITIAL_CHECKPOINT_PATH both give the first weights; set one"

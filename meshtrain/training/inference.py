@@ -15,6 +15,7 @@ from meshtrain.language import Dimension, Tensor, UserError, placeholder
 from meshtrain.language.features import Feature, Features
 from meshtrain.language.graph import ancestors
 from meshtrain.models import Batch
+from meshtrain.training import hosts
 from meshtrain.training.run import Run, round_up
 from meshtrain.training.step import Arrays
 
@@ -66,7 +67,7 @@ class Inference:
             for name, x in graph.placeholders.items()
             if name not in unused
         }
-        self._function = jax.jit(
+        self._function = lowering.jit(
             lowering.function(outputs), out_shardings=lowering.sharding_of_split({})
         )
 
@@ -94,7 +95,7 @@ class Inference:
         is_real = np.arange(self._size) < len(examples)
         examples += examples[-1:] * (self._size - len(examples))
         rows = packing.make_rows(examples, self._features, self._run.corpus.token_ids)
-        return jax.device_put(rows | {_IS_REAL: is_real}, self._shardings)
+        return hosts.place(rows | {_IS_REAL: is_real}, self._shardings)
 
     def _fitted(self, features: Features) -> Features:
         layout, features = self._run.lowering.layout, dict(features)

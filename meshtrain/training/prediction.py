@@ -1,7 +1,6 @@
 """The `predict` and `score` modes."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -14,8 +13,10 @@ from meshtrain.data.paths import find_files
 from meshtrain.language import UserError
 from meshtrain.language.errors import located
 from meshtrain.language.features import Features
+from meshtrain.training import hosts
 from meshtrain.training.inference import Inference
 from meshtrain.training.run import Run
+from meshtrain.training.run_folder import json_line
 from meshtrain.training.step import Arrays
 from meshtrain.training.weights import trained_variables
 
@@ -97,12 +98,12 @@ def _check_fits(example: Example, features: Features) -> None:
 def _write(path: str | None, rows: Sequence[Example], name: str, results: Iterable[Any]) -> None:
     with _output(path) as output:
         for row, result in zip(rows, results, strict=True):
-            print(json.dumps(row | {name: result}, ensure_ascii=False), file=output, flush=True)
+            print(json_line(row | {name: result}), file=output, flush=True)
 
 
 @contextlib.contextmanager
 def _output(path: str | None) -> Iterator[IO[str]]:
-    if path is None:
+    if path is None or not hosts.is_first():
         yield sys.stdout
         return
     try:

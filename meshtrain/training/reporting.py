@@ -4,18 +4,24 @@ import contextlib
 import datetime
 import logging
 import math
+import time
 from collections.abc import Iterator
+from typing import Any
 
-import tensorboardX
+import jax
 from rich import filesize, progress
 from rich.console import Console
+from tensorboardX import summary as board_summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
 
 from meshtrain.lowering.checks import dimension_names
 from meshtrain.training.run import Run
-from meshtrain.training.run_folder import Row
+from meshtrain.training.run_folder import LOG_FILE, Journal, Row
 
 logger = logging.getLogger(__name__)
 
+_PUBLISH_SECONDS = 60
 _THROUGHPUTS = {"tokens_per_second": "tokens/s", "examples_per_second": "examples/s"}
 
 
@@ -24,10 +30,12 @@ def summary(run: Run) -> str:
     variables = lowering.graph.all_variables
     microbatches = experiment.parallelism.microbatches
     lines = {
-        "devices": f"{len(run.devices)} x {run.devices[0].device_kind}",
+        "devices": f"{len(run.devices)} x {run.devices[0].device_kind}"
+        + (f", on {jax.process_count()} hosts" if jax.process_count() > 1 else ""),
         "mesh": str(lowering.mesh.shape),
         "layout": str(lowering.layout.rules),
         "storage": str(lowering.layout.storage_rules),
+        "attention": ", ".join(sorted(lowering.attention_kernels)),
         "parameters": f"{sum(variable.shape.size for variable in variables):,}",
         "batch": f"{experiment.batch_size} rows in {run.dtype.activation}"
         + (f", as {microbatches} microbatches" if microbatches > 1 else ""),
@@ -67,18 +75,85 @@ def describe_evaluation(row: Row) -> str:
 
 
 class Reporter:
-    """Writes each row to the metrics, TensorBoard and the log, under a bar if on a terminal."""
+    """Reports nothing, as on every host but the first."""
 
-    def __init__(self, run: Run, start: int, config_text: str) -> None:
-        self._folder, self._total = run.folder, run.experiment.train_steps
-        self._folder.keep_rows(lambda row: row["step"] <= start)
-        self._board = tensorboardX.SummaryWriter(
-            str(run.folder.path / "tensorboard"), purge_step=start + 1
-        )
+    def advance(self) -> None:
+        """Counts one more step."""
+
+    def record(self, row: Row) -> None:
+        """Writes a row to the metrics, TensorBoard and the log."""
+
+    def publish(self) -> None:
+        """Makes sure that what is recorded is in the run's folder."""
+
+
+class _Recorder(Reporter):
+    def __init__(self, journal: Journal, board: Any, bar: progress.Progress, total: int) -> None:
+        self._journal, self._board, self._bar, self._total = journal, board, bar, total
+        self._published = time.monotonic()
+
+    def advance(self) -> None:
+        self._bar.advance(self._bar.task_ids[0])
+
+    def record(self, row: Row) -> None:
+        self._journal.append(row)
+        prefix = "/".join(row[key] for key in ("split", "task") if key in row)
+        for name, value in row.items():
+            if isinstance(value, float):
+                _add_event(
+                    self._board,
+                    row["step"],
+                    summary=board_summary.scalar(f"{prefix}/{name}", value),
+                )
+        if row["split"] == "eval":
+            logger.info(describe_evaluation(row))
+        elif "skipped" in row:
+            logger.warning("step %d is skipped: its loss or gradient is not finite", row["step"])
+        else:
+            self._show_speed(row)
+        if time.monotonic() - self._published > _PUBLISH_SECONDS:
+            self.publish()
+
+    def publish(self) -> None:
+        self._journal.publish()
+        self._published = time.monotonic()
+
+    def _show_speed(self, row: Row) -> None:
+        left = datetime.timedelta(seconds=round((self._total - row["step"]) * row["step_seconds"]))
+        rate = next(f"{row[key]:,.0f} {unit}" for key, unit in _THROUGHPUTS.items() if key in row)
+        mfu = f"  mfu {row['mfu']:.1%}" if "mfu" in row else ""
+        status = f"loss {row['loss']:.4f}  {rate}{mfu}  {left} left"
+        self._bar.update(self._bar.task_ids[0], description=status)
+        shown = {"on_screen": self._bar.disable}
+        logger.info("step %d/%d  %s", row["step"], self._total, status, extra=shown)
+
+
+@contextlib.contextmanager
+def reporter(run: Run, journal: Journal | None, start: int, config_text: str) -> Iterator[Reporter]:
+    """Starts with the summary, and shows a progress bar if there is a terminal."""
+    if journal is None:
+        yield Reporter()
+        return
+    with contextlib.ExitStack() as stack:
+        stack.callback(journal.publish)
+        handler = logging.FileHandler(journal.local.path / LOG_FILE, encoding="utf-8")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logging.getLogger("meshtrain").addHandler(handler)
+        stack.callback(handler.close)
+        stack.callback(logging.getLogger("meshtrain").removeHandler, handler)
+        logger.info(summary(run))
+
+        # It writes in this thread. `SummaryWriter` has its own, and waits for ever on a full disk.
+        (journal.local.path / "tensorboard").mkdir(exist_ok=True)
+        board = EventsWriter(str(journal.local.path / "tensorboard" / "events"))
+        stack.callback(board.close)
+        # TensorBoard forgets what an earlier start logged from this step on.
+        _add_event(board, start + 1, session_log={"status": "START"})
         indented = "".join(f"    {line}\n" for line in config_text.splitlines())
-        self._board.add_text("config", indented, start)
-        console = Console(stderr=True)
-        self._bar = progress.Progress(
+        _add_event(board, start, summary=board_summary.text("config", indented))
+
+        console, total = Console(stderr=True), run.experiment.train_steps
+        bar = progress.Progress(
             progress.MofNCompleteColumn(),
             progress.BarColumn(),
             progress.TextColumn("{task.description}", markup=False),
@@ -86,45 +161,12 @@ class Reporter:
             disable=not console.is_terminal,
             transient=True,
         )
-        self._task = self._bar.add_task("", total=self._total, completed=start)
-
-    def advance(self) -> None:
-        self._bar.advance(self._task)
-
-    def record(self, row: Row) -> None:
-        self._folder.append_row(row)
-        prefix = "/".join(row[key] for key in ("split", "task") if key in row)
-        for name, value in row.items():
-            if isinstance(value, float):
-                self._board.add_scalar(f"{prefix}/{name}", value, row["step"])
-        if row["split"] == "eval":
-            logger.info(describe_evaluation(row))
-            return
-        left = datetime.timedelta(seconds=round((self._total - row["step"]) * row["step_seconds"]))
-        rate = next(f"{row[key]:,.0f} {unit}" for key, unit in _THROUGHPUTS.items() if key in row)
-        status = f"loss {row['loss']:.4f}  {rate}  {left} left"
-        self._bar.update(self._task, description=status)
-        shown = {"on_screen": self._bar.disable}
-        logger.info("step %d/%d  %s", row["step"], self._total, status, extra=shown)
-
-    def __enter__(self) -> "Reporter":
-        if not self._bar.disable:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.live.stop()
-        self._board.close()
+        bar.add_task("", total=total, completed=start)
+        if not bar.disable:
+            stack.enter_context(bar)
+        yield _Recorder(journal, board, bar, total)
 
 
-@contextlib.contextmanager
-def log_file(run: Run) -> Iterator[None]:
-    """Copies the log into the run's folder."""
-    with (run.folder.path / "log.txt").open("a") as file:
-        handler = logging.StreamHandler(file)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        logging.getLogger("meshtrain").addHandler(handler)
-        try:
-            yield
-        finally:
-            logging.getLogger("meshtrain").removeHandler(handler)
+def _add_event(board: Any, step: int, **content: Any) -> None:
+    board.write_event(Event(wall_time=time.time(), step=step, **content))
+    board.flush()

@@ -12,7 +12,7 @@ from meshtrain.data.corpus import Corpus
 from meshtrain.data.tokenizer_files import load_vocabulary
 from meshtrain.data.vocabulary import Vocabulary
 from meshtrain.language import Graph, UserError, VariableDType
-from meshtrain.language.errors import refuse
+from meshtrain.language.errors import differences, refuse
 from meshtrain.language.features import Features
 from meshtrain.language.graph import BATCH
 from meshtrain.lowering import LayoutRules, Lowering, Mesh, checks
@@ -20,6 +20,8 @@ from meshtrain.lowering.layout import Layout
 from meshtrain.lowering.mesh import device_count_faults, parse_mesh_shape
 from meshtrain.models import Batch
 from meshtrain.models.interface import architecture
+from meshtrain.planning.flops import training_flops
+from meshtrain.planning.hardware import chip_of
 from meshtrain.pretrained.reading import PublicCheckpoint
 from meshtrain.training.checkpoints import Checkpoints
 from meshtrain.training.experiment import Experiment
@@ -33,12 +35,19 @@ class Run:
     """Making one reads no examples and writes nothing."""
 
     def __init__(
-        self, experiment: Experiment, training: bool, devices: Sequence[Any] | None = None
+        self,
+        experiment: Experiment,
+        training: bool,
+        devices: Sequence[Any] | None = None,
+        starts_over: bool = False,
     ) -> None:
         self.experiment, self.model = experiment, experiment.model
         self.devices = list(devices or jax.devices())
         self.folder = RunFolder(epath.Path(experiment.model_dir))
         self.checkpoints = Checkpoints(self.folder.checkpoints)
+        self.starts_over = starts_over
+        if starts_over:
+            self.checkpoints.steps = []
         self._check_unchanged("model", self.identity)
         on_cpu = self.devices[0].platform == "cpu"
         activation = experiment.activation_dtype or ("float32" if on_cpu else "bfloat16")
@@ -65,6 +74,15 @@ class Run:
         return TrainStep(self.lowering, e.update, e.parallelism.microbatches, e.seed, e.debug_nans)
 
     @property
+    def peak_seconds(self) -> float | None:
+        """What a step's products would take at the devices' peak rate, if that is known."""
+        chip = chip_of(self.devices[0], self.experiment.chips)
+        if chip is None:
+            return None
+        flops = training_flops(self.lowering.graph) * self.experiment.parallelism.microbatches
+        return flops / (chip.flops * len(self.devices))
+
+    @property
     def identity(self) -> dict[str, str]:
         """What must stay the same for a checkpoint's weights to be this model's."""
         origin = epath.Path(self.experiment.pretrained or "None").name
@@ -82,21 +100,16 @@ class Run:
     @functools.cached_property
     def initial_checkpoint(self) -> tuple[Checkpoints, int]:
         """`INITIAL_CHECKPOINT_PATH` is a run, its `checkpoints` folder or one step in that."""
-        path = epath.Path(self.experiment.initial_checkpoint_path or "")
-        step = (
-            int(path.name) if path.name.isdecimal() and path.parent.name == "checkpoints" else None
+        path = given = epath.Path(self.experiment.initial_checkpoint_path or "")
+        step = None
+        if path.name.isdecimal() and path.parent.name == "checkpoints":
+            step, path = int(path.name), path.parent
+        checkpoints = Checkpoints(
+            path if path.name == "checkpoints" else RunFolder(path).checkpoints
         )
-        folder = (
-            path.parent
-            if step
-            else path
-            if path.name == "checkpoints"
-            else RunFolder(path).checkpoints
-        )
-        checkpoints = Checkpoints(folder)
         if not checkpoints.steps or (step and step not in checkpoints.steps):
             raise UserError(
-                f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {path}. Name a run's folder "
+                f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {given}. Name a run's folder "
                 "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
             )
         return checkpoints, step or checkpoints.steps[-1]
@@ -104,11 +117,13 @@ class Run:
     def _check_unchanged(self, part: str, now: dict[str, str]) -> None:
         """Refuses a folder whose checkpoints are of another model."""
         steps = self.checkpoints.steps
-        if steps and (changes := differences(self.checkpoints.metadata(steps[-1])[part], now)):
+        wanted = self.experiment.checkpoint_step
+        step = wanted if isinstance(wanted, int) and wanted in steps else max(steps, default=0)
+        if step and (changes := differences(self.checkpoints.metadata(step)[part], now)):
             raise UserError(
                 f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
                 "Choose another folder with --model_dir, or use this run's own settings by "
-                "passing --model_dir with no --gin_file."
+                "passing --model_dir with no --gin_file. To replace it, add --start_over."
             )
 
     def _given_vocabulary(self) -> Vocabulary | None:
@@ -158,20 +173,16 @@ class Run:
         refuse(faults + checks.layout_faults(graph, dataclasses.replace(layout, rules=rules)))
         mesh = Mesh(mesh_shape, self.devices)
         return Lowering(
-            graph, mesh, rules, given.storage_layout, remat=given.remat, unroll=given.unroll
+            graph,
+            mesh,
+            rules,
+            given.storage_layout,
+            remat=given.remat,
+            unroll=given.unroll,
+            attention=given.attention,
+            compiler_options=given.compiler_options,
         )
 
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
-
-
-def differences(saved: dict[str, Any], now: dict[str, Any], limit: int = 6) -> str:
-    """A line for each entry that has changed, or nothing if none has."""
-    lines = [
-        f"  {name}: saved as {saved.get(name, 'absent')}, now {now.get(name, 'absent')}"
-        for name in saved | now
-        if saved.get(name) != now.get(name)
-    ]
-    rest = [f"  and {len(lines) - limit} more"] if len(lines) > limit else []
-    return "\n".join(lines[:limit] + rest)

@@ -3,14 +3,21 @@
 import contextlib
 import dataclasses
 import json
+import math
+import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
+from meshtrain.data.tokenizer_files import VOCABULARY_FILES
 from meshtrain.language.errors import UserError
+from meshtrain.training import locks
 
-CONFIG_FILE = "config.gin"
+CONFIG_FILE, MODEL_INFO_FILE = "config.gin", "model-info.txt"
+METRICS_FILE, LOG_FILE = "metrics.jsonl", "log.txt"
+SAVED_HEADER = "# The whole configuration of a meshtrain run."
 
 Row = dict[str, Any]
 
@@ -28,49 +35,100 @@ class RunFolder:
         return self.path / "vocabulary"
 
     @property
-    def metrics(self) -> epath.Path:
-        return self.path / "metrics.jsonl"
-
-    def create(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "log.txt").touch()
-        except OSError as error:
-            raise UserError(
-                f"cannot write to the run folder {self.path}: {error.strerror or error}. "
-                "Choose another with --model_dir."
-            ) from error
+    def is_bucket(self) -> bool:
+        return "://" in str(self.path)
 
     def write(self, name: str, text: str) -> None:
-        """Replaces a file in one move, so that a kill leaves the old one or the new one."""
-        partial = self.path / f"{name}.partial"
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(self.path / name)
+        """Replaces a file so that a kill leaves the old one or the new, as a bucket always does."""
+        target = self.path / name
+        first = target if self.is_bucket else self.path / f"{name}.partial"
+        self.path.mkdir(parents=True, exist_ok=True)
+        first.write_text(text, encoding="utf-8")
+        if first != target:
+            first.replace(target)
 
     def write_vocabulary(self, files: Mapping[str, bytes]) -> None:
-        self.vocabulary.rmtree(missing_ok=True)
-        for name, content in files.items():
-            self.vocabulary.mkdir(exist_ok=True)
-            (self.vocabulary / name).write_bytes(content)
+        for name in VOCABULARY_FILES:
+            if name in files:
+                self.vocabulary.mkdir(exist_ok=True)
+                (self.vocabulary / name).write_bytes(files[name])
+            else:
+                (self.vocabulary / name).unlink(missing_ok=True)
 
-    def append_row(self, row: Row) -> None:
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(row) + "\n")
-
-    def replace_row(self, row: Row) -> None:
-        """Appends `row`, in place of any other for the same step, split and task."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        self.keep_rows(lambda old: any(old.get(k) != row[k] for k in ("step", "split", "task")))
-        self.append_row(row)
-
-    def keep_rows(self, keep: Callable[[Row], bool]) -> None:
-        """Drops the other rows of the metrics, and any that a kill cut short."""
-        if self.metrics.exists():
-            self.write(
-                self.metrics.name, "".join(json.dumps(r) + "\n" for r in self._rows() if keep(r))
+    def check_is_ours(self) -> None:
+        config = self.path / CONFIG_FILE
+        if config.exists() and not config.read_bytes().startswith(SAVED_HEADER.encode()):
+            raise UserError(
+                f"{config} was not written by meshtrain, and a run would replace it. "
+                "Choose another folder with --model_dir."
             )
 
-    def _rows(self) -> Iterator[Row]:
-        for line in self.metrics.read_text().splitlines():
+    def remove_run(self) -> None:
+        """Removes what training wrote and would not replace, and nothing else."""
+        for step in self.checkpoints.glob("*"):
+            if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", step.name):
+                step.rmtree()
+        for events in self.path.glob("tensorboard/events.out.tfevents.*"):
+            events.unlink()
+        (self.path / METRICS_FILE).unlink(missing_ok=True)
+        (self.path / LOG_FILE).write_text("")
+
+    @contextlib.contextmanager
+    def open_journal(self) -> Iterator["Journal"]:
+        """Makes the folder, and takes the sole right to write to it."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock = locks.lease if self.is_bucket else locks.file_lock
+                check = stack.enter_context(
+                    lock(self.path / ("lock" if self.is_bucket else LOG_FILE))
+                )
+            except OSError as error:
+                raise UserError(
+                    f"cannot write to the run folder {self.path}: {error.strerror or error}. "
+                    "Choose another with --model_dir."
+                ) from error
+            local = (
+                stack.enter_context(tempfile.TemporaryDirectory()) if self.is_bucket else self.path
+            )
+            yield Journal(self, RunFolder(epath.Path(local)), check)
+
+
+@dataclasses.dataclass
+class Journal:
+    """The files that grow. A bucket has no append, so they grow in `local` and are copied whole."""
+
+    folder: RunFolder
+    local: RunFolder
+    check_lock: Callable[[], None]
+
+    def start(self, keep: Callable[[Row], bool]) -> None:
+        """Goes on from the folder's files, less the other rows and any that a kill cut short."""
+        log, metrics = self.folder.path / LOG_FILE, self.folder.path / METRICS_FILE
+        if self.local != self.folder and log.exists():
+            (self.local.path / LOG_FILE).write_bytes(log.read_bytes())
+        kept = []
+        for line in metrics.read_text().splitlines() if metrics.exists() else ():
             with contextlib.suppress(json.JSONDecodeError):
-                yield json.loads(line)
+                kept += [f"{line}\n"] * keep(json.loads(line))
+        self.local.write(METRICS_FILE, "".join(kept))
+
+    def append(self, row: Row) -> None:
+        with (self.local.path / METRICS_FILE).open("a") as file:
+            file.write(json_line(row) + "\n")
+
+    def publish(self) -> None:
+        self.check_lock()
+        if self.local != self.folder:
+            for file in [*self.local.path.glob("*.*"), *self.local.path.glob("*/*")]:
+                (self.folder.path / file.relative_to(self.local.path)).write_bytes(
+                    file.read_bytes()
+                )
+
+
+def json_line(row: Row) -> str:
+    """JSON has no NaN or infinity, so those are null."""
+    finite = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+    }
+    return json.dumps(finite, ensure_ascii=False)

@@ -1,6 +1,7 @@
 """The training step: one jitted function from a state and a batch to the next state."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from pydantic import PositiveFloat
 
-from meshtrain.language.errors import TrainingFailed
+from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.lowering import Lowering
 from meshtrain.training.loss_scale import LossScale
 from meshtrain.training.optimizers import Optimizer, Pattern, owners
@@ -18,6 +19,8 @@ from meshtrain.training.slots import SlottedOptimizer
 from meshtrain.training.terms import Reduction, Terms, mean, scalars, terms_of
 
 Arrays = dict[str, jax.Array]
+
+_MICROBATCH = "microbatch"
 
 
 @gin.register
@@ -56,7 +59,8 @@ class TrainStep:
     ) -> None:
         graph = lowering.graph
         self._update, self._microbatches, self._seed = update, microbatches, seed
-        self._check_nans = check_nans
+        self._jit = lowering.jit
+        self._check_nans, self._is_pipelined = check_nans, lowering.is_pipelined
         owner_of = owners(
             [variable.name for variable in graph.trainable_variables],
             [update.optimizer, *update.other_optimizers],
@@ -98,12 +102,22 @@ class TrainStep:
     def lower(self) -> jax.stages.Lowered:
         """The step for its shapes alone. It reuses the memory of the state that it is given."""
         shardings = self._shardings, self._replicated
-        step = jax.jit(self.__call__, donate_argnums=0, out_shardings=shardings)
+        step = self._jit(self.__call__, donate_argnums=0, out_shardings=shardings)
         return step.lower(self.abstract_state, self.abstract_batch)
 
     def executable(self) -> Callable[[State, Arrays], tuple[State, Arrays]]:
         """The compiled step or, to find a NaN, one that runs an operation at a time."""
-        return self._eagerly if self._check_nans else self.lower().compile()
+        try:
+            return self._eagerly if self._check_nans else self.lower().compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise UserError(
+                    f"the step does not fit: {str(error)[:300]}\nRaise MICROBATCHES, or set REMAT "
+                    "or STORAGE_LAYOUT; --mode=plan compiles a choice without running it."
+                ) from error
+            if "option" in str(error):
+                raise UserError(f"COMPILER_OPTIONS: {error}") from error
+            raise
 
     def _eagerly(self, state: State, batch: Arrays) -> tuple[State, Arrays]:
         try:
@@ -143,47 +157,58 @@ class TrainStep:
         The backward pass works on `scale` times the loss.
         """
         if self._microbatches == 1:
-            return self._differentiate(variables, batch, step, scale)
+            return self._differentiate(
+                variables, scale, lambda v: self._forward(v, batch, step, self._seed)
+            )
 
         def strided(x: jax.Array) -> jax.Array:
             # Each device has a share of each microbatch; contiguous ones need an all-to-all.
             return x.reshape(-1, self._microbatches, *x.shape[1:]).swapaxes(0, 1)
 
-        rows = jnp.arange(len(next(iter(batch.values()))))
-        parts = jax.tree.map(strided, (batch, rows))
+        def forward(variables: Arrays, part: Any, axis: str | None = None) -> Any:
+            return self._forward(variables, part[0], step, self._seed, part[1], axis)
 
+        parts = jax.tree.map(strided, (batch, jnp.arange(len(next(iter(batch.values()))))))
+        together = self._pipelined if self._is_pipelined else self._accumulated
+        return together(variables, scale, forward, parts)
+
+    def _pipelined(
+        self, variables: Arrays, scale: Any, forward: Callable[..., Any], parts: Any
+    ) -> tuple[Arrays, Terms, Arrays]:
+        """All the microbatches at once, for a pipeline to feed through its stages."""
+
+        def whole(variables: Arrays) -> tuple[Terms, Arrays]:
+            each = functools.partial(forward, variables, axis=_MICROBATCH)
+            terms, assigned = jax.vmap(each, axis_name=_MICROBATCH)(parts)
+            return _pooled(terms), {name: values[-1] for name, values in assigned.items()}
+
+        return self._differentiate(variables, scale, whole)
+
+    def _accumulated(
+        self, variables: Arrays, scale: Any, forward: Callable[..., Any], parts: Any
+    ) -> tuple[Arrays, Terms, Arrays]:
+        """One microbatch after another."""
         # A first pass finds each term's weight in the whole batch. XLA keeps only what that needs.
-        def weigh(part: Any) -> Any:
-            return _weights(self._forward(variables, part[0], step, self._seed, part[1])[0])
-
-        weights = jax.tree.map(lambda x: x.sum(0), jax.lax.map(weigh, parts))
-        moving = {name: variables[name] for name in self._assigned}
+        weights = _pooled(jax.lax.map(lambda part: _weights(forward(variables, part)[0]), parts))
 
         def accumulate(carry: Any, part: Any) -> Any:
             sums, assigned = carry
             gradients, terms, new = self._differentiate(
-                variables | assigned, part[0], step, scale, part[1], weights
+                variables | assigned, scale, functools.partial(forward, part=part), weights
             )
             sums = self._constrain(optax.tree.add(sums, gradients))
             return (sums, {name: new[name] for name in assigned}), terms
 
         zeros = {name: jnp.zeros_like(variables[name], jnp.float32) for name in self._optimizers}
-        (gradients, assigned), terms = jax.lax.scan(
-            accumulate, (self._constrain(zeros), moving), parts
-        )
-        return gradients, jax.tree.map(lambda x: x.sum(0), terms), variables | assigned
+        first = self._constrain(zeros), {name: variables[name] for name in self._assigned}
+        (gradients, assigned), terms = jax.lax.scan(accumulate, first, parts)
+        return gradients, _pooled(terms), variables | assigned
 
     def _differentiate(
-        self,
-        variables: Arrays,
-        batch: Arrays,
-        step: Any,
-        scale: Any,
-        rows: Any = None,
-        weights: Any = None,
+        self, variables: Arrays, scale: Any, forward: Callable[[Arrays], Any], weights: Any = None
     ) -> tuple[Arrays, Terms, Arrays]:
         def loss(trained: Arrays) -> tuple[Any, tuple[Terms, Arrays]]:
-            terms, assigned = self._forward(variables | trained, batch, step, self._seed, rows)
+            terms, assigned = forward(variables | trained)
             divisors = jax.lax.stop_gradient(weights or _weights(terms))
             shares = jax.tree.map(lambda w, term: mean(term.total, w), divisors, terms.losses)
             return scale * sum(jax.tree.leaves(shares)), (terms, assigned)
@@ -201,3 +226,7 @@ class TrainStep:
 
 def _weights(terms: Terms) -> Mapping[str, list[jax.Array]]:
     return {name: [term.weight for term in calls] for name, calls in terms.losses.items()}
+
+
+def _pooled(by_microbatch: Any) -> Any:
+    return jax.tree.map(lambda x: x.sum(0), by_microbatch)

@@ -2,10 +2,11 @@
 
 import logging
 import re
+from collections.abc import Iterator
 
 from meshtrain.language import UserError
-from meshtrain.language.errors import abridge
-from meshtrain.training.run import Run, differences
+from meshtrain.language.errors import abridge, differences
+from meshtrain.training.run import Run
 from meshtrain.training.step import Arrays
 
 logger = logging.getLogger(__name__)
@@ -44,14 +45,22 @@ def initial_variables(run: Run, training: bool = True) -> Arrays:
 
 
 def trained_variables(run: Run) -> tuple[int, Arrays]:
-    """The step and the variables to evaluate, predict or export."""
+    """The step and the variables to predict, score or export."""
+    if run.experiment.checkpoint_step == "all":
+        raise UserError("CHECKPOINT_STEP = 'all' is for --mode=eval; give a step or 'best'")
+    return next(chosen_variables(run))
+
+
+def chosen_variables(run: Run) -> Iterator[tuple[int, Arrays]]:
+    """Those of each step that `CHECKPOINT_STEP` stands for."""
     experiment = run.experiment
     has_start = experiment.pretrained or experiment.initial_checkpoint_path
     if has_start and not run.checkpoints.steps and not experiment.checkpoint_step:
-        return 0, initial_variables(run, training=False)
-    step = run.checkpoints.choose(experiment.checkpoint_step)
-    logger.info("The weights come from step %d of %s.", step, run.folder.path)
-    return step, run.checkpoints.restore_variables(step, run.lowering.abstract_variables)
+        yield 0, initial_variables(run, training=False)
+        return
+    for step in run.checkpoints.choose(experiment.checkpoint_step, experiment.retention):
+        logger.info("The weights come from step %d of %s.", step, run.folder.path)
+        yield step, run.checkpoints.restore_variables(step, run.lowering.abstract_variables)
 
 
 def _from_other_run(run: Run) -> tuple[Arrays, dict[str, str]]:

@@ -76,7 +76,7 @@ def test_a_flag_is_read_as_the_type_that_its_setting_takes(tmp_path, monkeypatch
         "batch:x",
         "d_model:x",
     )
-    assert (experiment.optimizer.schedule.peak, experiment.data.pack) == (1.0, False)
+    assert (experiment.update.optimizer.schedule.peak, experiment.data.pack) == (1.0, False)
     assert experiment.data.files.inputs_prefix == "it's #1: "
     assert experiment.data.train_file == str(tmp_path / "a,b.txt")
 

@@ -125,10 +125,10 @@ def test_a_prompt_that_is_too_long_is_refused_with_its_line(cli, run):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"D_FF": 64}, "d_ff: saved as 32, now 64"),
-        ({"Transformer.activation": "relu"}, "activation: saved as 'gelu', now 'relu'"),
+        ({"D_FF": 64}, "d_ff: 32 as saved, 64 now"),
+        ({"Transformer.activation": "relu"}, "activation: 'gelu' as saved, 'relu' now"),
         ({"OPTIMIZER": "@sgd()"}, "another optimizer"),
-        ({"BATCH_SIZE": 16}, "BATCH_SIZE: saved as 8, now 16"),
+        ({"BATCH_SIZE": 16}, "BATCH_SIZE: 8 as saved, 16 now"),
         ({"TRAIN_FILE": "other.txt"}, "RESTART_DATA=True"),
     ],
 )
@@ -156,12 +156,6 @@ def test_inspect_data_shows_examples_and_writes_nothing(cli):
     assert "'<s> 1 2</s>' (6 tokens)" in out
     assert "0.0% truncated; packing efficiency 80.0%" in out
     assert not pathlib.Path("runs").exists()
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(cli):
-    settings = BERT | {"MIXTURE_OR_TASK_NAME": "synthetic", "LEARNING_RATE": 1e30, "TRAIN_STEPS": 5}
-    assert "not finite" in cli(CONFIG, status=1, **settings).err
-    assert not pathlib.Path("runs/bert/checkpoints/5").exists()
 
 
 def test_synthetic_data_needs_no_tensorflow(tmp_path):

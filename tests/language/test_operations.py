@@ -109,3 +109,10 @@ def test_the_first_nan_is_named_with_its_line_even_inside_a_loop():
         y = mt.repeat(lambda x: mt.log(x) - 1, mt.constant(3.0), mt.Dimension("layers", 3))
     with pytest.raises(FloatingPointError, match=r"log \[\] \(test_operations.py:\d+\)"):
         mt.evaluate(y * 2, check_nans=True)
+
+
+def test_tied_extremes_share_their_gradient():
+    with mt.Graph():
+        x = mt.constant([[1.0, 3.0, 0.0], [3.0, 2.0, 0.5]], "a:2,b:3")
+        (gradient,) = mt.gradients([mt.reduce_max(x), mt.reduce_min(x, "b")], [x])
+    assert mt.evaluate(gradient).tolist() == [[0, 0.5, 1], [0.5, 0, 1]]

@@ -52,6 +52,21 @@ def test_a_transposed_convolution_in_blocks_is_that_of_the_whole_image():
     assert_allclose(cut, whole.reshape(2, 4, 6, 2), atol=1e-6)
 
 
+@hypothesis.settings(max_examples=15)
+@hypothesis.given(st.data(), st.booleans(), st.sampled_from(["SAME", "VALID", "CAUSAL"]))
+def test_a_border_may_be_wider_than_a_shard(data, transposed, padding):
+    size, width, stride = (data.draw(st.sampled_from(n)) for n in ([8, 4, 12], [5, 2, 9], [1, 2]))
+    hypothesis.assume(width <= size or transposed or padding != "VALID")
+    with mt.Graph() as graph:
+        x, kernel = mt.random_normal({"n": size, "in": 2}), mt.random_normal(f"w:{width},a:2,b:2")
+        y = mt.convolution(x, kernel, [stride], padding, transposed)
+        outputs = [y, *mt.gradients([mt.sin(y)], [x, kernel])]
+    hypothesis.assume(y.shape["n"].size % 4 == 0)
+    found = mt.Lowering(graph, mt.Mesh("x:2,y:2"), "n:y+x").compile(outputs)({})
+    for value, expected in zip(found, mt.evaluate(outputs), strict=True):
+        assert_allclose(value, expected, atol=1e-4)
+
+
 def test_pooling():
     image = np.random.default_rng(0).normal(size=(5, 6, 2))
     with mt.Graph():

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import meshtrain as mt
 from meshtrain.data.packing import make_rows
 from meshtrain.models.decoding import Decoder, Decoding
-from tests.helpers import TINY, make_run
+from tests.helpers import TINY, make_run, teacher_forced
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14], [15, 16]]
 SMALL = TINY | {"VOCAB_SIZE": 40, "MAX_DECODE_LENGTH": 6, "Parallelism.unroll": False}
@@ -54,7 +54,9 @@ def test_cached_decoding_chooses_what_a_whole_pass_does(config, settings):
     examples = [
         {"inputs": p, "targets": row[row >= 0]} for p, row in zip(PROMPTS, written, strict=True)
     ]
-    logits, labels, counts = run_method(run, run.model.teacher_forced, examples, variables)
+    logits, labels, counts = run_method(
+        run, lambda batch: teacher_forced(run.model, batch), examples, variables
+    )
     assert counts.sum() == (written >= 0).sum()
     assert len(np.unique(written)) > 4
     assert_array_equal(logits.argmax(-1)[counts], labels[counts])

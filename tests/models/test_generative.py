@@ -6,7 +6,7 @@ from scipy.special import log_softmax, logsumexp
 import meshtrain as mt
 from meshtrain.data.packing import make_rows
 from meshtrain.training.terms import scalars, terms_of
-from tests.helpers import TINY, make_run
+from tests.helpers import TINY, make_run, teacher_forced
 
 PAIRS = [
     {"inputs": [5, 6, 7], "targets": [8, 1]},
@@ -23,7 +23,7 @@ SMALL = TINY | {
 def loss_and_logits(run, pack, training):
     def method(batch):
         run.model.loss(batch)
-        return terms_of(batch["targets"].graph), run.model.teacher_forced(batch)
+        return terms_of(batch["targets"].graph), teacher_forced(run.model, batch)
 
     rows = make_rows(PAIRS, run.features, run.corpus.token_ids, pack)
     _, outputs = run.build(method, run.features, len(rows["targets"]), training)

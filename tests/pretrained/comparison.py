@@ -7,7 +7,7 @@ import transformers
 
 from meshtrain.data.packing import make_rows
 from meshtrain.training.weights import trained_variables
-from tests.helpers import make_run
+from tests.helpers import make_run, teacher_forced
 
 AUTO_CLASSES = {
     "bert": transformers.AutoModelForMaskedLM,
@@ -45,7 +45,7 @@ def our_logits(config, name, ids, devices=1, **settings):
     def method(batch):
         if config == "bert":
             return run.model.logits(run.model.encode(batch.tokens("targets"), batch), batch)
-        return run.model.teacher_forced(batch)[0]
+        return teacher_forced(run.model, batch)[0]
 
     graph, logits = run.build(method, run.features, 2, training=False)
     rows = make_rows([example] * 2, run.features, run.corpus.token_ids)

@@ -1,0 +1,159 @@
+"""Times the benchmark LM's step in meshtrain, hand-written JAX and PyTorch, in turns.
+
+Usage: python benchmarks/lm_step.py [--cpu_devices=4 --gin.MESH_SHAPE=batch:2,model:2] [FLAGS...]
+
+Each runs in a process of its own, on whatever device is present. On an accelerator the model has
+1B parameters and PyTorch is compiled. On a CPU, both JAX processes get the command's allocator
+settings, and PyTorch is eager, as it comes.
+"""
+
+import dataclasses
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+ROUNDS = 25
+SETTLE_SECONDS = 0.25  # For the last one's threads to stop spinning.
+
+Step = Callable[[], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    layers: int
+    d_model: int
+    heads: int
+    d_ff: int
+    vocab: int
+    batch: int
+    length: int
+    mesh: tuple[int, int]
+    platform: str
+    parameters: int
+    flops: float
+
+
+def meshtrain_run() -> Any:
+    import jax
+
+    from meshtrain.cli.config import load_experiment
+    from meshtrain.cli.environment import prepare_process
+    from meshtrain.cli.flags import parse_flags
+    from meshtrain.training.run import Run
+
+    prepare_process(parse_flags(sys.argv[1:]).cpu_devices)
+    large = ["--gin_file=models/lm/benchmark_1b.gin"] * (jax.default_backend() != "cpu")
+    flags = parse_flags(["--gin_file=configs/benchmark_lm.gin", *large, *sys.argv[1:]])
+    return Run(load_experiment(flags)[0], training=True)
+
+
+def describe() -> tuple[Case, str, float]:
+    """The case, the devices, and one device's rate at a large product."""
+    import jax
+
+    from meshtrain.planning.flops import training_flops
+
+    run = meshtrain_run()
+    stack, graph, layout = run.model.transformer, run.lowering.graph, run.lowering.layout
+    case = Case(
+        *(stack.num_layers, stack.d_model, stack.num_heads, stack.d_ff, run.corpus.token_ids.size),
+        *(run.experiment.batch_size, run.features["targets"].length.size),
+        mesh=(layout.ways_of("batch"), layout.ways_of("heads")),
+        platform=jax.default_backend(),
+        parameters=sum(variable.shape.size for variable in graph.all_variables),
+        flops=training_flops(graph) * run.experiment.parallelism.microbatches,
+    )
+    on_cpu = case.platform == "cpu"
+    size = 2048 if on_cpu else 8192
+    x, product = jax.numpy.ones((size, size), run.dtype.activation), jax.jit(lambda x: x @ x)
+    seconds = min(timed(lambda: product(x).block_until_ready()) for _ in range(10))
+    rate = 2 * size**3 / seconds * (1 if on_cpu else len(run.devices))
+    return case, f"{len(run.devices)} x {run.devices[0].device_kind}, JAX {jax.__version__}", rate
+
+
+def jax_trainer(step: Any, state: Any, batch: Any) -> tuple[Step, Callable[[], int]]:
+    import jax
+
+    def one_step() -> None:
+        nonlocal state
+        state = jax.block_until_ready(step(state, batch))[0]
+
+    return one_step, lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+
+def ours(case: Case) -> tuple[Step, Callable[[], int]]:
+    from meshtrain.training import hosts
+
+    run = meshtrain_run()
+    step, rows = run.train_step, run.corpus.stream(case.batch, shards=1).read()[0]
+    batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
+    return jax_trainer(step.executable(), step.initial_state(run.lowering.initialize()), batch)
+
+
+def handwritten(case: Case) -> tuple[Step, Callable[[], int]]:
+    import handwritten_lm
+
+    from meshtrain.cli.environment import prepare_process
+    from meshtrain.cli.flags import parse_flags
+
+    prepare_process(parse_flags(sys.argv[1:]).cpu_devices)
+    return jax_trainer(*handwritten_lm.trainer(case))
+
+
+def pytorch(case: Case) -> tuple[Step, Callable[[], int]]:
+    import torch_lm
+
+    return torch_lm.trainer(case)
+
+
+def timed(function: Step) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def serve(make: Callable[[Case], Any], case: Case, pipe: Connection) -> None:
+    step, device_peak = make(case)
+    while pipe.recv():
+        pipe.send(timed(step))
+    pipe.send(device_peak() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def main() -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Three processes share a GPU.
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(1) as pool:
+        case, devices, matmul_rate = pool.apply(describe)
+    makers = {"meshtrain": ours, "hand-written JAX": handwritten}
+    if case.mesh == (1, 1):
+        makers["PyTorch"] = pytorch
+    pipes = {}
+    for name, make in makers.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve, args=(make, case, theirs), daemon=True).start()
+        theirs.close()
+
+    def ask(name: str, to_step: bool) -> float:
+        time.sleep(SETTLE_SECONDS)
+        pipes[name].send(to_step)
+        return pipes[name].recv()
+
+    rounds = [{name: ask(name, True) for name in pipes} for _ in range(3 + ROUNDS)][3:]
+    print(f"{devices}; {case.parameters:,} parameters; {case.flops / 1e9:,.0f} GFLOP a step")
+    print(f"a large product runs at {matmul_rate / 1e9:,.0f} GFLOP/s; medians of {ROUNDS} turns")
+    print(f"{'':<18}{'step':>10}{'meshtrain / this':>18}{'peak memory':>13}{'of that rate':>14}")
+    for name in pipes:
+        seconds = statistics.median(times[name] for times in rounds)
+        ratio = statistics.median(times["meshtrain"] / times[name] for times in rounds)
+        share, peak = case.flops / seconds / matmul_rate, ask(name, False) / 1e9
+        print(f"{name:<18}{1000 * seconds:>7.0f} ms{ratio:>18.3f}{peak:>10.2f} GB{share:>14.0%}")
+
+
+if __name__ == "__main__":
+    main()

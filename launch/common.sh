@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# What the launch scripts share.
+
+dry_run=false
+
+# Prints the comment at the top of the running script.
+usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
+
+fail() {
+  echo "${0##*/}: $*" >&2
+  exit 2
+}
+
+# Writes the arguments so that any POSIX shell reads them back unchanged.
+quoted() {
+  local word line='' escaped="'\\''"
+  for word in "$@"; do
+    [[ $word =~ ^[A-Za-z0-9_./:=,@+-]+$ ]] || word="'${word//\'/"$escaped"}'"
+    line+=" $word"
+  done
+  printf '%s\n' "${line# }"
+}
+
+perform() {
+  if $dry_run; then quoted "$@"; else "$@"; fi
+}
+
+# Reads --name=value into each variable named in $1. Leaves what follows -- in `arguments`.
+read_options() {
+  local known=" $1 " option
+  shift
+  while (($#)); do
+    option=${1#--} && option=${option%%=*} && option=${option//-/_}
+    case $1 in
+      --) shift && break ;;
+      -h | --help) usage && exit 0 ;;
+      --dry-run) dry_run=true ;;
+      --*)
+        [[ $known == *" $option "* ]] || fail "there is no option ${1%%=*}; meshtrain's own go after --"
+        if [[ $1 == *=* ]]; then printf -v "$option" '%s' "${1#*=}"; else printf -v "$option" true; fi
+        ;;
+      *) fail "cannot read $1; write options as --name=value, and see --help" ;;
+    esac
+    shift
+  done
+  # shellcheck disable=SC2034
+  arguments=("$@")
+}
+
+# Waits for these processes, whatever signals arrive, and returns the status of the last to fail.
+wait_for() {
+  local process status=0
+  for process in "$@"; do
+    while kill -0 "$process" 2>/dev/null; do wait "$process" || true; done
+    wait "$process" || status=$?
+  done
+  return "$status"
+}

@@ -1,0 +1,1 @@
+"""Hardware figures, and what a layout costs on them."""

@@ -1,0 +1,110 @@
+"""What is known of each kind of chip, and of the machines made from it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import gin
+from pydantic import PositiveFloat, PositiveInt
+
+from meshtrain.language.errors import UserError, suggest
+
+_GIB = 2**30
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """One device. Rates are per second, and a link's is one way.
+
+    Args:
+        name: As in `HARDWARE = '<name>-<count>'`.
+        device_kind: A regular expression for what JAX calls it.
+        flops: In bfloat16.
+        memory_bytes: What a program may use.
+        network: A torus of 2 or 3 dimensions, or a switch between all the chips of an island.
+        island_size: The most chips that the fast links join: a pod's slice, or a node.
+        island_bandwidth: Each chip's share of the slow link between islands.
+        cores: What a TPU's name counts for each chip.
+        topology: libtpu's name for it, if it has one.
+    """
+
+    name: str
+    device_kind: str
+    flops: PositiveFloat
+    memory_bytes: PositiveFloat
+    memory_bandwidth: PositiveFloat
+    link_bandwidth: PositiveFloat
+    network: Literal["2d", "3d", "switch"] = "switch"
+    island_size: PositiveInt = 8
+    island_bandwidth: PositiveFloat = 5e10
+    cores: PositiveInt = 1
+    topology: str | None = None
+
+
+# The rates are from "How to Scale Your Model" (Austin et al., 2025). A TPU's memory is the limit
+# that its compiler enforces.
+CHIPS = (
+    Chip("v4", "TPU v4", 2.75e14, 30.75 * _GIB, 1.2e12, 4.5e10, "3d", 4096, 6.25e9, 2, "v4"),
+    Chip("v5e", "TPU v5 lite", 1.97e14, 15.75 * _GIB, 8.1e11, 4.5e10, "2d", 256, 6.25e9, 1, "v5e"),
+    Chip("v5p", "TPU v5p?", 4.59e14, 95.74 * _GIB, 2.8e12, 9e10, "3d", 8960, 6.25e9, 2, "v5"),
+    Chip("v6e", "TPU v6 lite", 9.2e14, 31.25 * _GIB, 1.6e12, 9e10, "2d", 256, 6.25e9, 1, "v6e"),
+    Chip("a100", "NVIDIA A100-SXM4-80GB", 3.12e14, 80e9, 2.0e12, 3.0e11, island_bandwidth=2.5e10),
+    Chip("h100", "NVIDIA H100 80GB HBM3", 9.9e14, 80e9, 3.35e12, 4.5e11),
+    Chip("h200", "NVIDIA H200", 9.9e14, 141e9, 4.8e12, 4.5e11),
+)
+
+
+def chip_of(device: Any, own: Sequence[Chip] = ()) -> Chip | None:
+    known = (*own, *CHIPS)
+    return next((c for c in known if re.fullmatch(c.device_kind, device.device_kind)), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    chip: Chip
+    count: int
+
+    @classmethod
+    def named(cls, name: str, own: Sequence[Chip] = ()) -> "Hardware":
+        """`v5e-256` is 256 chips. `v5p-128` is 64, as that name counts cores."""
+        known = {chip.name: chip for chip in (*CHIPS, *own)}
+        kind, _, number = name.strip().replace("v5litepod", "v5e").rpartition("-")
+        chip = known.get(kind) or known.get(kind.lower())
+        if chip is None or not number.isdecimal():
+            raise UserError(
+                f"HARDWARE = {name!r} is not a known chip and a count, as in 'v5e-256'. "
+                f"{suggest(kind or name, known)} Describe another with Experiment.chips."
+            )
+        if not int(number) or int(number) % chip.cores:
+            raise UserError(f"HARDWARE = {name!r} counts cores, and a {kind} has {chip.cores}")
+        return cls(chip, int(number) // chip.cores)
+
+    @property
+    def name(self) -> str:
+        return f"{self.chip.name}-{self.count * self.chip.cores}"
+
+    @property
+    def islands(self) -> int:
+        return -(-self.count // self.chip.island_size)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """An island's sizes along each dimension of its network, as near equal as can be."""
+        rank = {"2d": 2, "3d": 3, "switch": 1}[self.chip.network]
+        left, sizes = self.count // self.islands, [1] * rank
+        while left > 1:
+            # A slice is whole hosts of 2 by 2 chips, so the odd factors go in last.
+            factor = next(n for n in range(2, left + 1) if left % n == 0)
+            sizes[sizes.index(min(sizes))] *= factor
+            left //= factor
+        return tuple(sorted(sizes, key=lambda size: (size == 1 and rank == 3, size)))
+
+    @property
+    def wraps(self) -> tuple[bool, ...]:
+        """Whether each dimension of the grid is a ring."""
+        if self.chip.network == "3d":
+            return (math.gcd(*self.grid) % 4 == 0,) * 3
+        return tuple(size == 16 for size in self.grid)

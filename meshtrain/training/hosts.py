@@ -1,0 +1,158 @@
+"""Several hosts that act as one: they agree before they start, and end together.
+
+All of it goes through `jax.distributed`'s store of keys and values, which needs no device. With
+one host, each function does the obvious thing.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from jax.experimental import multihost_utils
+
+from meshtrain.language.errors import UserError, differences
+
+_FAILURES = "meshtrain/failures/"
+_POLL_SECONDS = 0.5
+# A host may be slow to read its data. One that has died is found by its heartbeat, not by this.
+_PATIENCE_MS = 24 * 3600 * 1000
+_rounds = itertools.count()
+
+
+def join(address: str | None, count: int | None, index: int | None, timeout: int) -> None:
+    """Joins the other hosts. With no address, JAX finds them on TPU VMs and Slurm."""
+    reason = f"not every host had joined {address or 'the cluster'} after {timeout} s"
+    # Left to itself, XLA aborts at its own deadline, with a stack trace for a reason.
+    deadline = threading.Timer(timeout, _exit, [f"{reason} (--host_timeout)", 1])
+    deadline.start()
+    try:
+        jax.distributed.initialize(
+            address,
+            count,
+            index,
+            cluster_detection_method="deactivate" if address else None,
+            coordinator_bind_address=address if _is_loopback(address) else None,
+            initialization_timeout=timeout + 10,
+            heartbeat_timeout_seconds=timeout,
+            shutdown_timeout_seconds=timeout,
+        )
+    except ValueError as error:
+        raise UserError(
+            f"--multihost found no cluster ({error}). Give --coordinator_address, "
+            "--process_count and --process_index instead."
+        ) from error
+    finally:
+        deadline.cancel()
+    threading.Thread(target=_watch_for_failures, args=[_store()], daemon=True).start()
+
+
+def is_first() -> bool:
+    """Whether this is the host that writes logs and results."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Waits for every host, and returns the JSON value that each one gave."""
+    if jax.process_count() == 1:
+        return [value]
+    key, store = f"meshtrain/{next(_rounds)}", _store()
+    store.key_value_set(f"{key}/{jax.process_index():06}", json.dumps(value))
+    store.wait_at_barrier(key, _PATIENCE_MS)
+    return [json.loads(text) for _, text in sorted(store.key_value_dir_get(key))]
+
+
+def wait() -> None:
+    gather(None)
+
+
+def agree(what: str, facts: Mapping[str, Any]) -> None:
+    first, *others = gather(facts)
+    for index, other in enumerate(others, 1):
+        if changes := differences(first, other, ("on host 0", f"on host {index}")):
+            raise UserError(f"the hosts differ in {what}:\n{changes}")
+
+
+def check_shared(folder: epath.Path) -> None:
+    """Every host saves its own part of a checkpoint, so all must see one folder."""
+    if jax.process_count() == 1:
+        return
+    name = f"{uuid.uuid4().hex}.probe"
+    if is_first():
+        (folder / name).write_text("")
+    seen = gather((folder / gather(name)[0]).exists())
+    if is_first():
+        (folder / name).unlink()
+    if not all(seen):
+        raise UserError(
+            f"host {seen.index(False)} does not see the run folder of host 0. Give every host "
+            "one --model_dir, in a bucket or on a shared file system."
+        )
+
+
+def place(arrays: Mapping[str, np.ndarray], shardings: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """Puts on this host's devices their parts of arrays that every host has whole."""
+    return {
+        name: jax.make_array_from_callback(arrays[name].shape, sharding, arrays[name].__getitem__)
+        for name, sharding in shardings.items()
+    }
+
+
+@contextlib.contextmanager
+def termination() -> Iterator[Callable[[int], bool]]:
+    """Gives a function of the step that, after SIGTERM on any host, is true on all at one step."""
+    if jax.process_count() > 1:
+        yield multihost_utils.reached_preemption_sync_point
+        return
+    asked = threading.Event()
+    before = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        yield lambda _: asked.is_set()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def abandon(reason: str, status: int) -> NoReturn:
+    """Ends this process and, with the same reason, those of the other hosts."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # The first host may be the one lost.
+        _store().key_value_set(f"{_FAILURES}{uuid.uuid4().hex}", json.dumps([reason, status]))
+    _exit(reason, status, linger=4 * _POLL_SECONDS)
+
+
+def _watch_for_failures(store: Any) -> None:
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        while not (failures := store.key_value_dir_get(_FAILURES)):
+            time.sleep(_POLL_SECONDS)
+        reason, status = json.loads(failures[0][1])
+        _exit(reason, status, linger=4 * _POLL_SECONDS)
+
+
+_exiting = threading.Lock()
+
+
+def _exit(reason: str, status: int, linger: float = 0) -> NoReturn:
+    """An ordinary exit would wait for hosts that may never come."""
+    with _exiting:
+        print(f"meshtrain: {reason}", file=sys.stderr, flush=True)
+        # The first host holds the store, from which the others have yet to read the reason.
+        time.sleep(linger)
+        os._exit(status)
+
+
+def _store() -> Any:
+    return ocp.multihost.get_jax_distributed_client()
+
+
+def _is_loopback(address: str | None) -> bool:
+    return (address or "").startswith(("127.", "localhost:", "[::1]"))

@@ -1,0 +1,133 @@
+"""Real processes, joined over loopback."""
+
+import json
+import pathlib
+import resource
+import shutil
+import signal
+
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.helpers import TINY, assert_same_run, losses, metrics, sentences, write_lines
+from tests.kills import kill_repeatedly
+from tests.processes import finish, hosts
+
+pytestmark = pytest.mark.slow
+
+TOY = "--gin_file=configs/toy.gin"
+MIXTURE = """
+import seqio
+from meshtrain.data.seqio_tasks import example_task
+
+for name in ("first", "second"):
+    texts = [{"text": line} for line in open(f"{name}.txt")]
+    seqio.TaskRegistry.add_provider(name, example_task(name, {"train": texts.copy}))
+seqio.MixtureRegistry.add("both", [("first", 3), ("second", 1)])
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_resumes_exactly_and_on_other_hosts(cli):
+    pathlib.Path("mixed.py").write_text(MIXTURE)
+    write_lines("first.txt", sentences(60))
+    write_lines("second.txt", sentences(30, seed=1))
+    start = ["--gin_file=configs/lm.gin", "--module_import=mixed"]
+    settings = TINY | {
+        "MIXTURE_OR_TASK_NAME": "both",
+        "EVAL_FILE": write_lines("five.txt", sentences(5, seed=2)),
+        "VOCAB_SIZE": 64,
+        "TASK_FEATURE_LENGTHS": {"targets": 32},
+        "STORAGE_LAYOUT": "d_model:batch",
+        "DROPOUT_RATE": 0.1,
+        "WARMUP_STEPS": 0,
+        "LOG_PERIOD": 1,
+        "DATA_SHARDS": 4,
+    }
+    finish(2, *start, "--model_dir=unbroken", **settings, TRAIN_STEPS=12)
+    first, second = finish(2, *start, "--model_dir=two", **settings, TRAIN_STEPS=5)
+    assert "step 5/5" in first
+    assert "step" not in second
+    for copy in ("one", "four"):
+        shutil.copytree("two", copy)
+    finish(2, "--model_dir=two", TRAIN_STEPS=12)
+    assert_same_run("two", "unbroken", 12)
+    finish(4, "--model_dir=four", TRAIN_STEPS=12)
+    cli("--model_dir=one", TRAIN_STEPS=12)
+    for copy in ("one", "four"):
+        assert_allclose(losses(copy), losses("unbroken"), rtol=0, atol=1e-4)
+
+    on_two, on_one = (metrics(run, "eval")[-1] for run in ("two", "one"))
+    assert on_two["examples"] == 5
+    assert on_two == pytest.approx(on_one, rel=1e-4)
+    output, _ = finish(2, "--model_dir=two", "--mode=eval", MAX_EVAL_EXAMPLES=1)
+    (expected,) = cli("--model_dir=two", "--mode=eval", MAX_EVAL_EXAMPLES=1).rows
+    assert expected["examples"] == 1
+    assert json.loads(output[output.index("{") :]) == pytest.approx(expected, rel=1e-5)
+    predict = ["--model_dir=two", "--mode=predict", "--input_file=five.txt"]
+    finish(2, *predict, "--output_file=out.jsonl")
+    assert pathlib.Path("out.jsonl").read_text() == cli(*predict).out
+
+
+def test_check_runs_on_two_hosts():
+    assert "gradients agree" in finish(2, TOY, "--mode=check", MESH_SHAPE="model:2")[0]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_sigterm_on_any_host_saves_on_all(cli, count):
+    with hosts(count, TOY, TRAIN_STEPS=10**7, CHECKPOINT_PERIOD=0, EVAL_PERIOD=0) as every:
+        every[0].wait_for("examples/s")
+        every[-1].process.send_signal(signal.SIGTERM)
+        for host in every:
+            host.ends_with(143, "on SIGTERM")
+    (step,) = (int(path.name) for path in pathlib.Path("runs/toy/checkpoints").iterdir())
+    assert f"Resuming from step {step}" in cli(TOY, TRAIN_STEPS=step + 1).err
+
+
+@pytest.mark.parametrize(
+    ("victim", "how"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)]
+)
+def test_a_dead_or_frozen_host_ends_the_other(victim, how):
+    with hosts(2, TOY, "--host_timeout=15", TRAIN_STEPS=10**7) as every:
+        every[0].wait_for("examples/s")
+        every[victim].process.send_signal(how)
+        survivor = every[1 - victim]
+        assert survivor.process.wait(45) != 0
+        assert any(word in survivor.output for word in ("has died", "heartbeat", "leader"))
+
+
+def test_a_missing_host_is_not_waited_for():
+    with hosts(2, TOY, "--host_timeout=3", started=1) as (host,):
+        host.ends_with(1, "not every host had joined")
+
+
+@pytest.mark.parametrize(
+    ("own", "reason"),
+    [
+        (lambda i: [f"--gin.RANDOM_SEED={i}"], "RANDOM_SEED: 0 on host 0, 1 on host 1"),
+        (lambda i: [f"--model_dir=disk_{i}"], "host 1 does not see the run folder"),
+        (lambda i: ["--gin_file=absent.gin"] * i, "on host 1: there is no gin file absent.gin"),
+    ],
+    ids=["settings", "folder", "one fails"],
+)
+def test_hosts_that_disagree_all_end_with_the_reason(own, reason):
+    with hosts(2, TOY, own=own) as every:
+        for host in every:
+            host.ends_with(2, reason)
+
+
+def test_kills_at_random_moments_change_nothing(tmp_path):
+    kill_repeatedly(tmp_path, kills=3, seed=0)
+
+
+def test_a_save_with_no_room_loses_no_earlier_checkpoint(cli):
+    cli(TOY, HIDDEN_SIZE=256, TRAIN_STEPS=2, KEEP_CHECKPOINTS=1, KEEP_CHECKPOINT_EVERY_HOURS=None)
+    with hosts(1, "--model_dir=runs/toy", TRAIN_STEPS=4) as (host,):
+        resource.prlimit(host.process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
+        host.ends_with(1, "cannot save step 4")
+        assert "Traceback" not in host.output
+    assert "Resuming from step 2" in cli("--model_dir=runs/toy").err
