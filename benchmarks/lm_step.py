@@ -67,7 +67,7 @@ def describe() -> tuple[Case, str, float]:
         mesh=(layout.ways_of("batch"), layout.ways_of("heads")),
         platform=jax.default_backend(),
         parameters=sum(variable.shape.size for variable in graph.all_variables),
-        flops=training_flops(graph) * run.experiment.parallelism.microbatches,
+        flops=training_flops(graph) * run.microbatches,
     )
     on_cpu = case.platform == "cpu"
     size = 2048 if on_cpu else 8192

@@ -5,6 +5,20 @@ from meshtrain.language import *  # noqa: F403
 from meshtrain.language import __all__ as _language
 from meshtrain.lowering import LayoutRules, Lowering, Mesh, evaluate
 from meshtrain.models import Batch, Model
+from meshtrain.planning import Chip, LayoutOptimizer, MemoryEstimator, layout, layout_and_mesh_shape
 
-__all__ = ["Batch", "LayoutRules", "Lowering", "Mesh", "Model", "evaluate", "layers"]
+__all__ = [
+    "Batch",
+    "Chip",
+    "LayoutOptimizer",
+    "LayoutRules",
+    "Lowering",
+    "MemoryEstimator",
+    "Mesh",
+    "Model",
+    "evaluate",
+    "layers",
+    "layout",
+    "layout_and_mesh_shape",
+]
 __all__ += _language

@@ -54,12 +54,16 @@ def snapshot(folder):
     return {p: p.read_bytes() for p in pathlib.Path(folder).rglob("*") if p.is_file()}
 
 
-def make_run(*gin_files, devices=1, **settings):
-    """A run on synthetic data that has touched no file. `devices` is a count or a list."""
+def make_experiment(*gin_files, **settings):
     settings = {"MIXTURE_OR_TASK_NAME": "synthetic", "MODEL_DIR": "never_written"} | settings
     flags = [f"--gin_file={name}" for name in gin_files]
     flags += [f"--gin.{name}={value}" for name, value in settings.items()]
-    experiment, _ = load_experiment(parse_flags(flags))
+    return load_experiment(parse_flags(flags))[0]
+
+
+def make_run(*gin_files, devices=1, **settings):
+    """A run on synthetic data that has touched no file. `devices` is a count or a list."""
+    experiment = make_experiment(*gin_files, **settings)
     return Run(experiment, True, jax.devices()[:devices] if isinstance(devices, int) else devices)
 
 

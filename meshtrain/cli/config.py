@@ -12,7 +12,8 @@ from meshtrain.cli.gin_checks import checked
 from meshtrain.cli.gin_reader import GinReader
 from meshtrain.cli.pretrained_bindings import bind_pretrained
 from meshtrain.language.errors import UserError
-from meshtrain.training.experiment import Experiment
+from meshtrain.planning.plans import Choices
+from meshtrain.training.experiment import AUTO, Experiment
 from meshtrain.training.run_folder import CONFIG_FILE, SAVED_HEADER
 
 # These say what to do this time, so the saved config leaves them at these values.
@@ -28,6 +29,7 @@ _NOT_SAVED = {
 def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
     """Binds the flags in gin. Returns the experiment and the text of its `config.gin`."""
     reader = _read(flags)
+    _free_the_defaults(reader)
     root = Reference("", full_selector("Experiment", from_user=False), called=True)
     bindings = checked(reader.bindings, root)
     pretrained = bindings.get(Key("PRETRAINED"))
@@ -73,6 +75,15 @@ def _read(flags: argparse.Namespace) -> GinReader:
         default = f"runs/{epath.Path(flags.gin_file[0]).stem}"
         reader.bind(Key("MODEL_DIR"), Binding(default, "the default", from_user=False))
     return reader
+
+
+def _free_the_defaults(reader: GinReader) -> None:
+    """With an `'auto'` mesh or layout, the planner also has the settings that no user has made."""
+    given = {name: reader.bindings.get(Key(name.upper())) for name in vars(Choices())}
+    if any(each and each.value == AUTO for each in (given["mesh_shape"], given["layout"])):
+        for name, each in given.items():
+            if each and not each.from_user:
+                reader.bind(Key(name.upper()), Binding(AUTO, each.where, from_user=False))
 
 
 def _saved_config(model_dir: str) -> str:

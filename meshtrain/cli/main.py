@@ -77,11 +77,11 @@ def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
         prediction,
         train,
     )
-    from meshtrain.training.run import Run
+    from meshtrain.training.solving import solved_run
 
     experiment, config_text = load_experiment(flags)
     if flags.mode == "plan":
-        plan.plan(experiment, devices)
+        plan.plan(experiment, devices, ignores_run=bool(flags.gin_file))
         return
     if experiment.hardware:
         raise UserError("HARDWARE is for --mode=plan; any other mode runs on the devices at hand")
@@ -89,7 +89,7 @@ def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
     hosts.agree(
         "their settings", settings | {"--mode": flags.mode, "--start_over": flags.start_over}
     )
-    run = Run(experiment, flags.mode in ("train", "check"), devices, bool(flags.start_over))
+    run = solved_run(experiment, flags.mode in ("train", "check"), devices, bool(flags.start_over))
     hosts.agree(
         "the run folders that they see, which must be one", {"steps": run.checkpoints.steps}
     )

@@ -57,6 +57,7 @@ class Operation:
     function: Callable[..., Any] | None = None
     unsplittable: frozenset[str] = frozenset()
     per_shard: bool = False
+    has_gradient: bool = True
     flops: float = 0
     backward_flops: float = 0
     name: str = ""

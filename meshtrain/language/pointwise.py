@@ -52,7 +52,6 @@ square = _lifted(jnp.square)
 sin = _lifted(jnp.sin)
 cos = _lifted(jnp.cos)
 erf = _lifted(jax.lax.erf)
-stop_gradient = _lifted(jax.lax.stop_gradient)
 
 tanh = _lifted(jnp.tanh)
 sigmoid = _lifted(jax.nn.sigmoid)
@@ -80,6 +79,12 @@ def selu(x: Tensor) -> Tensor:
 
 def squared_relu(x: Tensor) -> Tensor:
     return square(relu(x))
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    y = elementwise(jax.lax.stop_gradient, x)
+    y.operation.has_gradient = False
+    return y
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:

@@ -50,6 +50,10 @@ class Tensor:
     def name(self) -> str:
         return self.operation.name
 
+    @property
+    def bytes(self) -> int:
+        return self.shape.size * self.dtype.itemsize
+
     def __repr__(self) -> str:
         return f"<Tensor {self.name} {self.shape} {self.dtype}>"
 

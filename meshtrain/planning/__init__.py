@@ -1,1 +1,11 @@
-"""Hardware figures, and what a layout costs on them."""
+"""Finds the fastest layout that fits. It reads only the graph."""
+
+from meshtrain.planning.hardware import Chip
+from meshtrain.planning.library import (
+    LayoutOptimizer,
+    MemoryEstimator,
+    layout,
+    layout_and_mesh_shape,
+)
+
+__all__ = ["Chip", "LayoutOptimizer", "MemoryEstimator", "layout", "layout_and_mesh_shape"]

@@ -1,16 +1,18 @@
 """What is known of each kind of chip, and of the machines made from it."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import gin
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from meshtrain.language.errors import UserError, suggest
 
+MAX_DEVICES = 65_536
 _GIB = 2**30
 
 
@@ -29,6 +31,11 @@ class Chip:
         island_bandwidth: Each chip's share of the slow link between islands.
         cores: What a TPU's name counts for each chip.
         topology: libtpu's name for it, if it has one.
+        platform: JAX's, which decides the kernels and the default activation type.
+        efficiency: The share of `flops` that a large product reaches.
+        hop_seconds: The latency of one link.
+        kernel_seconds: What it costs to start a kernel.
+        overlaps: Whether weights can move between devices while they compute.
     """
 
     name: str
@@ -42,15 +49,23 @@ class Chip:
     island_bandwidth: PositiveFloat = 5e10
     cores: PositiveInt = 1
     topology: str | None = None
+    platform: Literal["cpu", "gpu", "tpu"] = "gpu"
+    efficiency: PositiveFloat = 0.7
+    hop_seconds: NonNegativeFloat = 3e-6
+    kernel_seconds: NonNegativeFloat = 3e-6
+    overlaps: bool = True
 
 
 # The rates are from "How to Scale Your Model" (Austin et al., 2025). A TPU's memory is the limit
-# that its compiler enforces.
+# that its compiler enforces. Efficiencies and latencies are assumptions.
+_tpu = functools.partial(
+    Chip, platform="tpu", efficiency=0.9, hop_seconds=1e-6, kernel_seconds=1e-6
+)
 CHIPS = (
-    Chip("v4", "TPU v4", 2.75e14, 30.75 * _GIB, 1.2e12, 4.5e10, "3d", 4096, 6.25e9, 2, "v4"),
-    Chip("v5e", "TPU v5 lite", 1.97e14, 15.75 * _GIB, 8.1e11, 4.5e10, "2d", 256, 6.25e9, 1, "v5e"),
-    Chip("v5p", "TPU v5p?", 4.59e14, 95.74 * _GIB, 2.8e12, 9e10, "3d", 8960, 6.25e9, 2, "v5"),
-    Chip("v6e", "TPU v6 lite", 9.2e14, 31.25 * _GIB, 1.6e12, 9e10, "2d", 256, 6.25e9, 1, "v6e"),
+    _tpu("v4", "TPU v4", 2.75e14, 30.75 * _GIB, 1.2e12, 4.5e10, "3d", 4096, 6.25e9, 2, "v4"),
+    _tpu("v5e", "TPU v5 lite", 1.97e14, 15.75 * _GIB, 8.1e11, 4.5e10, "2d", 256, 6.25e9, 1, "v5e"),
+    _tpu("v5p", "TPU v5p?", 4.59e14, 95.74 * _GIB, 2.8e12, 9e10, "3d", 8960, 6.25e9, 2, "v5"),
+    _tpu("v6e", "TPU v6 lite", 9.2e14, 31.25 * _GIB, 1.6e12, 9e10, "2d", 256, 6.25e9, 1, "v6e"),
     Chip("a100", "NVIDIA A100-SXM4-80GB", 3.12e14, 80e9, 2.0e12, 3.0e11, island_bandwidth=2.5e10),
     Chip("h100", "NVIDIA H100 80GB HBM3", 9.9e14, 80e9, 3.35e12, 4.5e11),
     Chip("h200", "NVIDIA H200", 9.9e14, 141e9, 4.8e12, 4.5e11),
@@ -66,6 +81,12 @@ def chip_of(device: Any, own: Sequence[Chip] = ()) -> Chip | None:
 class Hardware:
     chip: Chip
     count: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.count <= MAX_DEVICES:
+            raise UserError(
+                f"the planner takes from 1 to {MAX_DEVICES:,} devices, not {self.count:,}"
+            )
 
     @classmethod
     def named(cls, name: str, own: Sequence[Chip] = ()) -> "Hardware":

@@ -14,10 +14,14 @@ from meshtrain.lowering.attention import KernelName
 from meshtrain.lowering.compiler_options import Option
 from meshtrain.models import Model
 from meshtrain.planning.hardware import Chip
+from meshtrain.planning.plans import Choices
+from meshtrain.planning.search import Objective
 from meshtrain.pretrained.reading import resolve_name
 from meshtrain.training.checkpoints import Retention
 from meshtrain.training.optimizers import Pattern
 from meshtrain.training.step import Update
+
+AUTO = "auto"
 
 FloatType = Literal["float32", "bfloat16", "float16"]
 _Value = str | int | Sequence[str]
@@ -34,11 +38,20 @@ class Parallelism:
     # Used if `layout` is None, less the rules whose dimension or axis is absent.
     default_layout: PairsSetting = "batch:batch"
     storage_layout: PairsSetting = ""
-    microbatches: PositiveInt = 1
+    microbatches: PositiveInt | Literal["auto"] = 1
     remat: str = "none"
     unroll: bool | None = None
     attention: KernelName = "auto"
     compiler_options: Mapping[str, Option | None] = dataclasses.field(default_factory=dict)
+    objective: Objective = "time"
+    max_mesh_axes: Annotated[int, Field(ge=1, le=5)] = 3
+    max_compiles: NonNegativeInt = 4
+
+    @property
+    def free(self) -> list[str]:
+        """The settings that are left to the planner. Default rules need a mesh of known axes."""
+        free = [name for name in vars(Choices()) if getattr(self, name) == AUTO]
+        return free + ["layout"] * ("mesh_shape" in free and self.layout is None)
 
 
 @gin.register

@@ -16,7 +16,8 @@ from meshtrain.language.features import Feature, Features
 from meshtrain.language.graph import ancestors
 from meshtrain.models import Batch
 from meshtrain.training import hosts
-from meshtrain.training.run import Run, round_up
+from meshtrain.training.run import Run
+from meshtrain.training.setup import round_up
 from meshtrain.training.step import Arrays
 
 _IS_REAL = "row_is_real"
@@ -38,9 +39,7 @@ class Inference:
     ) -> None:
         self._run, self._examples = run, examples
         experiment, layout = run.experiment, run.lowering.layout
-        size = experiment.eval_batch_size or -(
-            -experiment.batch_size // experiment.parallelism.microbatches
-        )
+        size = experiment.eval_batch_size or -(-experiment.batch_size // run.microbatches)
         ways = math.lcm(*map(layout.ways_of, run.lowering.graph.row_dimensions))
         self._size = round_up(min(size, len(examples)), ways)
         self._features = self._fitted(features)

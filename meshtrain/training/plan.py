@@ -1,34 +1,70 @@
 """The `plan` mode: what a step needs on given hardware, found with no weights and no data."""
 
 import json
+import logging
 from collections.abc import Sequence
 from typing import Any
 
+from etils import epath
+from rich.console import Console
+
 from meshtrain.language import UserError
-from meshtrain.planning.compiler import compile_step, target_devices
+from meshtrain.planning import report
+from meshtrain.planning.compiler import target_devices
 from meshtrain.planning.hardware import Hardware
+from meshtrain.planning.page import page
 from meshtrain.training.experiment import Experiment
-from meshtrain.training.run import Run
+from meshtrain.training.run_folder import RunFolder
+from meshtrain.training.solving import Solver, hardware_at_hand
+
+_PLANS_PRINTED = 5
+
+logger = logging.getLogger(__name__)
 
 
-def plan(experiment: Experiment, devices: Sequence[Any]) -> None:
+def plan(experiment: Experiment, devices: Sequence[Any], ignores_run: bool) -> None:
     if experiment.hardware:
         hardware = Hardware.named(experiment.hardware, experiment.chips)
-        if (target := target_devices(hardware)) is None:
-            raise UserError(f"there is no compiler for {hardware.name} here; install the tpu extra")
-        devices = target
-    run = Run(experiment, training=True, devices=devices)
-    verdict, layout = compile_step(run.train_step.lower()), run.lowering.layout
-    given = {
-        "mesh_shape": ",".join(f"{name}:{size}" for name, size in layout.mesh_shape),
-        "layout": str(layout.rules),
-        "storage_layout": str(layout.storage_rules),
-        "remat": experiment.parallelism.remat,
-        "microbatches": experiment.parallelism.microbatches,
-        "compiled_peak_bytes": verdict.peak_bytes,
-        "fits": verdict.compiled is not None,
+    else:
+        hardware = hardware_at_hand(devices, experiment.chips)
+    solver = Solver(experiment, hardware, ignores_run)
+    findings = solver.search()
+    if experiment.parallelism.max_compiles:
+        if target := target_devices(hardware) if experiment.hardware else devices:
+            solver.prove(findings, target)
+        else:
+            needs = "the tpu extra" if hardware.chip.topology else "the devices themselves"
+            logger.warning("Nothing is compiled: for %s that needs %s.", hardware.name, needs)
+    if not findings.plans[0].fits:
+        solver.find_larger_hardware(findings)
+
+    shown = [p for rank, p in enumerate(findings.plans) if rank < _PLANS_PRINTED or p.is_own]
+    console = Console(markup=False, highlight=False, width=None if Console().is_terminal else 150)
+    console.print(report.table(findings.plans, shown))
+    print("The largest tensors at the peak of plan 1:")
+    for name, count in findings.plans[0].largest_tensors:
+        print(f"{report.size(count):>12}  {name}")
+    print("", *report.headline(findings), sep="\n")
+    _write(RunFolder(epath.Path(experiment.model_dir)), findings, solver)
+
+
+def _write(folder: RunFolder, findings: report.Findings, solver: Solver) -> None:
+    best = findings.plans[0]
+    summary = {
+        "hardware": findings.hardware.name,
+        "parameters": findings.parameters,
+        "search_seconds": findings.search_seconds,
+        "plans": [each.as_json() for each in findings.plans],
     }
-    parameters = sum(variable.shape.size for variable in run.lowering.graph.all_variables)
-    text = json.dumps({"parameters": parameters, "plans": [given]}, indent=2)
-    run.folder.write("plan.json", text + "\n")
-    print(text)
+    if not best.fits:
+        summary["shortfall_bytes"] = findings.shortfall_bytes
+        summary["smallest_hardware"] = findings.smallest_hardware
+    bindings = [f"{name} = {value!r}\n" for name, value in report.settings(best).items()]
+    try:
+        folder.write("plan.json", json.dumps(summary, indent=2) + "\n")
+        note = f"# For {findings.hardware.name!r}. It {report.verdict(best)}.\n"
+        folder.write("plan.gin", "".join([note, *bindings]))
+        folder.write("plan.html", page(findings, solver.workload.graph.all_variables))
+    except OSError as error:
+        raise UserError(f"cannot write the plan to {folder.path}: {error}") from error
+    logger.info("Wrote plan.json, plan.gin and plan.html in %s.", folder.path)

@@ -28,13 +28,14 @@ _THROUGHPUTS = {"tokens_per_second": "tokens/s", "examples_per_second": "example
 def summary(run: Run) -> str:
     lowering, experiment = run.lowering, run.experiment
     variables = lowering.graph.all_variables
-    microbatches = experiment.parallelism.microbatches
+    microbatches = run.microbatches
     lines = {
         "devices": f"{len(run.devices)} x {run.devices[0].device_kind}"
         + (f", on {jax.process_count()} hosts" if jax.process_count() > 1 else ""),
         "mesh": str(lowering.mesh.shape),
         "layout": str(lowering.layout.rules),
         "storage": str(lowering.layout.storage_rules),
+        "solved": run.solution,
         "attention": ", ".join(sorted(lowering.attention_kernels)),
         "parameters": f"{sum(variable.shape.size for variable in variables):,}",
         "batch": f"{experiment.batch_size} rows in {run.dtype.activation}"

@@ -1,38 +1,21 @@
-"""An experiment made ready: its data, its graph and its layout, all checked."""
+"""An experiment made ready on its devices: its graph and its layout, all checked."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from etils import epath
 
-from meshtrain.data.corpus import Corpus
-from meshtrain.data.tokenizer_files import load_vocabulary
-from meshtrain.data.vocabulary import Vocabulary
-from meshtrain.language import Graph, UserError, VariableDType
-from meshtrain.language.errors import differences, refuse
-from meshtrain.language.features import Features
-from meshtrain.language.graph import BATCH
-from meshtrain.lowering import LayoutRules, Lowering, Mesh, checks
-from meshtrain.lowering.layout import Layout
-from meshtrain.lowering.mesh import device_count_faults, parse_mesh_shape
-from meshtrain.models import Batch
-from meshtrain.models.interface import architecture
+from meshtrain.lowering import Lowering, Mesh
 from meshtrain.planning.flops import training_flops
 from meshtrain.planning.hardware import chip_of
-from meshtrain.pretrained.reading import PublicCheckpoint
-from meshtrain.training.checkpoints import Checkpoints
 from meshtrain.training.experiment import Experiment
-from meshtrain.training.run_folder import RunFolder
+from meshtrain.training.setup import Setup
 from meshtrain.training.step import TrainStep
 
-_MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more than this.
 
-
-class Run:
-    """Making one reads no examples and writes nothing."""
+class Run(Setup):
+    """No setting of its `experiment.parallelism` is `'auto'`."""
 
     def __init__(
         self,
@@ -41,37 +24,27 @@ class Run:
         devices: Sequence[Any] | None = None,
         starts_over: bool = False,
     ) -> None:
-        self.experiment, self.model = experiment, experiment.model
-        self.devices = list(devices or jax.devices())
-        self.folder = RunFolder(epath.Path(experiment.model_dir))
-        self.checkpoints = Checkpoints(self.folder.checkpoints)
-        self.starts_over = starts_over
-        if starts_over:
-            self.checkpoints.steps = []
-        self._check_unchanged("model", self.identity)
-        on_cpu = self.devices[0].platform == "cpu"
-        activation = experiment.activation_dtype or ("float32" if on_cpu else "bfloat16")
-        self.dtype = VariableDType(experiment.master_dtype, experiment.slice_dtype, activation)
-        self.features = self.model.features()
-        self.corpus = Corpus(
-            experiment.data, self.features, self._given_vocabulary(), experiment.seed
+        self.devices, given = list(devices or jax.devices()), experiment.parallelism
+        super().__init__(experiment, self.devices[0].platform, starts_over)
+        self.microbatches = int(given.microbatches)
+        self.solution = ""  # What the planner chose, if it was asked.
+        graph, layout = self.checked_graph(len(self.devices), training)
+        self.lowering = Lowering(
+            graph,
+            Mesh(layout.mesh_shape, self.devices),
+            layout.rules,
+            layout.storage_rules,
+            remat=given.remat,
+            unroll=given.unroll,
+            attention=given.attention,
+            compiler_options=given.compiler_options,
         )
-        if experiment.pretrained:
-            self._check_tokenizer_fills_the_model()
-        self.lowering = self._lower(training)
-        self._check_unchanged("variables", self.variable_shapes)
-
-    def build(
-        self, method: Callable[[Batch], Any], features: Features, size: int, training: bool
-    ) -> tuple[Graph, Any]:
-        """A new graph on which `method` has built, and what it returned."""
-        with Graph(self.dtype) as graph:
-            return graph, method(Batch(features, size, training, self.corpus.token_ids))
+        self.check_unchanged("variables", self.variable_shapes)
 
     @functools.cached_property
     def train_step(self) -> TrainStep:
         e = self.experiment
-        return TrainStep(self.lowering, e.update, e.parallelism.microbatches, e.seed, e.debug_nans)
+        return TrainStep(self.lowering, e.update, self.microbatches, e.seed, e.debug_nans)
 
     @property
     def peak_seconds(self) -> float | None:
@@ -79,110 +52,9 @@ class Run:
         chip = chip_of(self.devices[0], self.experiment.chips)
         if chip is None:
             return None
-        flops = training_flops(self.lowering.graph) * self.experiment.parallelism.microbatches
+        flops = training_flops(self.lowering.graph) * self.microbatches
         return flops / (chip.flops * len(self.devices))
-
-    @property
-    def identity(self) -> dict[str, str]:
-        """What must stay the same for a checkpoint's weights to be this model's."""
-        origin = epath.Path(self.experiment.pretrained or "None").name
-        return {"PRETRAINED": origin} | architecture(self.model)
 
     @property
     def variable_shapes(self) -> dict[str, str]:
         return {v.name: str(v.shape) for v in self.lowering.graph.all_variables}
-
-    @functools.cached_property
-    def public_checkpoint(self) -> PublicCheckpoint:
-        assert self.experiment.pretrained
-        return PublicCheckpoint(self.experiment.pretrained)
-
-    @functools.cached_property
-    def initial_checkpoint(self) -> tuple[Checkpoints, int]:
-        """`INITIAL_CHECKPOINT_PATH` is a run, its `checkpoints` folder or one step in that."""
-        path = given = epath.Path(self.experiment.initial_checkpoint_path or "")
-        step = None
-        if path.name.isdecimal() and path.parent.name == "checkpoints":
-            step, path = int(path.name), path.parent
-        checkpoints = Checkpoints(
-            path if path.name == "checkpoints" else RunFolder(path).checkpoints
-        )
-        if not checkpoints.steps or (step and step not in checkpoints.steps):
-            raise UserError(
-                f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {given}. Name a run's folder "
-                "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
-            )
-        return checkpoints, step or checkpoints.steps[-1]
-
-    def _check_unchanged(self, part: str, now: dict[str, str]) -> None:
-        """Refuses a folder whose checkpoints are of another model."""
-        steps = self.checkpoints.steps
-        wanted = self.experiment.checkpoint_step
-        step = wanted if isinstance(wanted, int) and wanted in steps else max(steps, default=0)
-        if step and (changes := differences(self.checkpoints.metadata(step)[part], now)):
-            raise UserError(
-                f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
-                "Choose another folder with --model_dir, or use this run's own settings by "
-                "passing --model_dir with no --gin_file. To replace it, add --start_over."
-            )
-
-    def _given_vocabulary(self) -> Vocabulary | None:
-        """The tokenizer goes with the weights, unless VOCABULARY names one."""
-        experiment = self.experiment
-        if self.checkpoints.steps:
-            folder = self.folder.vocabulary
-        elif experiment.data.vocabulary:
-            return load_vocabulary(epath.Path(experiment.data.vocabulary))
-        elif experiment.pretrained:
-            return load_vocabulary(self.public_checkpoint.folder)
-        elif experiment.initial_checkpoint_path:
-            folder = RunFolder(self.initial_checkpoint[0].path.parent).vocabulary
-        else:
-            return None
-        return load_vocabulary(folder) if folder.exists() else None
-
-    def _check_tokenizer_fills_the_model(self) -> None:
-        size, rows = self.corpus.vocabulary.token_ids.size, self.experiment.data.vocab_size or 0
-        if rows - size > _MOST_SPARE_ROWS:
-            raise UserError(
-                f"the tokenizer has {size} tokens, but {self.experiment.pretrained} has a "
-                f"vocabulary of {rows}. Use the model's own tokenizer."
-            )
-
-    def _lower(self, training: bool) -> Lowering:
-        """Lowers the loss on one microbatch, or refuses with every fault of mesh and layout."""
-        given, batch_size = self.experiment.parallelism, self.experiment.batch_size
-        mesh_shape = parse_mesh_shape(given.mesh_shape, len(self.devices))
-        rules = LayoutRules(given.default_layout if given.layout is None else given.layout)
-        layout = Layout(mesh_shape, rules, LayoutRules(given.storage_layout))
-        faults = device_count_faults(mesh_shape, len(self.devices))
-
-        ways = layout.ways_of(BATCH)
-        multiple = ways * given.microbatches
-        rounded = round_up(batch_size, multiple)
-        if training and rounded != batch_size:
-            sizes = " or ".join(str(size) for size in (rounded - multiple, rounded) if size)
-            faults.append(
-                f"BATCH_SIZE = {batch_size} does not divide into {given.microbatches} "
-                f"microbatch(es), each split over {ways} device(s). Sizes that work are multiples "
-                f"of {multiple}, such as {sizes}."
-            )
-        graph, _ = self.build(self.model.loss, self.features, rounded // given.microbatches, True)
-        if given.layout is None:
-            rules = rules.restricted(checks.dimension_names(graph), mesh_shape)
-        refuse(faults + checks.layout_faults(graph, dataclasses.replace(layout, rules=rules)))
-        mesh = Mesh(mesh_shape, self.devices)
-        return Lowering(
-            graph,
-            mesh,
-            rules,
-            given.storage_layout,
-            remat=given.remat,
-            unroll=given.unroll,
-            attention=given.attention,
-            compiler_options=given.compiler_options,
-        )
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

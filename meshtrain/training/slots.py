@@ -12,6 +12,13 @@ from meshtrain.lowering import Lowering
 from meshtrain.training.optimizers import Optimizer
 
 
+def slot_bytes(optimizer: Optimizer, variable: Variable) -> int:
+    """The size of the optimizer's state for this variable, on all devices together."""
+    layer = jax.ShapeDtypeStruct(variable.layer_shape.sizes, jnp.float32)
+    state = jax.eval_shape(optimizer.rule.transformation(variable, 0.0).init, layer)
+    return variable.stack.size * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+
+
 class SlottedOptimizer:
     """A stack of layers is separate layers to the optimizer. Its arithmetic is float32."""
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from pydantic import PositiveFloat
 
+from meshtrain.language import Graph
 from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.lowering import Lowering
 from meshtrain.training.loss_scale import LossScale
@@ -33,6 +34,11 @@ class Update:
     frozen_variables: Sequence[Pattern] = ()
     clip_norm: PositiveFloat | None = None
     loss_reduction: Reduction = "weighted_mean"
+
+    def owners(self, graph: Graph) -> dict[str, Optimizer]:
+        """The optimizer of each variable that is trained."""
+        names = [variable.name for variable in graph.trainable_variables]
+        return owners(names, [self.optimizer, *self.other_optimizers], self.frozen_variables)
 
 
 class State(NamedTuple):
@@ -60,15 +66,11 @@ class TrainStep:
         graph = lowering.graph
         self._update, self._microbatches, self._seed = update, microbatches, seed
         self._jit = lowering.jit
+        self._lowered: Any = None
         self._check_nans, self._is_pipelined = check_nans, lowering.is_pipelined
-        owner_of = owners(
-            [variable.name for variable in graph.trainable_variables],
-            [update.optimizer, *update.other_optimizers],
-            update.frozen_variables,
-        )
         self._optimizers = {
             name: SlottedOptimizer(optimizer, graph.variables[name], lowering)
-            for name, optimizer in owner_of.items()
+            for name, optimizer in update.owners(graph).items()
         }
         self._assigned, self._loss_scale = list(graph.assignments), LossScale(graph)
         terms = terms_of(graph, None, update.loss_reduction, microbatches)
@@ -101,9 +103,11 @@ class TrainStep:
 
     def lower(self) -> jax.stages.Lowered:
         """The step for its shapes alone. It reuses the memory of the state that it is given."""
-        shardings = self._shardings, self._replicated
-        step = self._jit(self.__call__, donate_argnums=0, out_shardings=shardings)
-        return step.lower(self.abstract_state, self.abstract_batch)
+        if self._lowered is None:
+            shardings = self._shardings, self._replicated
+            step = self._jit(self.__call__, donate_argnums=0, out_shardings=shardings)
+            self._lowered = step.lower(self.abstract_state, self.abstract_batch)
+        return self._lowered
 
     def executable(self) -> Callable[[State, Arrays], tuple[State, Arrays]]:
         """The compiled step or, to find a NaN, one that runs an operation at a time."""

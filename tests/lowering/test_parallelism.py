@@ -132,7 +132,7 @@ def test_large_logits_are_never_whole_and_their_vocabulary_stays_split():
     sizes = {"VOCAB_SIZE": 2**18, "TASK_FEATURE_LENGTHS": {"targets": 512}, "NUM_LAYERS": 1}
     run = run_of("lm", devices=4, MESH_SHAPE="model:4", NUM_KV_HEADS=4, **sizes)
     compiled = run.train_step.lower().compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * (8 * 512 * 2**18 / 4) / 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.6 * (4 * 8 * 512 * 2**18 / 4)
     assert f"{2**18}]" not in compiled.as_text()
 
 

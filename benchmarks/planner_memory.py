@@ -1,0 +1,91 @@
+"""Compares the planner's peak memory with the TPU compiler's. It needs the tpu extra, and no TPU.
+
+Usage: python benchmarks/planner_memory.py {tuning,reported} [CACHE.json]
+
+The estimator was shaped on the tuning cases alone. The cache keeps the compiler's figures.
+"""
+
+import json
+import os
+import pathlib
+import sys
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+from settings import experiment_of
+
+from meshtrain.planning.compiler import target_devices
+from meshtrain.planning.hardware import Hardware
+from meshtrain.training.solving import Solver
+
+BERT, T5 = "configs/bert.gin models/bert/", "configs/t5.gin models/t5/"
+LM, MOE = "configs/lm.gin models/lm/", "configs/moe.gin models/lm/"
+FSDP = "STORAGE_LAYOUT=d_model:batch"
+SEQUENCE = (
+    "LAYOUT=batch:batch,residual_length:model,heads:model,kv_heads:model,d_ff:model,vocab:model"
+)
+
+
+def rows(count: int, length: int, inputs: int = 0) -> str:
+    lengths = {"targets": length} | ({"inputs": inputs} if inputs else {})
+    return f"BATCH_SIZE={count} TASK_FEATURE_LENGTHS={json.dumps(lengths, separators=',:')}"
+
+
+CASES = {
+    "tuning": {
+        "Llama 2 7B, fully sharded, qkv": f"v5e-256 {LM}llama2_7b.gin {rows(1024, 2048)} {FSDP} REMAT=qkv",
+        "GPT-2, data": f"v5e-4 {LM}gpt2.gin {rows(16, 1024)}",
+        "BERT-base, data, projections": f"v5e-4 {BERT}base.gin {rows(128, 512)} REMAT=projections",
+        "T5-small, data": f"v4-8 {T5}small.gin {rows(128, 128, 512)}",
+        "GPT-2 with experts": f"v5e-4 {MOE}gpt2.gin {rows(32, 1024)} MESH_SHAPE=expert:4 REMAT=full",
+        "GPT-2 large, pipeline": f"v5e-8 {LM}gpt2_large.gin {rows(32, 1024)} MESH_SHAPE=stage:2,batch:4 MICROBATCHES=4 REMAT=full",
+        "VGG-11, data": "v5e-4 configs/vgg.gin WIDTH=1 IMAGE_SHAPE=[128,128,3] BATCH_SIZE=512",
+        "Wide and deep, small batch": "v5e-4 configs/wide_deep.gin BATCH_SIZE=4096 VOCAB_SIZE=1000000",
+    },
+    "reported": {
+        "BERT-large, fully sharded, full": f"v5e-64 {BERT}large.gin {rows(1024, 512)} {FSDP} REMAT=full",
+        "BERT-base, data and tensor": f"v4-16 {BERT}base.gin {rows(128, 256)} MESH_SHAPE=batch:4,model:2",
+        "GPT-2 medium, data, full": f"v6e-4 {LM}gpt2_medium.gin {rows(64, 1024)} REMAT=full",
+        "GPT-2 XL, fully sharded, projections": f"v5e-16 {LM}gpt2_xl.gin {rows(64, 1024)} {FSDP} REMAT=projections",
+        "GPT-Neo 1.3B, tensor, qkv": f"v5p-8 {LM}gpt_neo_1_3b.gin {rows(16, 2048)} MESH_SHAPE=model:4 REMAT=qkv",
+        "T5-large, fully sharded, full": f"v4-32 {T5}large.gin {rows(256, 128, 512)} {FSDP} REMAT=full",
+        "Llama 2 7B, fully sharded, none": f"v5p-32 {LM}llama2_7b.gin {rows(16, 2048)} {FSDP}",
+        "Llama 2 13B, microbatches": f"v6e-64 {LM}llama2_13b.gin {rows(512, 2048)} {FSDP} REMAT=qkv MICROBATCHES=2",
+        "32B, fully sharded and tensor": f"v5p-128 {LM}llama2_7b.gin {rows(384, 2048)} {FSDP} D_MODEL=8192 NUM_HEADS=64 D_FF=28672 REMAT=projections MESH_SHAPE=batch:16,model:4 {SEQUENCE}",
+        "Llama 2 7B, context": f"v5p-128 {LM}llama2_7b.gin {rows(16, 32768)} {FSDP}+context MESH_SHAPE=batch:16,context:4 REMAT=full",
+        "Llama 2 7B, pipeline": f"v5p-128 {LM}llama2_7b.gin {rows(256, 2048)} {FSDP} MESH_SHAPE=stage:4,batch:16 MICROBATCHES=8 REMAT=full",
+        "Llama 2 7B with 8 experts": f"v5p-128 {MOE}llama2_7b.gin {rows(256, 2048)} {FSDP} MESH_SHAPE=batch:8,expert:8 REMAT=full",
+        "ResNet, data": "v5e-4 configs/resnet.gin WIDTHS=[64,128,256] BLOCKS_PER_STAGE=2 IMAGE_SHAPE=[64,64,3] BATCH_SIZE=1024",
+        "ResNet, rows": "v4-8 configs/resnet.gin WIDTHS=[128,256] IMAGE_SHAPE=[512,512,3] BATCH_SIZE=16 MESH_SHAPE=rows:4",
+        "Wide and deep, data": "v5e-8 configs/wide_deep.gin BATCH_SIZE=16000",
+        "Wide and deep, split table": "v5p-8 configs/wide_deep.gin BATCH_SIZE=16000 VOCAB_SIZE=20000000 MESH_SHAPE=model:4",
+    },
+}  # fmt: skip
+
+
+def main() -> None:
+    cache = pathlib.Path(sys.argv[2]) if sys.argv[2:] else None
+    known = json.loads(cache.read_text()) if cache and cache.exists() else {}
+    close = 0
+    for name, case in CASES[sys.argv[1]].items():
+        target, _, settings = case.partition(" ")
+        hardware = Hardware.named(target)
+        solver = Solver(experiment_of(settings), hardware, starts_over=True)
+        findings = solver.search()
+        (plan,) = findings.plans
+        if name not in known:
+            solver.prove(findings, target_devices(hardware))
+            known[name] = plan.compiled_peak_bytes
+            if cache:
+                cache.write_text(json.dumps(known))
+        error = plan.estimated_peak_bytes / known[name] - 1
+        close += abs(error) <= 0.15
+        figures = (
+            f"{plan.estimated_peak_bytes / 1e9:7.2f} GB{known[name] / 1e9:8.2f} GB{error:+7.0%}"
+        )
+        print(f"{name:<38}{target:<9}{figures}", flush=True)
+    print(f"{close} of {len(CASES[sys.argv[1]])} estimates are within 15% of the compiler's figure")
+
+
+if __name__ == "__main__":
+    main()

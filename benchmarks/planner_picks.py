@@ -1,0 +1,61 @@
+"""Times the planner's pick beside nine other plans, in turns, on simulated CPU devices.
+
+Usage: python benchmarks/planner_picks.py
+
+The others are its next four, and five spread evenly over the rest of its best forty families.
+"""
+
+import dataclasses
+import statistics
+import time
+
+import jax
+from settings import experiment_of
+
+from meshtrain.cli.environment import prepare_process
+from meshtrain.planning.plans import Choices
+from meshtrain.training import hosts
+from meshtrain.training.solving import Solver, hardware_at_hand
+
+DEVICES, ROUNDS = 4, 15
+MODELS = {
+    "perceptron": "configs/mnist.gin HIDDEN_SIZE=4096 BATCH_SIZE=64",
+    "wide and deep": "configs/wide_deep.gin VOCAB_SIZE=100000 BATCH_SIZE=256",
+    "language model": "configs/lm.gin",
+}
+
+
+def timer(run):
+    step, rows = run.train_step, run.corpus.stream(run.experiment.batch_size, shards=1).read()[0]
+    batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
+    function, state = step.executable(), step.initial_state(run.lowering.initialize())
+
+    def time_one_step() -> float:
+        nonlocal state
+        start = time.perf_counter()
+        state = jax.block_until_ready(function(state, batch))[0]
+        return time.perf_counter() - start
+
+    time_one_step()
+    return time_one_step
+
+
+def main() -> None:
+    prepare_process(DEVICES)
+    hardware = hardware_at_hand(jax.devices(), ())
+    for name, settings in MODELS.items():
+        solver = Solver(experiment_of(f"{settings} MESH_SHAPE=auto"), hardware, starts_over=True)
+        ranked = solver.planner.search(Choices(), count=40)
+        rest = ranked[5:]
+        plans = ranked[:5] + [rest[len(rest) * n // 5] for n in range(5)]
+        timers = [timer(solver.run(plan, jax.devices())) for plan in plans]
+        rounds = [[time_it() for time_it in timers] for _ in range(ROUNDS)]
+        medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+        print(f"{name}: the pick takes {medians[0] / min(medians):.2f} times the best measured")
+        for plan, seconds in zip(plans, medians, strict=True):
+            figures = f"{1000 * plan.estimated_step_seconds:7.1f} ms estimated{1000 * seconds:7.1f} ms measured"
+            print(figures, *dataclasses.astuple(plan.choices), sep="  ", flush=True)
+
+
+if __name__ == "__main__":
+    main()

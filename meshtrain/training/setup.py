@@ -1,0 +1,149 @@
+"""An experiment's model, data and folder: all that does not depend on its devices."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from etils import epath
+
+from meshtrain.data.corpus import Corpus
+from meshtrain.data.tokenizer_files import load_vocabulary
+from meshtrain.data.vocabulary import Vocabulary
+from meshtrain.language import Graph, UserError, VariableDType
+from meshtrain.language.errors import differences, refuse
+from meshtrain.language.features import Features
+from meshtrain.language.graph import BATCH
+from meshtrain.lowering import LayoutRules, checks
+from meshtrain.lowering.layout import Layout
+from meshtrain.lowering.mesh import device_count_faults, parse_mesh_shape
+from meshtrain.models import Batch
+from meshtrain.models.interface import architecture
+from meshtrain.pretrained.reading import PublicCheckpoint
+from meshtrain.training.checkpoints import Checkpoints
+from meshtrain.training.experiment import Experiment
+from meshtrain.training.run_folder import RunFolder
+
+_MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more than this.
+
+
+class Setup:
+    """Making one reads no examples and writes nothing."""
+
+    def __init__(self, experiment: Experiment, platform: str, starts_over: bool) -> None:
+        self.experiment, self.model, self.starts_over = experiment, experiment.model, starts_over
+        self.folder = RunFolder(epath.Path(experiment.model_dir))
+        self.checkpoints = Checkpoints(self.folder.checkpoints)
+        if starts_over:
+            self.checkpoints.steps = []
+        self.check_unchanged("model", self.identity)
+        activation = experiment.activation_dtype or ("float32" if platform == "cpu" else "bfloat16")
+        self.dtype = VariableDType(experiment.master_dtype, experiment.slice_dtype, activation)
+        self.features = self.model.features()
+        self.corpus = Corpus(
+            experiment.data, self.features, self._given_vocabulary(), experiment.seed
+        )
+        if experiment.pretrained:
+            self._check_tokenizer_fills_the_model()
+
+    def build(
+        self, method: Callable[[Batch], Any], features: Features, size: int, training: bool
+    ) -> tuple[Graph, Any]:
+        """A new graph on which `method` has built, and what it returned."""
+        with Graph(self.dtype) as graph:
+            return graph, method(Batch(features, size, training, self.corpus.token_ids))
+
+    def checked_graph(self, device_count: int, training: bool) -> tuple[Graph, Layout]:
+        """The loss on one microbatch and its layout; or a refusal, with every fault of those."""
+        given, batch_size = self.experiment.parallelism, self.experiment.batch_size
+        mesh_shape, microbatches = (
+            parse_mesh_shape(given.mesh_shape, device_count),
+            int(given.microbatches),
+        )
+        rules = LayoutRules(given.default_layout if given.layout is None else given.layout)
+        layout = Layout(mesh_shape, rules, LayoutRules(given.storage_layout))
+        faults = device_count_faults(mesh_shape, device_count)
+
+        ways = layout.ways_of(BATCH)
+        multiple = ways * microbatches
+        rounded = round_up(batch_size, multiple)
+        if training and rounded != batch_size:
+            sizes = " or ".join(str(size) for size in (rounded - multiple, rounded) if size)
+            faults.append(
+                f"BATCH_SIZE = {batch_size} does not divide into {microbatches} "
+                f"microbatch(es), each split over {ways} device(s). Sizes that work are multiples "
+                f"of {multiple}, such as {sizes}."
+            )
+        graph, _ = self.build(self.model.loss, self.features, rounded // microbatches, True)
+        if given.layout is None:
+            rules = rules.restricted(checks.dimension_names(graph), mesh_shape)
+        layout = dataclasses.replace(layout, rules=rules)
+        refuse(faults + checks.layout_faults(graph, layout))
+        return graph, layout
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What must stay the same for a checkpoint's weights to be this model's."""
+        origin = epath.Path(self.experiment.pretrained or "None").name
+        return {"PRETRAINED": origin} | architecture(self.model)
+
+    @functools.cached_property
+    def public_checkpoint(self) -> PublicCheckpoint:
+        assert self.experiment.pretrained
+        return PublicCheckpoint(self.experiment.pretrained)
+
+    @functools.cached_property
+    def initial_checkpoint(self) -> tuple[Checkpoints, int]:
+        """`INITIAL_CHECKPOINT_PATH` is a run, its `checkpoints` folder or one step in that."""
+        path = given = epath.Path(self.experiment.initial_checkpoint_path or "")
+        step = None
+        if path.name.isdecimal() and path.parent.name == "checkpoints":
+            step, path = int(path.name), path.parent
+        checkpoints = Checkpoints(
+            path if path.name == "checkpoints" else RunFolder(path).checkpoints
+        )
+        if not checkpoints.steps or (step and step not in checkpoints.steps):
+            raise UserError(
+                f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {given}. Name a run's folder "
+                "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
+            )
+        return checkpoints, step or checkpoints.steps[-1]
+
+    def check_unchanged(self, part: str, now: dict[str, str]) -> None:
+        """Refuses a folder whose checkpoints are of another model."""
+        steps = self.checkpoints.steps
+        wanted = self.experiment.checkpoint_step
+        step = wanted if isinstance(wanted, int) and wanted in steps else max(steps, default=0)
+        if step and (changes := differences(self.checkpoints.metadata(step)[part], now)):
+            raise UserError(
+                f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
+                "Choose another folder with --model_dir, or use this run's own settings by "
+                "passing --model_dir with no --gin_file. To replace it, add --start_over."
+            )
+
+    def _given_vocabulary(self) -> Vocabulary | None:
+        """The tokenizer goes with the weights, unless VOCABULARY names one."""
+        experiment = self.experiment
+        if self.checkpoints.steps:
+            folder = self.folder.vocabulary
+        elif experiment.data.vocabulary:
+            return load_vocabulary(epath.Path(experiment.data.vocabulary))
+        elif experiment.pretrained:
+            return load_vocabulary(self.public_checkpoint.folder)
+        elif experiment.initial_checkpoint_path:
+            folder = RunFolder(self.initial_checkpoint[0].path.parent).vocabulary
+        else:
+            return None
+        return load_vocabulary(folder) if folder.exists() else None
+
+    def _check_tokenizer_fills_the_model(self) -> None:
+        size, rows = self.corpus.vocabulary.token_ids.size, self.experiment.data.vocab_size or 0
+        if rows - size > _MOST_SPARE_ROWS:
+            raise UserError(
+                f"the tokenizer has {size} tokens, but {self.experiment.pretrained} has a "
+                f"vocabulary of {rows}. Use the model's own tokenizer."
+            )
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
