@@ -42,9 +42,9 @@ def timer(run):
 
 def main() -> None:
     prepare_process(DEVICES)
-    hardware = hardware_at_hand(jax.devices(), ())
     for name, settings in MODELS.items():
-        solver = Solver(experiment_of(f"{settings} MESH_SHAPE=auto"), hardware, starts_over=True)
+        experiment = experiment_of(f"{settings} MESH_SHAPE=auto")
+        solver = Solver(experiment, hardware_at_hand(jax.devices(), experiment), starts_over=True)
         ranked = solver.planner.search(Choices(), count=40)
         rest = ranked[5:]
         plans = ranked[:5] + [rest[len(rest) * n // 5] for n in range(5)]
@@ -53,7 +53,8 @@ def main() -> None:
         medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
         print(f"{name}: the pick takes {medians[0] / min(medians):.2f} times the best measured")
         for plan, seconds in zip(plans, medians, strict=True):
-            figures = f"{1000 * plan.estimated_step_seconds:7.1f} ms estimated{1000 * seconds:7.1f} ms measured"
+            figures = f"{1000 * plan.estimated_step_seconds:7.1f} ms estimated"
+            figures += f"{1000 * seconds:7.1f} ms measured"
             print(figures, *dataclasses.astuple(plan.choices), sep="  ", flush=True)
 
 

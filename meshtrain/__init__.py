@@ -3,7 +3,7 @@
 from meshtrain import layers
 from meshtrain.language import *  # noqa: F403
 from meshtrain.language import __all__ as _language
-from meshtrain.lowering import LayoutRules, Lowering, Mesh, evaluate
+from meshtrain.lowering import LayoutRules, Lowering, Mesh, MultiMeshLowering, evaluate
 from meshtrain.models import Batch, Model
 from meshtrain.planning import Chip, LayoutOptimizer, MemoryEstimator, layout, layout_and_mesh_shape
 
@@ -16,6 +16,7 @@ __all__ = [
     "MemoryEstimator",
     "Mesh",
     "Model",
+    "MultiMeshLowering",
     "evaluate",
     "layers",
     "layout",

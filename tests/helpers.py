@@ -69,7 +69,7 @@ def make_run(*gin_files, devices=1, **settings):
 
 def train_steps(run, batches):
     """The initial variables, each step's loss, and the last state."""
-    step = run.train_step.lower().compile()
+    step = run.train_step.executable()
     state = run.train_step.initial_state(run.lowering.initialize())
     initial, values = jax.tree.map(np.array, state.variables), []
     for batch in batches:

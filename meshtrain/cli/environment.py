@@ -39,6 +39,7 @@ def prepare_process(cpu_devices: int | None) -> None:
     logger = logging.getLogger("meshtrain")
     logger.handlers, logger.propagate = [_ScreenHandler()], False
     logger.setLevel(logging.INFO)
+    sys.unraisablehook = _unless_late_io
     logging.raiseExceptions = False  # A full disk is reported once, by whatever it stops.
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -68,3 +69,9 @@ def keep_freed_memory() -> None:
 
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
+
+
+def _unless_late_io(unraisable: "sys.UnraisableHookArgs") -> None:
+    """After a checkpoint's failure is reported, each of its other reads or writes complains too."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from meshtrain.language.errors import UserError, suggest
 
-MODES = ("train", "eval", "predict", "score", "inspect_data", "check", "plan", "export")
-_ONE_HOST_MODES = ("inspect_data", "plan", "export")
+MODES = ("train", "eval", "predict", "score", "inspect_data", "check", "plan", "place", "export")
+_ONE_HOST_MODES = ("inspect_data", "plan", "place", "export")
 _CLUSTER_FLAGS = ("coordinator_address", "process_count", "process_index")
 # The modes in which each of these flags means something, and whether it is needed there.
 _MODE_FLAGS = {
@@ -94,7 +94,7 @@ def _check_cluster(flags: argparse.Namespace) -> None:
         raise UserError("--coordinator_address needs a port, as in 10.0.0.1:8476")
     flags.multihost |= all(given)
     if flags.multihost and flags.mode in _ONE_HOST_MODES:
-        raise UserError(f"--mode={flags.mode} runs no model, so run it on one host")
+        raise UserError(f"--mode={flags.mode} runs on one host only")
     if flags.host_timeout is not None and not (flags.multihost and flags.host_timeout > 0):
         raise UserError(
             "--host_timeout is a positive number of seconds, for a run on several hosts"

@@ -73,6 +73,7 @@ def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
         export,
         hosts,
         inspection,
+        place,
         plan,
         prediction,
         train,
@@ -85,6 +86,9 @@ def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
         return
     if experiment.hardware:
         raise UserError("HARDWARE is for --mode=plan; any other mode runs on the devices at hand")
+    if flags.mode == "place":
+        place.place(experiment, devices)
+        return
     settings = dict(line.split(" = ", 1) for line in config_text.splitlines() if " = " in line)
     hosts.agree(
         "their settings", settings | {"--mode": flags.mode, "--start_over": flags.start_over}

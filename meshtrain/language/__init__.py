@@ -8,6 +8,7 @@ from meshtrain.language.features import Feature, TokenFeature
 from meshtrain.language.fused_attention import attention
 from meshtrain.language.graph import Graph, VariableDType
 from meshtrain.language.indexing import gather, one_hot, update_slice
+from meshtrain.language.meshes import move, on_mesh
 from meshtrain.language.pointwise import (
     abs,
     add,
@@ -155,11 +156,13 @@ __all__ = [
     "maximum",
     "minimum",
     "mod",
+    "move",
     "multiply",
     "negative",
     "not_equal",
     "nth_largest_element",
     "nth_smallest_element",
+    "on_mesh",
     "one_hot",
     "ones",
     "ones_like",

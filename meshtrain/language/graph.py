@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import inspect
 import os
@@ -65,6 +66,7 @@ class Operation:
     block: Block = dataclasses.field(init=False)
     index: int = dataclasses.field(init=False)
     source: str = dataclasses.field(init=False)
+    mesh: str | None = dataclasses.field(init=False)
 
     @property
     def subgraphs(self) -> tuple[Block, ...]:
@@ -133,6 +135,7 @@ class Graph:
         # The batch dimension under all its names. Random values are drawn row by row along it.
         self.row_dimensions = {BATCH}
         self.scope = ""
+        self.mesh: str | None = None
         self._name_counts: collections.Counter[str] = collections.Counter()
         self._operation_count = 0
 
@@ -165,11 +168,18 @@ class Graph:
     def assignments(self) -> dict[str, Tensor]:
         return self.root.assignments
 
+    def portion(self, operations: list[Operation]) -> Self:
+        """A view of some of the outermost operations, and of the variables among them."""
+        view, members = copy.copy(self), set(operations)
+        view.root = Block(self, operations=operations)
+        view.variables = {k: v for k, v in self.variables.items() if v.value.operation in members}
+        return view
+
     def append(self, operation: Operation, block: Block) -> None:
         self.check_visible(operation.inputs, block)
         operation.name = operation.name or self.scope + self.unique_name(operation.kind)
         operation.block, operation.index = block, self._operation_count
-        operation.source = caller_line()
+        operation.source, operation.mesh = caller_line(), self.mesh
         self._operation_count += 1
         block.operations.append(operation)
 

@@ -62,9 +62,14 @@ def rename_dimension(x: Tensor, old_name: DimensionLike, new_name: DimensionLike
 
 def rename_dimensions(x: Tensor, new_names: Mapping[str, str]) -> Tensor:
     """Renames several dimensions in one move, so that the values move between devices once."""
+    return reshape(x, renamed_shape(x, new_names))
+
+
+def renamed_shape(x: Tensor, new_names: Mapping[str, str]) -> Shape:
+    """The graph is told if the batch dimension gets one more name."""
     rows = x.graph.row_dimensions
     rows.update([new for old, new in new_names.items() if x.shape[old].name in rows])
-    return reshape(x, Shape([(new_names.get(name, name), size) for name, size in x.shape]))
+    return Shape([(new_names.get(name, name), size) for name, size in x.shape])
 
 
 def replace_dimensions(x: Tensor, old_dims: Dimensions, new_dims: ShapeLike) -> Tensor:

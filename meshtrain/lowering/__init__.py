@@ -3,5 +3,6 @@
 from meshtrain.lowering.layout import LayoutRules
 from meshtrain.lowering.lowering import Lowering, evaluate
 from meshtrain.lowering.mesh import Mesh
+from meshtrain.lowering.multi_mesh import MultiMeshLowering
 
-__all__ = ["LayoutRules", "Lowering", "Mesh", "evaluate"]
+__all__ = ["LayoutRules", "Lowering", "Mesh", "MultiMeshLowering", "evaluate"]

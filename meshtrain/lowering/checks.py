@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from meshtrain.language.control import Loop
 from meshtrain.language.errors import suggest
 from meshtrain.language.graph import Graph
+from meshtrain.language.meshes import is_move
 from meshtrain.language.shapes import Shape
 from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.layout import Layout
 
 
+def _tensors(graph: Graph) -> list[Tensor]:
+    """Those that it makes and, if it is one mesh's portion, those that arrive from another."""
+    read = (x for op in graph.operations if not is_move(op) for x in op.inputs)
+    return list(dict.fromkeys([*graph.tensors, *read]))
+
+
 def dimension_names(graph: Graph) -> set[str]:
-    return {name for x in graph.tensors for name in x.shape.names}
+    return {name for x in _tensors(graph) for name in x.shape.names}
 
 
 def stored_dimension_names(graph: Graph) -> set[str]:
@@ -51,7 +58,7 @@ def _idle_rule_faults(graph: Graph, layout: Layout) -> Iterator[str]:
 def split_faults(graph: Graph, layout: Layout) -> Iterator[str]:
     """Splits that cannot be made. Each is reported once, on a variable if it touches one."""
     faults: dict[object, str] = {}
-    for x in sorted(graph.tensors, key=lambda x: x.variable is None):
+    for x in sorted(_tensors(graph), key=lambda x: x.variable is None):
         for cause, fault in _tensor_faults(graph, layout, x):
             faults.setdefault(cause, fault)
     for operation in graph.operations:
@@ -88,7 +95,7 @@ def _tensor_faults(graph: Graph, layout: Layout, x: Tensor) -> Iterator[tuple[ob
     for name, axes in layout.tensor_split(x).items():
         size, joined = x.shape[name].size, "+".join(axes)
         if size % layout.ways(axes):
-            common = math.gcd(*(y.shape[name].size for y in graph.tensors if name in y.shape))
+            common = math.gcd(*(y.shape[name].size for y in _tensors(graph) if name in y.shape))
             sizes = [n for n in range(2, min(common, 4096) + 1) if common % n == 0] or [1]
             fault = (
                 f"layout rule {name}:{joined} cannot split {x.name} {x.shape}: {size} is not "

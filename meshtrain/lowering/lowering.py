@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -80,11 +80,21 @@ class Lowering:
         return other
 
     @property
+    def parts(self) -> list["Lowering"]:
+        """One lowering for each mesh that the graph lies on."""
+        return [self]
+
+    def holder(self, x: Tensor) -> "Lowering":
+        """The part whose mesh `x` is on."""
+        return self
+
+    @property
     def is_pipelined(self) -> bool:
         return any(self.layout.ways_of(loop.dim.name) > 1 for loop in self._loops)
 
     def sharding(self, x: Tensor) -> NamedSharding:
-        return self.sharding_of_split(self.layout.tensor_split(x))
+        holder = self.holder(x)
+        return holder.sharding_of_split(holder.layout.tensor_split(x))
 
     def sharding_of_split(self, split: Split) -> NamedSharding:
         return self._sharder.sharding(split)
@@ -117,8 +127,7 @@ class Lowering:
         `check_nans` is for calls under `jax.disable_jit()`.
         """
         tensors, structure = jax.tree.flatten(outputs)
-        self.graph.check_visible(tensors, self.graph.root)
-        needed = ancestors(tensors)
+        fed = self._sources(tensors)
 
         def run(
             variables: Arrays,
@@ -130,21 +139,9 @@ class Lowering:
         ) -> Any:
             given = {"variable": variables, "placeholder": inputs or {}}
             values = {
-                op.outputs[0]: self._fed(op.outputs[0], given[op.kind])
-                for op in needed
-                if op.kind in given
+                x: self._sharder.constrain(self._fed(x, given[x.operation.kind]), x) for x in fed
             }
-            key = root_key(seed, step)
-            interpreter = Interpreter(
-                self._sharder,
-                key,
-                rows,
-                self.remat,
-                self._unroll_up_to,
-                self._attention,
-                check_nans,
-                microbatch_axis,
-            )
+            interpreter = self.interpreter(step, seed, rows, microbatch_axis, check_nans)
             return jax.tree.unflatten(structure, interpreter.evaluate(tensors, values))
 
         return run
@@ -157,6 +154,24 @@ class Lowering:
         """`jax.jit` with the compiler's options for this mesh."""
         return jax.jit(function, compiler_options=self._compiler_options or None, **options)
 
+    def interpreter(
+        self,
+        step: ArrayLike,
+        seed: ArrayLike,
+        rows: jax.Array | None,
+        microbatch_axis: str | None = None,
+        check_nans: bool = False,
+    ) -> Interpreter:
+        options = self.remat, self._unroll_up_to, self._attention, check_nans, microbatch_axis
+        return Interpreter(self._sharder, root_key(seed, step), rows, *options)
+
+    def _sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The inputs and variables that these tensors depend on."""
+        self.graph.check_visible(tensors, self.graph.root)
+        return [
+            op.outputs[0] for op in ancestors(tensors) if op.kind in ("placeholder", "variable")
+        ]
+
     def _fed(self, x: Tensor, given: Arrays) -> jax.Array:
         label = f"{x.operation.kind} {x.name} {x.shape} ({x.operation.source})"
         if x.name not in given:
@@ -166,7 +181,7 @@ class Lowering:
             raise UserError(f"{label} was given an array of sizes {array.shape}")
         if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.floating):
             raise UserError(f"{label} holds {x.dtype} and was given {array.dtype}")
-        return self._sharder.constrain(array.astype(x.dtype), x)
+        return array.astype(x.dtype)
 
     @property
     def _loops(self) -> list[Loop]:

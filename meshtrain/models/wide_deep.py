@@ -40,9 +40,9 @@ class WideAndDeep(Model):
         mt.add_loss("cross_entropy", layers.sigmoid_cross_entropy_with_logits(logit, label))
         mt.summary("accuracy", mt.equal(logit > 0, label > 0))
         if batch.training and self.l2_weight:
-            with mt.variable_scope("deep"):
+            with mt.variable_scope("deep/table"):
                 squares = mt.square(mt.cast(self._table(), "float32"))
-            mt.add_loss("l2", self.l2_weight / 2 * mt.reduce_sum(squares))
+                mt.add_loss("l2", self.l2_weight / 2 * mt.reduce_sum(squares))
 
     def predict(self, batch: Batch) -> Tensor:
         return mt.sigmoid(self.logit(batch))
@@ -59,7 +59,8 @@ class WideAndDeep(Model):
             weights = mt.get_variable("weights", {"vocab": self.vocab_size}, initializer=zeros)
             wide = mt.reduce_sum(looked_up(weights), "fields") + bias([])
         with mt.variable_scope("deep"):
-            x = looked_up(self._table())
+            with mt.variable_scope("table"):
+                x = looked_up(self._table())
             for index, size in enumerate(self.hidden_sizes):
                 hidden = Dimension("hidden_odd" if index % 2 else "hidden_even", size)
                 x = layers.dense(x, hidden, x.shape - batch.dim, name=f"layer_{index}")

@@ -111,10 +111,7 @@ class Costs:
         self._stacks = frozenset().union(*(work.place.stacks for work in trace.work))
         self.events = [event.name for event in trace.events]
 
-        self.lives: dict[Buffer, tuple[int, int]] = {}
-        for index, event in enumerate(trace.events):
-            for buffer in event.buffers:
-                self.lives[buffer] = self.lives.get(buffer, (index,))[0], index + 1
+        self.lives = trace.lives
         self._classes = _columns(map(_class_of, self.lives))
         live = np.zeros((len(self._classes), len(trace.events)))
         for buffer, (start, end) in self.lives.items():

@@ -36,17 +36,23 @@ def forward_exchanges(
 
 
 def backward_exchanges(
-    operation: Operation, place: Place, readers: Sequence[Operation]
+    operation: Operation, place: Place, readers: Sequence[Operation], merged: bool
 ) -> Iterator[Exchange]:
-    """Those of the gradient of its first output, which XLA sums once for all the `readers`."""
+    """Those of the gradient of its first output.
+
+    An accelerator's compiler has the sums of all the `readers` `merged` into one. A CPU's does not.
+    """
     y = operation.outputs[0]
-    spans = Extent(frozenset().union(*(span_of(op).dims for op in readers if not _is_move(op))))
-    is_weight = operation.kind == "read"
     if _is_move(operation):
         yield _move(y, operation.inputs[0], place)
-    if spans.dims - extent_of(y).dims:
-        scattered = extent_of(operation.inputs[0] if _is_move(operation) else y)
-        yield Exchange("reduce", place, extent_of(y), spans, y.bytes, scattered, (), is_weight)
+    spans = [span_of(reader).dims for reader in readers if not _is_move(reader)]
+    scattered = extent_of(operation.inputs[0] if _is_move(operation) else y)
+    for span in [frozenset().union(*spans)] if merged else spans:
+        if span - extent_of(y).dims:
+            is_weight = operation.kind == "read"
+            yield Exchange(
+                "reduce", place, extent_of(y), Extent(span), y.bytes, scattered, (), is_weight
+            )
     yield from _permutes(operation, place)
 
 

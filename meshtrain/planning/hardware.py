@@ -103,6 +103,10 @@ class Hardware:
             raise UserError(f"HARDWARE = {name!r} counts cores, and a {kind} has {chip.cores}")
         return cls(chip, int(number) // chip.cores)
 
+    def with_memory(self, memory_bytes: float | None) -> "Hardware":
+        chip = dataclasses.replace(self.chip, memory_bytes=memory_bytes or self.chip.memory_bytes)
+        return Hardware(chip, self.count)
+
     @property
     def name(self) -> str:
         return f"{self.chip.name}-{self.count * self.chip.cores}"

@@ -71,3 +71,16 @@ def measure(devices: Sequence[Any]) -> Chip:
         efficiency=1.0,
         overlaps=not on_cpu,
     )
+
+
+def dispatch_seconds(devices: Sequence[Any]) -> float:
+    """What the host takes to start one small program, or one transfer."""
+    step, x = jax.jit(lambda x: x + 1), jnp.zeros(8)
+    rounds = []
+    for _ in range(_TRIES):
+        started = time.perf_counter()
+        for index in range(_CHAIN):
+            x = step(jax.device_put(x, devices[index % 2]))
+        x.block_until_ready()
+        rounds.append(time.perf_counter() - started)
+    return min(rounds) / _CHAIN / 2

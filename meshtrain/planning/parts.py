@@ -1,7 +1,7 @@
 """The parts of a step, each described apart from any layout: buffers, work and exchanges."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Names = frozenset[str]
 
@@ -40,6 +40,7 @@ class Buffer:
     entries: int = 0
     stacks: Names = frozenset()
     when: Literal["always", "gathered", "accumulating", "each tick"] = "always"
+    owner: Any = None  # The outermost operation that makes it.
 
 
 class Event(NamedTuple):

@@ -11,10 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from meshtrain.language.errors import UserError
-from meshtrain.language.graph import Operation
-from meshtrain.language.shapes import Shape
-from meshtrain.lowering.attention import KernelName, choose
-from meshtrain.lowering.layout import Layout, LayoutRules
+from meshtrain.lowering.attention import KernelName
 from meshtrain.planning.costs import Costs
 from meshtrain.planning.hardware import Hardware
 from meshtrain.planning.parts import MEMORY_KINDS
@@ -47,12 +44,8 @@ class Planner:
         attention: KernelName = "auto",
     ) -> None:
         self.workload, self.hardware = workload, hardware
-        unsplit = Layout(Shape(), LayoutRules(), LayoutRules())
-
-        def kernel(operation: Operation) -> str:
-            return choose(operation, unsplit, hardware.chip.platform, attention).name
-
-        self._trace = functools.cache(lambda remat: Trace(workload, remat, schedule, kernel))
+        options = schedule, hardware.chip.platform, attention
+        self.trace = functools.cache(lambda remat: Trace(workload, remat, *options))
 
     def on(self, hardware: Hardware) -> "Planner":
         """For another number of the same chips."""
@@ -138,7 +131,7 @@ class Planner:
 
     def _costs(self, space: Space, remat: str) -> Costs:
         rows = self.workload.graph.row_dimensions
-        return Costs(self._trace(remat), space.bits, rows, self.hardware)
+        return Costs(self.trace(remat), space.bits, rows, self.hardware)
 
     def _plan(self, space: Space, candidate: Candidate, costs: Costs) -> Plan:
         layout, choices = space.arrays([candidate]), space.choices(candidate)

@@ -5,13 +5,18 @@ here: it has no buffer, and keeps its sources' buffers alive instead. A loop's b
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from meshtrain.language.control import Loop, Subgraph
 from meshtrain.language.fused_attention import PlainAttention
 from meshtrain.language.graph import Operation, ancestors
+from meshtrain.language.shapes import Shape
 from meshtrain.language.tensor import Tensor
+from meshtrain.lowering.attention import KernelName, choose
 from meshtrain.lowering.blockwise import BLOCK_SIZE
+from meshtrain.lowering.layout import Layout, LayoutRules
 from meshtrain.lowering.remat import kept_tensors
 from meshtrain.planning.exchanges import backward_exchanges, extent_of, forward_exchanges, span_of
 from meshtrain.planning.flops import PRODUCTS
@@ -21,6 +26,7 @@ from meshtrain.planning.schedules import SCHEDULES, ScheduleName
 from meshtrain.planning.workload import Workload
 
 _FUSED = ("constant", "elementwise", "random", "reshape")
+_UNSPLIT = Layout(Shape(), LayoutRules(), LayoutRules())
 _SMALL = 1 / 4  # A source with this share of the entries, or fewer, is only broadcast.
 
 
@@ -32,12 +38,21 @@ class Trace:
         workload: Workload,
         remat: str,
         schedule: ScheduleName,
-        attention_kernel: Callable[[Operation], str],
+        platform: str,
+        attention: KernelName,
     ) -> None:
         self.events: list[Event] = []
         self.work: list[Work] = []
+        # For each piece of work, its outermost operation, and 0 forward, 1 backward or 2 to update.
+        self.work_owners: list[tuple[Operation, int]] = []
         self.exchanges: list[Exchange] = []
-        self._load, self._remat, self._kernel = workload, remat, attention_kernel
+        self._owner: tuple[Any, int] = None, 0
+        self._load, self._remat, self._platform, self._attention = (
+            workload,
+            remat,
+            platform,
+            attention,
+        )
         self._order = {b: SCHEDULES[schedule](ops) for b, ops in workload.operations.items()}
         self._sources: dict[Tensor, tuple[Buffer, ...]] = {}
         self._gradients: dict[Buffer, Buffer] = {}
@@ -55,11 +70,25 @@ class Trace:
             resident += [slots, sums]
             traffic = ((buffer.extent, 4 * buffer.bytes + 2 * slots.bytes),)
             self.work.append(Work(Place(once=True), buffer.extent, 0, traffic))
+            self.work_owners.append((buffer.owner, 2))
         self._event("start", resident)
-        self._forward(self._order[graph.root], Place())
-        self._backward(self._order[graph.root], Place())
+        for operation in self._order[graph.root]:
+            self._owner = operation, 0
+            self._forward([operation], Place())
+        for operation in reversed(self._order[graph.root]):
+            self._owner = operation, 1
+            self._backward([operation], Place())
         gradients = map(self._gradient, trained.values())
         self._event("update", [*resident, *gradients, *self._buffers(workload.outputs)])
+
+    @functools.cached_property
+    def lives(self) -> dict[Buffer, tuple[int, int]]:
+        """For each buffer, the first event that needs it and the one after the last."""
+        lives: dict[Buffer, tuple[int, int]] = {}
+        for index, event in enumerate(self.events):
+            for buffer in event.buffers:
+                lives[buffer] = lives.get(buffer, (index,))[0], index + 1
+        return lives
 
     def _forward(self, operations: Sequence[Operation], place: Place) -> None:
         for operation in operations:
@@ -114,7 +143,7 @@ class Trace:
             readers = [
                 op for op in self._load.readers[y] if not self._load.active.isdisjoint(op.outputs)
             ]
-            self.exchanges += backward_exchanges(operation, place, readers)
+            self.exchanges += backward_exchanges(operation, place, readers, self._platform != "cpu")
 
     def _forward_subgraph(self, operation: Subgraph, place: Place) -> None:
         body, inside = operation.body, _inside(operation, place)
@@ -237,7 +266,7 @@ class Trace:
         if not isinstance(plain := operation.function, PlainAttention):
             return []
         shape = plain.shapes["q"] - plain.key_dim + plain.memory_length
-        kernel = self._kernel(operation)
+        kernel = choose(operation, _UNSPLIT, self._platform, self._attention).name
         if kernel == "blockwise" and not kept:
             shape = shape.resize(plain.length, min(plain.length.size, 2 * BLOCK_SIZE))
         elif kernel != "plain":
@@ -246,7 +275,13 @@ class Trace:
         extent, size = Extent(frozenset(shape.names)), itemsize * shape.size
         return [
             Buffer(
-                f"logits of {operation.name}", "temporaries", extent, size, shape.size, place.stacks
+                f"logits of {operation.name}",
+                "temporaries",
+                extent,
+                size,
+                shape.size,
+                place.stacks,
+                owner=self._owner[0],
             )
         ]
 
@@ -264,6 +299,7 @@ class Trace:
         self.work.append(
             Work(place, span_of(operation), flops * (operation.kind in PRODUCTS), scaled)
         )
+        self.work_owners.append(self._owner)
 
     def _is_computed(self, operation: Operation) -> bool:
         own = self._sources[operation.outputs[0]]
@@ -271,7 +307,13 @@ class Trace:
 
     def _new(self, x: Tensor, place: Place, kind: str = "temporaries") -> Buffer:
         return Buffer(
-            f"{x.name} {x.shape}", kind, extent_of(x), x.bytes, x.shape.size, place.stacks
+            f"{x.name} {x.shape}",
+            kind,
+            extent_of(x),
+            x.bytes,
+            x.shape.size,
+            place.stacks,
+            owner=self._owner[0] or x.operation,
         )
 
     def _own(self, x: Tensor, place: Place, kind: str = "temporaries") -> Buffer:

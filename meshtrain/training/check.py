@@ -59,11 +59,13 @@ def _results(run: Run, rows: Rows) -> dict[str, np.ndarray]:
         return scalars(terms) | assigned | {f"gradient of {k}": x for k, x in gradients.items()}
 
     batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
-    compiled = jax.jit(results, out_shardings=run.lowering.sharding_of_split({}))
+    compiled = run.lowering.jit(results, out_shardings=run.lowering.sharding_of_split({}))
     return dict(jax.device_get(compiled(initial_variables(run), batch)))
 
 
 def _communication(run: Run) -> str:
+    if len(run.lowering.parts) > 1:
+        return "Collectives are not listed for a step that runs on several meshes."
     counts: collections.Counter[tuple[str, tuple[int, ...], int]] = collections.Counter()
     for each in collectives(run.train_step.lower().compile()):
         counts[each.kind, each.sizes, each.bytes] += each.times

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import gin
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from meshtrain.data import Data
 from meshtrain.data.paths import Location
@@ -20,12 +20,11 @@ from meshtrain.pretrained.reading import resolve_name
 from meshtrain.training.checkpoints import Retention
 from meshtrain.training.optimizers import Pattern
 from meshtrain.training.step import Update
+from meshtrain.training.submeshes import DeviceNumbers, PairsSetting, Submesh
 
 AUTO = "auto"
 
 FloatType = Literal["float32", "bfloat16", "float16"]
-_Value = str | int | Sequence[str]
-PairsSetting = str | Mapping[str, _Value] | Sequence[str | Sequence[_Value]]
 
 
 @gin.register
@@ -46,6 +45,31 @@ class Parallelism:
     objective: Objective = "time"
     max_mesh_axes: Annotated[int, Field(ge=1, le=5)] = 3
     max_compiles: NonNegativeInt = 4
+    devices: DeviceNumbers | None = None  # Those of the main mesh; by default, all.
+    submeshes: Sequence[Submesh] = ()
+    placement: Location | None = None
+
+    def __post_init__(self) -> None:
+        if self.free and (self.submeshes or self.devices):
+            raise UserError(
+                "the planner solves one mesh over all devices, "
+                "so 'auto' cannot go with SUBMESHES or MESH_DEVICES"
+            )
+        if self.placement:
+            self.check_is_for_placement()
+
+    def check_is_for_placement(self) -> None:
+        names = "mesh_shape", "layout", "storage_layout", "submeshes", "devices"
+        made = [
+            name
+            for name in names
+            if (getattr(self, name) or None) != (getattr(Parallelism, name) or None)
+        ]
+        if clashes := made + self.free:
+            raise UserError(
+                f"a placement puts each operation whole on one device, so {clashes[0].upper()} "
+                "would have no effect; leave it unset"
+            )
 
     @property
     def free(self) -> list[str]:
@@ -78,6 +102,8 @@ class Experiment:
     profile_steps: Annotated[Sequence[PositiveInt], Field(min_length=2, max_length=2)] | None = None
     hardware: str | None = None
     chips: Sequence[Chip] = ()
+    device_memory_bytes: PositiveFloat | None = None
+    placement_seconds: PositiveFloat = 60.0
     restart_data: bool = False
     debug_nans: bool = False
     pretrained: Annotated[str, Field(min_length=1), AfterValidator(resolve_name)] | None = None

@@ -38,9 +38,10 @@ class Inference:
         features: Features,
     ) -> None:
         self._run, self._examples = run, examples
-        experiment, layout = run.experiment, run.lowering.layout
+        experiment, layouts = run.experiment, [part.layout for part in run.lowering.parts]
         size = experiment.eval_batch_size or -(-experiment.batch_size // run.microbatches)
-        ways = math.lcm(*map(layout.ways_of, run.lowering.graph.row_dimensions))
+        rows = run.lowering.graph.row_dimensions
+        ways = math.lcm(*(layout.ways_of(name) for layout in layouts for name in rows))
         self._size = round_up(min(size, len(examples)), ways)
         self._features = self._fitted(features)
         graph, outputs = run.build(
@@ -97,11 +98,12 @@ class Inference:
         return hosts.place(rows | {_IS_REAL: is_real}, self._shardings)
 
     def _fitted(self, features: Features) -> Features:
-        layout, features = self._run.lowering.layout, dict(features)
+        layouts, features = [part.layout for part in self._run.lowering.parts], dict(features)
+        splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
         for name, feature in packing.token_features(features).items():
             length = feature.length
             # Models derive other dimensions from a length, and a rule may split any of them.
-            ways = [n for n in map(layout.ways_of, layout.rules) if length.size % n == 0]
+            ways = [n for n in splits if length.size % n == 0]
             longest = max(packing.token_count(example, name, feature) for example in self._examples)
             size = min(length.size, round_up(max(longest, 1), math.lcm(_LENGTH_MULTIPLE, *ways)))
             features[name] = dataclasses.replace(feature, length=Dimension(length.name, size))

@@ -25,8 +25,9 @@ logger = logging.getLogger(__name__)
 def plan(experiment: Experiment, devices: Sequence[Any], ignores_run: bool) -> None:
     if experiment.hardware:
         hardware = Hardware.named(experiment.hardware, experiment.chips)
+        hardware = hardware.with_memory(experiment.device_memory_bytes)
     else:
-        hardware = hardware_at_hand(devices, experiment.chips)
+        hardware = hardware_at_hand(devices, experiment)
     solver = Solver(experiment, hardware, ignores_run)
     findings = solver.search()
     if experiment.parallelism.max_compiles:

@@ -15,6 +15,7 @@ from tensorboardX import summary as board_summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 
+from meshtrain.lowering import Lowering
 from meshtrain.lowering.checks import dimension_names
 from meshtrain.training.run import Run
 from meshtrain.training.run_folder import LOG_FILE, Journal, Row
@@ -35,6 +36,7 @@ def summary(run: Run) -> str:
         "mesh": str(lowering.mesh.shape),
         "layout": str(lowering.layout.rules),
         "storage": str(lowering.layout.storage_rules),
+        "more meshes": "; ".join(_described(part) for part in lowering.parts[1:]),
         "solved": run.solution,
         "attention": ", ".join(sorted(lowering.attention_kernels)),
         "parameters": f"{sum(variable.shape.size for variable in variables):,}",
@@ -45,12 +47,22 @@ def summary(run: Run) -> str:
     return "\n".join(f"{label:<11} {text}" for label, text in lines.items() if text)
 
 
+def _described(part: Lowering) -> str:
+    devices = [device.id for device in part.mesh.devices]
+    return (
+        f"{part.mesh.shape} {part.layout.rules} on {devices}"
+        if len(devices) > 1
+        else f"device {devices[0]}"
+    )
+
+
 def model_info(run: Run) -> str:
     """Each variable's named shape, split and bytes; all dimension names; the totals."""
-    layout, graph = run.lowering.layout, run.lowering.graph
+    graph = run.lowering.graph
     table = [("variable", "shape", "split", "bytes", "bytes a device")]
     total = local = 0
     for variable in graph.all_variables:
+        layout = run.lowering.holder(variable.value).layout
         split = {name: axes for name, axes in layout.storage_split(variable).items() if axes}
         size = variable.shape.size * variable.dtype.slice.itemsize
         share = size // math.prod(map(layout.ways, split.values()))

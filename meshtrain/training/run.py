@@ -7,11 +7,14 @@ from typing import Any
 import jax
 
 from meshtrain.lowering import Lowering, Mesh
+from meshtrain.lowering.multi_mesh import MeshLayout
 from meshtrain.planning.flops import training_flops
 from meshtrain.planning.hardware import chip_of
 from meshtrain.training.experiment import Experiment
+from meshtrain.training.segmented_step import SegmentedStep
 from meshtrain.training.setup import Setup
 from meshtrain.training.step import TrainStep
+from meshtrain.training.submeshes import Placement, numbered, with_submeshes
 
 
 class Run(Setup):
@@ -23,28 +26,21 @@ class Run(Setup):
         training: bool,
         devices: Sequence[Any] | None = None,
         starts_over: bool = False,
+        placement: Placement | None = None,
     ) -> None:
         self.devices, given = list(devices or jax.devices()), experiment.parallelism
         super().__init__(experiment, self.devices[0].platform, starts_over)
         self.microbatches = int(given.microbatches)
         self.solution = ""  # What the planner chose, if it was asked.
-        graph, layout = self.checked_graph(len(self.devices), training)
-        self.lowering = Lowering(
-            graph,
-            Mesh(layout.mesh_shape, self.devices),
-            layout.rules,
-            layout.storage_rules,
-            remat=given.remat,
-            unroll=given.unroll,
-            attention=given.attention,
-            compiler_options=given.compiler_options,
-        )
+        placement = placement or (Placement.read(given.placement) if given.placement else None)
+        self.lowering = self._lower(training, placement)
         self.check_unchanged("variables", self.variable_shapes)
 
     @functools.cached_property
     def train_step(self) -> TrainStep:
         e = self.experiment
-        return TrainStep(self.lowering, e.update, self.microbatches, e.seed, e.debug_nans)
+        kind: Any = SegmentedStep if len(self.lowering.parts) > 1 else TrainStep
+        return kind(self.lowering, e.update, self.microbatches, e.seed, e.debug_nans)
 
     @property
     def peak_seconds(self) -> float | None:
@@ -58,3 +54,18 @@ class Run(Setup):
     @property
     def variable_shapes(self) -> dict[str, str]:
         return {v.name: str(v.shape) for v in self.lowering.graph.all_variables}
+
+    def _lower(self, training: bool, placement: Placement | None) -> Lowering:
+        given = self.experiment.parallelism
+        names = "remat", "unroll", "attention", "compiler_options"
+        options = {name: getattr(given, name) for name in names}
+        if placement:
+            return placement.lower(self.checked_graph(1, training)[0], self.devices, **options)
+        devices = numbered(self.devices, given.devices, "MESH_DEVICES")
+        graph, layout = self.checked_graph(len(devices), training)
+        main = MeshLayout(Mesh(layout.mesh_shape, devices), layout.rules, layout.storage_rules)
+        if not given.submeshes:
+            return Lowering(graph, *main, **options)
+        return with_submeshes(
+            graph, main, given.submeshes, self.devices, given.layout is None, **options
+        )

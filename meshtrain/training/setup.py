@@ -78,7 +78,8 @@ class Setup:
         if given.layout is None:
             rules = rules.restricted(checks.dimension_names(graph), mesh_shape)
         layout = dataclasses.replace(layout, rules=rules)
-        refuse(faults + checks.layout_faults(graph, layout))
+        # With several meshes, each is checked against its own operations as it is lowered.
+        refuse(faults + ([] if given.submeshes else checks.layout_faults(graph, layout)))
         return graph, layout
 
     @property

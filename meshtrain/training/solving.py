@@ -28,7 +28,6 @@ from meshtrain.training.experiment import Experiment, Parallelism
 from meshtrain.training.run import Run
 from meshtrain.training.setup import Setup
 from meshtrain.training.slots import slot_bytes
-from meshtrain.training.terms import terms_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def solved_run(
     """The run, under the best plan that fits if any setting is `'auto'`."""
     if not experiment.parallelism.free:
         return Run(experiment, training, devices, starts_over)
-    solver = Solver(experiment, hardware_at_hand(devices, experiment.chips), starts_over)
+    solver = Solver(experiment, hardware_at_hand(devices, experiment), starts_over)
     findings = solver.search()
     proves = training and experiment.parallelism.max_compiles
     run = solver.prove(findings, devices) if proves else solver.run(findings.plans[0], devices)
@@ -54,15 +53,27 @@ def solved_run(
     return run
 
 
-def hardware_at_hand(devices: Sequence[Any], own: Sequence[Chip]) -> Hardware:
+def workload_of(graph: Graph, experiment: Experiment) -> Workload:
+    """The training step, on a graph of the model's loss."""
+    owners = experiment.update.owners(graph)
+    losses, summaries = (
+        [term.total for calls in terms.values() for term in calls]
+        for terms in (graph.losses, graph.summaries)
+    )
+    slots = {name: slot_bytes(owner, graph.variables[name]) for name, owner in owners.items()}
+    return Workload(graph, summaries, losses, slots)
+
+
+def hardware_at_hand(devices: Sequence[Any], experiment: Experiment) -> Hardware:
     """Published figures if there are any, and else the first host's measurements."""
-    if chip := chip_of(devices[0], own):
+    if chip := chip_of(devices[0], experiment.chips):
         stats = jax.local_devices()[0].memory_stats() or {}
         limit = min(chip.memory_bytes, stats.get("bytes_limit", math.inf))
         chip = dataclasses.replace(chip, memory_bytes=limit, platform=devices[0].platform)
     else:
         chip = _measured(devices)
-    return Hardware(Chip(**hosts.gather(vars(chip))[0]), len(devices))
+    hardware = Hardware(Chip(**hosts.gather(vars(chip))[0]), len(devices))
+    return hardware.with_memory(experiment.device_memory_bytes)
 
 
 def _measured(devices: Sequence[Any]) -> Chip:
@@ -82,21 +93,13 @@ def _measured(devices: Sequence[Any]) -> Chip:
 class Solver:
     def __init__(self, experiment: Experiment, hardware: Hardware, starts_over: bool) -> None:
         self._experiment, self._given = experiment, experiment.parallelism
+        if self._given.submeshes or self._given.placement or self._given.devices:
+            raise UserError("a plan is for one mesh; unset SUBMESHES, MESH_DEVICES and PLACEMENT")
         self._setup = setup = Setup(experiment, hardware.chip.platform, starts_over)
         self._started = time.perf_counter()
         graph, _ = setup.build(setup.model.loss, setup.features, experiment.batch_size, True)
-        with graph:
-            terms = terms_of(graph)
-        owners = experiment.update.owners(graph)
-        self.workload = Workload(
-            graph,
-            outputs=jax.tree.leaves(terms.summaries),
-            losses=[term.total for calls in terms.losses.values() for term in calls],
-            slots={
-                name: slot_bytes(owner, graph.variables[name]) for name, owner in owners.items()
-            },
-            other_graphs=self._inference_graphs() if self._given.free else (),
-        )
+        others = self._inference_graphs() if self._given.free else []
+        self.workload = dataclasses.replace(workload_of(graph, experiment), other_graphs=others)
         self.planner = Planner(self.workload, hardware, attention=self._given.attention)
 
     def search(self) -> report.Findings:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gin
@@ -17,7 +17,7 @@ from meshtrain.lowering import Lowering
 from meshtrain.training.loss_scale import LossScale
 from meshtrain.training.optimizers import Optimizer, Pattern, owners
 from meshtrain.training.slots import SlottedOptimizer
-from meshtrain.training.terms import Reduction, Terms, mean, scalars, terms_of
+from meshtrain.training.terms import Reduction, Terms, divisors, scalars, terms_of, total_loss
 
 Arrays = dict[str, jax.Array]
 
@@ -65,21 +65,24 @@ class TrainStep:
     ) -> None:
         graph = lowering.graph
         self._update, self._microbatches, self._seed = update, microbatches, seed
-        self._jit = lowering.jit
+        self._lowering = lowering
         self._lowered: Any = None
         self._check_nans, self._is_pipelined = check_nans, lowering.is_pipelined
         self._optimizers = {
-            name: SlottedOptimizer(optimizer, graph.variables[name], lowering)
+            name: SlottedOptimizer(
+                optimizer, graph.variables[name], lowering.holder(graph.variables[name].value)
+            )
             for name, optimizer in update.owners(graph).items()
         }
         self._assigned, self._loss_scale = list(graph.assignments), LossScale(graph)
-        terms = terms_of(graph, None, update.loss_reduction, microbatches)
-        self._forward = lowering.function((terms, graph.assignments), check_nans=check_nans)
+        self._terms = terms_of(graph, None, update.loss_reduction, microbatches)
+        self._forward = lowering.function((self._terms, graph.assignments), check_nans=check_nans)
         self._replicated = lowering.sharding_of_split({})
         step, slots = jax.tree.map(
             lambda x: x.update(sharding=self._replicated),
-            jax.eval_shape(lambda: (jnp.int32(0), self._loss_scale.initial_slots())),
+            jax.eval_shape(self._first_counters),
         )
+        self._scale_slots = list(slots)
         for optimizer in self._optimizers.values():
             slots |= optimizer.slots
         self.abstract_state = State(step, lowering.abstract_variables, slots)
@@ -92,20 +95,27 @@ class TrainStep:
         self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
 
     def initial_state(self, variables: Arrays) -> State:
-        def fresh(variables: Arrays) -> tuple[jax.Array, Arrays]:
-            each = [o.initial_slots(variables[name]) for name, o in self._optimizers.items()]
-            each.append(self._loss_scale.initial_slots())
-            return jnp.int32(0), {name: slot for slots in each for name, slot in slots.items()}
+        def fresh(variables: Arrays) -> Arrays:
+            each = [self._optimizers[name].initial_slots(x) for name, x in variables.items()]
+            return {name: slot for slots in each for name, slot in slots.items()}
 
-        shardings = self._shardings.step, self._shardings.slots
-        step, slots = jax.jit(fresh, out_shardings=shardings)(variables)
+        step, slots = jax.jit(self._first_counters, out_shardings=self._replicated)()
+        for part in self._lowering.parts:
+            own = {
+                name: variables[name] for name in part.graph.variables if name in self._optimizers
+            }
+            shardings = {name: self._shardings.slots[name] for name in jax.eval_shape(fresh, own)}
+            slots |= jax.jit(fresh, out_shardings=shardings)(own)
         return State(step, variables, slots)
+
+    def _first_counters(self) -> tuple[jax.Array, Arrays]:
+        return jnp.int32(0), self._loss_scale.initial_slots()
 
     def lower(self) -> jax.stages.Lowered:
         """The step for its shapes alone. It reuses the memory of the state that it is given."""
         if self._lowered is None:
             shardings = self._shardings, self._replicated
-            step = self._jit(self.__call__, donate_argnums=0, out_shardings=shardings)
+            step = self._lowering.jit(self.__call__, donate_argnums=0, out_shardings=shardings)
             self._lowered = step.lower(self.abstract_state, self.abstract_batch)
         return self._lowered
 
@@ -132,26 +142,47 @@ class TrainStep:
 
     def __call__(self, state: State, batch: Arrays) -> tuple[State, Arrays]:
         scale = self._loss_scale.value(state.slots)
-        gradients, terms, variables = self.gradients(state.variables, batch, state.step, scale)
-        norm, metrics = optax.tree.norm(gradients), scalars(terms)
+        gradients, terms, after = self.gradients(state.variables, batch, state.step, scale)
+        norm, assigned = optax.tree.norm(gradients), {name: after[name] for name in self._assigned}
+        step, scale_slots, metrics = self._judge(state.step, state.slots, terms, norm)
+        old = state.variables, state.slots
+        variables, slots = self._updated(
+            old, gradients, assigned, state.step, metrics["loss"], norm
+        )
+        return State(step, variables, slots | scale_slots), metrics
+
+    def _judge(
+        self, step: Any, slots: Arrays, terms: Terms, norm: Any
+    ) -> tuple[Any, Arrays, Arrays]:
+        """The next step's number and loss scale, and this one's metrics."""
+        metrics = scalars(terms) | self._loss_scale.metrics(slots)
+        metrics |= {"learning_rate": self._update.optimizer.schedule(step), "gradient_norm": norm}
+        return (
+            step + 1,
+            self._loss_scale.next_slots(slots, jnp.isfinite(metrics["loss"] + norm)),
+            metrics,
+        )
+
+    def _updated(
+        self,
+        old: tuple[Arrays, Arrays],
+        gradients: Arrays,
+        assigned: Arrays,
+        step: Any,
+        loss: Any,
+        norm: Any,
+    ) -> tuple[Arrays, Arrays]:
+        """The new values of some variables and of their slots."""
+        variables, slots = old[0] | assigned, dict(old[1])
         if limit := self._update.clip_norm:
             gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
-        slots = dict(state.slots)
-        for name, each in self._optimizers.items():
+        for name, gradient in gradients.items():
+            each = self._optimizers[name]
             variables[name], new = each.update(
-                variables[name], gradients[name], state.slots, each.optimizer.schedule(state.step)
+                variables[name], gradient, slots, each.optimizer.schedule(step)
             )
             slots |= new
-        finite = jnp.isfinite(metrics["loss"] + norm)
-        variables, slots = optax.tree.where(
-            finite, (variables, slots), (state.variables, state.slots)
-        )
-        slots |= self._loss_scale.next_slots(state.slots, finite)
-        metrics |= self._loss_scale.metrics(state.slots) | {
-            "learning_rate": self._update.optimizer.schedule(state.step),
-            "gradient_norm": norm,
-        }
-        return State(state.step + 1, variables, slots), metrics
+        return optax.tree.where(jnp.isfinite(loss + norm), (variables, slots), old)
 
     def gradients(
         self, variables: Arrays, batch: Arrays, step: Any, scale: Any = 1.0
@@ -165,14 +196,10 @@ class TrainStep:
                 variables, scale, lambda v: self._forward(v, batch, step, self._seed)
             )
 
-        def strided(x: jax.Array) -> jax.Array:
-            # Each device has a share of each microbatch; contiguous ones need an all-to-all.
-            return x.reshape(-1, self._microbatches, *x.shape[1:]).swapaxes(0, 1)
-
         def forward(variables: Arrays, part: Any, axis: str | None = None) -> Any:
             return self._forward(variables, part[0], step, self._seed, part[1], axis)
 
-        parts = jax.tree.map(strided, (batch, jnp.arange(len(next(iter(batch.values()))))))
+        parts = in_microbatches(batch, self._microbatches)
         together = self._pipelined if self._is_pipelined else self._accumulated
         return together(variables, scale, forward, parts)
 
@@ -193,7 +220,7 @@ class TrainStep:
     ) -> tuple[Arrays, Terms, Arrays]:
         """One microbatch after another."""
         # A first pass finds each term's weight in the whole batch. XLA keeps only what that needs.
-        weights = _pooled(jax.lax.map(lambda part: _weights(forward(variables, part)[0]), parts))
+        weights = _pooled(jax.lax.map(lambda part: divisors(forward(variables, part)[0]), parts))
 
         def accumulate(carry: Any, part: Any) -> Any:
             sums, assigned = carry
@@ -213,9 +240,7 @@ class TrainStep:
     ) -> tuple[Arrays, Terms, Arrays]:
         def loss(trained: Arrays) -> tuple[Any, tuple[Terms, Arrays]]:
             terms, assigned = forward(variables | trained)
-            divisors = jax.lax.stop_gradient(weights or _weights(terms))
-            shares = jax.tree.map(lambda w, term: mean(term.total, w), divisors, terms.losses)
-            return scale * sum(jax.tree.leaves(shares)), (terms, assigned)
+            return scale * total_loss(terms, weights), (terms, assigned)
 
         trained = {name: variables[name] for name in self._optimizers}
         gradients, (terms, assigned) = jax.grad(loss, has_aux=True)(trained)
@@ -228,8 +253,14 @@ class TrainStep:
         return jax.lax.with_sharding_constraint(gradients, shardings)
 
 
-def _weights(terms: Terms) -> Mapping[str, list[jax.Array]]:
-    return {name: [term.weight for term in calls] for name, calls in terms.losses.items()}
+def in_microbatches(batch: Arrays, count: int) -> tuple[Arrays, jax.Array]:
+    """The batch and its rows' numbers, each with a first axis for the microbatches."""
+
+    def strided(x: jax.Array) -> jax.Array:
+        # Each device has a share of each microbatch; contiguous ones need an all-to-all.
+        return x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1)
+
+    return jax.tree.map(strided, (batch, jnp.arange(len(next(iter(batch.values()))))))
 
 
 def _pooled(by_microbatch: Any) -> Any:

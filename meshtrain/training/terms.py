@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 from pydantic import PositiveFloat
 
 from meshtrain import language as mt
@@ -81,3 +82,14 @@ def scalars(terms: Terms) -> dict[str, Any]:
         for name, calls in terms.summaries.items()
     }
     return {"loss": sum(parts.values())} | (parts if len(parts) > 1 else {}) | summaries
+
+
+def divisors(terms: Terms) -> dict[str, list[Any]]:
+    return {name: [term.weight for term in calls] for name, calls in terms.losses.items()}
+
+
+def total_loss(terms: Terms, weights: Any = None) -> Any:
+    """What is differentiated. A microbatch is given the `weights` of the whole batch."""
+    weights = jax.lax.stop_gradient(weights or divisors(terms))
+    shares = jax.tree.map(lambda weight, term: mean(term.total, weight), weights, terms.losses)
+    return sum(jax.tree.leaves(shares))

@@ -18,7 +18,7 @@ from meshtrain.training.profiling import profiled
 from meshtrain.training.resuming import own_stream, run_metadata
 from meshtrain.training.run import Run
 from meshtrain.training.run_folder import CONFIG_FILE, MODEL_INFO_FILE, Journal, Row
-from meshtrain.training.step import Arrays, State
+from meshtrain.training.step import State
 from meshtrain.training.weights import initial_variables
 
 logger = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ class _Trainer:
         return self._best_merit > before
 
     def _save(self, step: int, scores: Scores) -> None:
-        if not _all_finite(self._state.variables):
+        if not all(_is_finite(x) for x in self._state.variables.values()):
             raise TrainingFailed(
                 f"the weights are not finite at step {step}, and are not saved. "
                 "Try a lower LEARNING_RATE."
@@ -169,5 +169,5 @@ class _Trainer:
 
 
 @jax.jit
-def _all_finite(variables: Arrays) -> jax.Array:
-    return jnp.array([jnp.isfinite(x).all() for x in variables.values()]).all()
+def _is_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 
 from meshtrain.lowering.collectives import collectives
 from meshtrain.planning.compiler import Verdict
-from meshtrain.planning.hardware import Hardware
 from meshtrain.training import solving
 from tests.helpers import losses, make_run
 
@@ -89,7 +88,7 @@ def test_collective_bytes_are_those_of_the_compiled_step(config, settings):
     compiled = sum(
         each.bytes * each.times for each in collectives(run.train_step.lower().compile())
     )
-    hardware = Hardware(solving.hardware_at_hand(run.devices, ()).chip, 4)
+    hardware = solving.hardware_at_hand(run.devices, run.experiment)
     (plan,) = solving.Solver(run.experiment, hardware, True).search().plans
     estimated = sum(plan.collective_bytes.values())
     print(f"estimated {estimated:,} bytes, compiled {compiled:,}: {estimated / compiled - 1:+.1%}")

@@ -120,7 +120,7 @@ def plans(hardware, *files, **settings):
     [
         ("wide_deep", {"VOCAB_SIZE": 10**8, "BATCH_SIZE": 4096}, {"vocab", "embedding"}),
         ("resnet", {"IMAGE_SHAPE": [8192, 8192, 3], "BATCH_SIZE": 1}, {"rows", "cols"}),
-        ("mnist", {"HIDDEN_SIZE": 64, "BATCH_SIZE": 8192}, {"batch"}),
+        ("mnist", {"HIDDEN_SIZE": 64, "BATCH_SIZE": 65536}, {"batch"}),
     ],
 )
 def test_it_splits_what_is_large(config, settings, split):

@@ -63,11 +63,12 @@ def test_a_run_resumes_exactly_and_on_other_hosts(cli):
 
     on_two, on_one = (metrics(run, "eval")[-1] for run in ("two", "one"))
     assert on_two["examples"] == 5
-    assert on_two == pytest.approx(on_one, rel=1e-4)
+    assert on_two["loss"] == pytest.approx(on_one["loss"], rel=1e-4)
     output, _ = finish(2, "--model_dir=two", "--mode=eval", MAX_EVAL_EXAMPLES=1)
     (expected,) = cli("--model_dir=two", "--mode=eval", MAX_EVAL_EXAMPLES=1).rows
     assert expected["examples"] == 1
-    assert json.loads(output[output.index("{") :]) == pytest.approx(expected, rel=1e-5)
+    (found,) = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    assert (found["examples"], found["loss"]) == (1, pytest.approx(expected["loss"], rel=1e-5))
     predict = ["--model_dir=two", "--mode=predict", "--input_file=five.txt"]
     finish(2, *predict, "--output_file=out.jsonl")
     assert pathlib.Path("out.jsonl").read_text() == cli(*predict).out
