@@ -42,7 +42,7 @@ def main() -> None:
 
     for rows in (1, 8):
         ours, ids = (
-            Predictor(run, [PROMPT] * rows, [prompt] * rows),
+            Predictor(run, [prompt] * rows),
             torch.tensor([prompt["inputs"]] * rows),
         )
         rates: dict[str, list[float]] = {"meshtrain": [], "transformers": []}

@@ -8,8 +8,8 @@ import optax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
-def trainer(case: Any) -> tuple[Any, Any, jax.Array]:
-    """A jitted `(state, ids) -> (state, loss)`, its first state, and a batch."""
+def trainer(case: Any) -> Any:
+    """A function that takes a step."""
     mesh = jax.make_mesh(case.mesh, ("data", "model"), (AxisType.Auto,) * 2)
     on_cpu, keys = case.platform == "cpu", iter(jax.random.split(jax.random.key(0), 1000))
     dtype, d = jnp.float32 if on_cpu else jnp.bfloat16, case.d_model
@@ -65,4 +65,10 @@ def trainer(case: Any) -> tuple[Any, Any, jax.Array]:
     optimizer = optax.adafactor(1e-2)
     ids = jax.random.randint(next(keys), (case.batch, case.length), 0, case.vocab)
     state = params, optimizer.init(params)
-    return jax.jit(step, donate_argnums=0), state, jax.device_put(ids, on("data"))
+    jitted, ids = jax.jit(step, donate_argnums=0), jax.device_put(ids, on("data"))
+
+    def take_step() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(jitted(state, ids))
+
+    return take_step

@@ -77,23 +77,16 @@ def describe() -> tuple[Case, str, float]:
     return case, f"{len(run.devices)} x {run.devices[0].device_kind}, JAX {jax.__version__}", rate
 
 
-def jax_trainer(step: Any, state: Any, batch: Any) -> tuple[Step, Callable[[], int]]:
+def jax_peak() -> int:
     import jax
 
-    def one_step() -> None:
-        nonlocal state
-        state = jax.block_until_ready(step(state, batch))[0]
-
-    return one_step, lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
 
 def ours(case: Case) -> tuple[Step, Callable[[], int]]:
-    from meshtrain.training import hosts
+    from settings import stepper
 
-    run = meshtrain_run()
-    step, rows = run.train_step, run.corpus.stream(case.batch, shards=1).read()[0]
-    batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
-    return jax_trainer(step.executable(), step.initial_state(run.lowering.initialize()), batch)
+    return stepper(meshtrain_run()).__next__, jax_peak
 
 
 def handwritten(case: Case) -> tuple[Step, Callable[[], int]]:
@@ -103,7 +96,7 @@ def handwritten(case: Case) -> tuple[Step, Callable[[], int]]:
     from meshtrain.cli.flags import parse_flags
 
     prepare_process(parse_flags(sys.argv[1:]).cpu_devices)
-    return jax_trainer(*handwritten_lm.trainer(case))
+    return handwritten_lm.trainer(case), jax_peak
 
 
 def pytorch(case: Case) -> tuple[Step, Callable[[], int]]:

@@ -7,14 +7,12 @@ The others are its next four, and five spread evenly over the rest of its best f
 
 import dataclasses
 import statistics
-import time
 
 import jax
-from settings import experiment_of
+from settings import experiment_of, stepper
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.planning.plans import Choices
-from meshtrain.training import hosts
 from meshtrain.training.solving import Solver, hardware_at_hand
 
 DEVICES, ROUNDS = 4, 15
@@ -25,21 +23,6 @@ MODELS = {
 }
 
 
-def timer(run):
-    step, rows = run.train_step, run.corpus.stream(run.experiment.batch_size, shards=1).read()[0]
-    batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
-    function, state = step.executable(), step.initial_state(run.lowering.initialize())
-
-    def time_one_step() -> float:
-        nonlocal state
-        start = time.perf_counter()
-        state = jax.block_until_ready(function(state, batch))[0]
-        return time.perf_counter() - start
-
-    time_one_step()
-    return time_one_step
-
-
 def main() -> None:
     prepare_process(DEVICES)
     for name, settings in MODELS.items():
@@ -48,8 +31,8 @@ def main() -> None:
         ranked = solver.planner.search(Choices(), count=40)
         rest = ranked[5:]
         plans = ranked[:5] + [rest[len(rest) * n // 5] for n in range(5)]
-        timers = [timer(solver.run(plan, jax.devices())) for plan in plans]
-        rounds = [[time_it() for time_it in timers] for _ in range(ROUNDS)]
+        timers = [stepper(solver.run(plan, jax.devices())) for plan in plans]
+        rounds = [[next(steps)[0] for steps in timers] for _ in range(ROUNDS)]
         medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
         print(f"{name}: the pick takes {medians[0] / min(medians):.2f} times the best measured")
         for plan, seconds in zip(plans, medians, strict=True):

@@ -4,7 +4,7 @@ from meshtrain import layers
 from meshtrain.language import *  # noqa: F403
 from meshtrain.language import __all__ as _language
 from meshtrain.lowering import LayoutRules, Lowering, Mesh, MultiMeshLowering, evaluate
-from meshtrain.models import Batch, Model
+from meshtrain.models import Batch, Model, adjustable
 from meshtrain.planning import Chip, LayoutOptimizer, MemoryEstimator, layout, layout_and_mesh_shape
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Mesh",
     "Model",
     "MultiMeshLowering",
+    "adjustable",
     "evaluate",
     "layers",
     "layout",

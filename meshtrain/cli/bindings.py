@@ -57,6 +57,7 @@ class Binding:
     # Other readings of a flag's text, to try if `value` is not of the type that the setting takes.
     alternatives: tuple[Any, ...] = ()
     replaced: tuple[Any, ...] = ()  # The values of earlier bindings of the same key.
+    is_saved: bool = False  # It comes from a run's own config.gin.
 
 
 Bindings = dict[Key, Binding]

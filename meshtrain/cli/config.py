@@ -34,11 +34,7 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
     bindings = checked(reader.bindings, root)
     pretrained = bindings.get(Key("PRETRAINED"))
     # A run's saved config has the sizes already, and must open with no download.
-    if (
-        pretrained
-        and pretrained.value
-        and pretrained.where.rpartition(":")[0] not in reader.saved_configs
-    ):
+    if pretrained and pretrained.value and not pretrained.is_saved:
         bind_pretrained(reader, pretrained.value)
         bindings = checked(reader.bindings, root)
     gin.clear_config()

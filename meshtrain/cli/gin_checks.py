@@ -33,9 +33,9 @@ def checked(bindings: Bindings, root: Reference) -> Bindings:
         # A user's own function may be called from Python, where no reference shows it.
         if key.selector and not key.scope and not is_ours(key.selector):
             walk.visit(Reference("", key.selector, called=False), scope="")
-    unread = (
-        key for key, binding in bindings.items() if binding.from_user and key not in walk.read
-    )
+    # What a run saved may be left over once a flag replaces the part that read it.
+    made = (key for key, each in bindings.items() if each.from_user and not each.is_saved)
+    unread = (key for key in made if key not in walk.read)
     refuse(list(dict.fromkeys([*map(walk.unread_fault, unread), *walk.faults])))
     return {key: binding for key, binding in bindings.items() if key in walk.read}
 

@@ -40,7 +40,7 @@ class GinReader:
     def __init__(self, search_paths: Sequence[str] = ()) -> None:
         self.bindings: Bindings = {}
         self.imports: list[str] = []
-        self.saved_configs: set[str] = set()
+        self._saved_configs: set[epath.Path] = set()
         self._shipped = shipped_folder()
         self._search_paths = [epath.Path(path) for path in search_paths]
         self._including: list[epath.Path] = []
@@ -72,7 +72,7 @@ class GinReader:
             raise UserError(f"gin files include each other {cause}: {chain}")
         text = "".join(f"{line}\n" for _, line in read_lines(path, setting=None))
         if text.startswith(SAVED_HEADER):
-            self.saved_configs.add(str(path))
+            self._saved_configs.add(path)
         self._including.append(path)
         self.read_text(text, str(path), from_user=not path.is_relative_to(self._shipped))
         self._including.pop()
@@ -112,7 +112,9 @@ class GinReader:
 
     def _apply(self, statement: Any, where: str, from_user: bool) -> None:
         if isinstance(statement, config_parser.BindingStatement):
-            self.bind(_key(statement, from_user), Binding(statement.value, where, from_user))
+            is_saved = not self._saved_configs.isdisjoint(self._including[-1:])
+            binding = Binding(statement.value, where, from_user, is_saved=is_saved)
+            self.bind(_key(statement, from_user), binding)
         elif isinstance(statement, config_parser.IncludeStatement):
             self.read_file(statement.filename)
         elif isinstance(statement, config_parser.ImportStatement):

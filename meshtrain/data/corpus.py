@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -32,6 +33,7 @@ from meshtrain.language.features import Features, TokenIds, row_arrays
 
 DEFAULT_VOCAB_SIZE = 1024
 _SYNTHETIC_EXAMPLES = 32
+_EVAL_CHUNK = 128
 _TEXT_FIELDS = ("text", "inputs", "targets")
 _MAX_VOCABULARY_EXAMPLES = 100_000  # From each registered task, which may be far too big to scan.
 
@@ -55,8 +57,8 @@ def _token_files(patterns: str | Sequence[str] | None, setting: str) -> list[epa
 @dataclasses.dataclass(frozen=True)
 class EvalSet:
     name: str
-    originals: list[Example]  # As the task gave them.
-    examples: list[Example]  # As the model reads them.
+    originals: Sequence[Example]  # As the task gave them.
+    examples: Sequence[Example]  # As the model reads them.
     # As in seqio: functions of (targets, predictions), and of (targets, scores).
     predict_metrics: Sequence[Callable[..., Any]] = ()
     score_metrics: Sequence[Callable[..., Any]] = ()
@@ -76,6 +78,7 @@ class Corpus:
         self.data, self.features, self.seed = data, features, seed
         self._given_vocabulary = vocabulary
         self._spooled: dict[str, Records] = {}
+        self._checksums: dict[str, int] = {}
         self._tokens = packing.token_features(features)
         self._fields = sorted({*features, *self.word_features})
         self._lengths = {
@@ -156,8 +159,11 @@ class Corpus:
         sets = []
         for name, task in tasks.items():
             every = _seqio().examples_of(task, data.eval_split, self._lengths, self.seed)
-            originals = list(itertools.islice(every, data.max_eval_examples))
-            if not (examples := self.encode(originals, rng)[: data.max_eval_examples]):
+            originals = Records(itertools.islice(every, data.max_eval_examples))
+            unread = iter(originals)
+            chunks = iter(lambda: list(itertools.islice(unread, _EVAL_CHUNK)), [])  # noqa: B023
+            encoded = (example for chunk in chunks for example in self.encode(chunk, rng))
+            if not (examples := Records(itertools.islice(encoded, data.max_eval_examples))):
                 raise UserError(f"{name} has no examples to evaluate on")
             metrics = task.predict_metric_fns, task.score_metric_fns
             if sum(map(len, metrics)) < len(task.metric_objs):
@@ -210,7 +216,7 @@ class Corpus:
             source = f"{len(paths)} file(s) of {sum(path.stat().length for path in paths):,} bytes"
         elif data.train_file:
             records = self._records(data.train_file, "TRAIN_FILE")
-            source = f"{len(records)} examples with checksum {records.checksum:08x}"
+            source = f"{len(records)} examples with checksum {self._checksums['TRAIN_FILE']:08x}"
         else:
             source = f"{data.task_name}, split {data.train_split}"
         arrays = {name: str(shape) for name, (shape, _) in row_arrays(self.features).items()}
@@ -281,9 +287,16 @@ class Corpus:
         return _seqio().example_task(setting, {split: lambda: records}, metric_fns=metrics)
 
     def _records(self, patterns: str | Sequence[str], setting: str) -> Records:
+        """Reads the files once, which also finds every fault in them before training starts."""
         if setting not in self._spooled:
             paths = find_files(patterns, setting)
-            self._spooled[setting] = Records(self._file_examples(paths))
+            records, checksum = Records(), 0
+            for example in self._file_examples(paths):
+                records.append(example)
+                for value in example.values():
+                    content = value.encode() if isinstance(value, str) else value.tobytes()
+                    checksum = zlib.crc32(content, checksum)
+            self._spooled[setting], self._checksums[setting] = records, checksum
             if not self._spooled[setting]:
                 raise UserError(f"{setting} holds no examples: {', '.join(map(str, paths[:3]))}")
         return self._spooled[setting]

@@ -105,9 +105,14 @@ def _read_delimited(path: epath.Path, columns: Mapping[str, Column], encoding: s
         return ((number, line.split(delimiter)) for number, line in numbered)
 
     header_line, delimiter, width, places = _find_header(path, head, delimiters, columns)
+    blanks: list[int] = []
     for number, row in cells(itertools.chain(head[header_line:], lines), delimiter):
         if not any(cell.strip() for cell in row):
+            # In a table of one column it is an empty value, unless only blank rows follow.
+            blanks += [number] * (width == 1 and len(row) == 1)
             continue
+        yield from ((blank, dict.fromkeys(places, "")) for blank in blanks)
+        blanks.clear()
         width = width or max(len(row), 1 + max(places.values()))
         if len(row) < width or any(map(str.strip, row[width:])):
             raise UserError(

@@ -14,7 +14,7 @@ from meshtrain.models.heads import (
     VocabularyHead,
 )
 from meshtrain.models.images import VGG, Perceptron, RecurrentNetwork, ResNet
-from meshtrain.models.interface import Batch, Model
+from meshtrain.models.interface import Batch, Model, adjustable
 from meshtrain.models.transformer import Transformer
 from meshtrain.models.unet import UNet3D
 from meshtrain.models.wide_deep import WideAndDeep
@@ -43,4 +43,5 @@ __all__ = [
     "UNet3D",
     "VocabularyHead",
     "WideAndDeep",
+    "adjustable",
 ]

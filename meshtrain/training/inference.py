@@ -91,7 +91,8 @@ class Inference:
         return itertools.islice(every, len(self._examples))
 
     def _batch(self, start: int) -> Arrays:
-        examples = list(self._examples[start : start + self._size])
+        end = min(start + self._size, len(self._examples))
+        examples = [self._examples[index] for index in range(start, end)]
         is_real = np.arange(self._size) < len(examples)
         examples += examples[-1:] * (self._size - len(examples))
         rows = packing.make_rows(examples, self._features, self._run.corpus.token_ids)

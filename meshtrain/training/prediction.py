@@ -1,6 +1,7 @@
 """The `predict` and `score` modes."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -10,6 +11,7 @@ from etils import epath
 from meshtrain.data import packing
 from meshtrain.data.formats import Example
 from meshtrain.data.paths import find_files
+from meshtrain.data.records import Records
 from meshtrain.language import UserError
 from meshtrain.language.errors import located
 from meshtrain.language.features import Features
@@ -24,16 +26,19 @@ from meshtrain.training.weights import trained_variables
 class Predictor:
     """Predicts for one list of prompts, as often as asked, with one compilation."""
 
-    def __init__(self, run: Run, texts: Sequence[str], prompts: Sequence[Example]) -> None:
-        self._run, self._texts, self._prompts = run, texts, prompts
+    def __init__(self, run: Run, prompts: Sequence[Example]) -> None:
+        self._run, self._prompts = run, prompts
         features = run.model.prompt_features()
         self._inference = Inference(
             run, lambda batch, _: run.model.predict(batch), prompts, features
         )
 
-    def __call__(self, variables: Arrays) -> Iterator[Any]:
+    def __call__(self, variables: Arrays, texts: Iterable[str] | None = None) -> Iterator[Any]:
+        """`texts` are the prompts as written, for a prediction that repeats them."""
         objective, rows = self._run.experiment.data.objective, self._inference.rows(variables)
-        for text, prompt, row in zip(self._texts, self._prompts, rows, strict=True):
+        for text, prompt, row in zip(
+            texts or itertools.repeat(""), self._prompts, rows, strict=False
+        ):
             if objective:
                 yield objective.render(text, prompt, row, self._run.corpus.vocabulary)
             else:
@@ -53,9 +58,11 @@ class Scorer:
 def predict(run: Run, input_file: str, output_file: str | None) -> None:
     _, variables = trained_variables(run)
     rows, prompts = _read(run, input_file, run.model.prompt_features(), with_targets=False)
-    texts = [row["inputs"] for row in rows]
     _write(
-        output_file, rows, "prediction", Predictor(run, texts, prompts)(variables) if rows else ()
+        output_file,
+        rows,
+        "prediction",
+        Predictor(run, prompts)(variables, (row["inputs"] for row in rows)) if rows else (),
     )
 
 
@@ -67,9 +74,9 @@ def score(run: Run, input_file: str, output_file: str | None) -> None:
 
 def _read(
     run: Run, pattern: str, features: Features, with_targets: bool
-) -> tuple[list[Example], list[Example]]:
+) -> tuple[Records, Records]:
     """What to show of the file's rows, and their examples. One that would be cut is refused."""
-    data, rows, examples = run.experiment.data, [], []
+    data, rows, examples = run.experiment.data, Records(), Records()
     for path in find_files(pattern, "--input_file"):
         for where, shown, example in data.files.prompts(path, with_targets):
             with located(where):

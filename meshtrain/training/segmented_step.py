@@ -88,9 +88,9 @@ class SegmentedStep(TrainStep):
                 )
                 for name, x in assigned.items()
             }
-        for part in self._lowering.parts if self._scale_slots else ():
-            own_scale = jax.device_put(scale, part.sharding_of_split({}))
-            sums |= {k: x / own_scale for k, x in _among(sums, part.graph.variables).items()}
+        for holder in self._lowering.parts if self._scale_slots else ():
+            own_scale = jax.device_put(scale, holder.sharding_of_split({}))
+            sums |= {k: x / own_scale for k, x in _among(sums, holder.graph.variables).items()}
         return sums, functools.reduce(_add, pooled), variables
 
     def _microbatches_of(self, batch: Arrays) -> list[Any]:

@@ -29,7 +29,7 @@ class TaskMetrics:
                 prompts = [example | {objective.answer: []} for example in prompts]
             if cut := sum(is_truncated(prompt, run.model.prompt_features()) for prompt in prompts):
                 logger.warning("%d prompts of %s are too long and will be cut.", cut, eval_set.name)
-            self._predictor = Predictor(run, [""] * len(prompts), prompts)
+            self._predictor = Predictor(run, prompts)
         if eval_set.score_metrics:
             self._scorer = Scorer(run, eval_set.examples)
 

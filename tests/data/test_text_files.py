@@ -99,3 +99,10 @@ def test_a_fault_is_refused_with_its_file_and_line(tmp_path, monkeypatch, name, 
     monkeypatch.setattr(lines, "MAX_LINE_CHARACTERS", 100)
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content, labels=[0, 1])
+
+
+@pytest.mark.parametrize(("name", "empty"), [("a.csv", '""'), ("a.tsv", "")])
+def test_an_empty_prompt_in_a_table_of_one_column_keeps_its_row(tmp_path, name, empty):
+    (tmp_path / name).write_text(f"inputs\nfirst\n{empty}\nlast\n\n\n")
+    prompts = TextFiles().prompts(epath.Path(tmp_path / name), with_targets=False)
+    assert [prompt.shown["inputs"] for prompt in prompts] == ["first", "", "last"]
