@@ -40,6 +40,7 @@ CASES = {
         "GPT-2 with experts": f"v5e-4 {MOE}gpt2.gin {rows(32, 1024)} MESH_SHAPE=expert:4 REMAT=full",
         "GPT-2 large, pipeline": f"v5e-8 {LM}gpt2_large.gin {rows(32, 1024)} MESH_SHAPE=stage:2,batch:4 MICROBATCHES=4 REMAT=full",
         "VGG-11, data": "v5e-4 configs/vgg.gin WIDTH=1 IMAGE_SHAPE=[128,128,3] BATCH_SIZE=512",
+        "ResNet, one stage": "v5e-4 configs/resnet.gin WIDTHS=[128] BLOCKS_PER_STAGE=3 IMAGE_SHAPE=[32,32,3] BATCH_SIZE=2048",
         "Wide and deep, small batch": "v5e-4 configs/wide_deep.gin BATCH_SIZE=4096 VOCAB_SIZE=1000000",
     },
     "reported": {

@@ -1,6 +1,7 @@
 """Settings of the whole process, made before JAX starts a backend or TensorFlow is imported."""
 
 import ctypes
+import gc
 import importlib.util
 import logging
 import os
@@ -16,6 +17,7 @@ _DEFAULTS = {
     "NO_GCE_CHECK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+_GC_THRESHOLD = 50_000  # At Python's own, importing and tracing spend much of their time in it.
 _ACCELERATORS = ("libtpu", "jax_plugins")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
@@ -29,6 +31,7 @@ class _ScreenHandler(logging.Handler):
 
 
 def prepare_process(cpu_devices: int | None) -> None:
+    gc.set_threshold(_GC_THRESHOLD)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Importing JAX has already set this to 1, so only 0 can be the user's own choice.

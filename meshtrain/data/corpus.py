@@ -148,8 +148,8 @@ class Corpus:
             tasks = {name: self._file_task(data.eval_file, "EVAL_FILE", data.eval_split)}
         elif self._is_synthetic:
             size = data.max_eval_examples or _SYNTHETIC_EXAMPLES
-            examples = SyntheticReader(self.features, self.token_ids, size).read(rng)
-            return [EvalSet(SYNTHETIC, examples, examples, () if self._tokens else data.metrics)]
+            drawn = SyntheticReader(self.features, self.token_ids, size).read(rng)
+            return [EvalSet(SYNTHETIC, drawn, drawn, () if self._tokens else data.metrics)]
         elif data.train_file:
             return []
         else:

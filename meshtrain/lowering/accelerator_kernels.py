@@ -13,7 +13,7 @@ from meshtrain.language import Shape
 from meshtrain.language.fused_attention import PlainAttention
 from meshtrain.language.tensor import align
 
-_TPU_LANES = 128
+TPU_LANES = 128
 _SPLASH_BLOCK = 512
 _CUDNN_LARGEST_HEAD = 128
 
@@ -64,7 +64,7 @@ def _extra_operands(plain: PlainAttention) -> Iterator[str]:
 
 def splash_obstacles(local: PlainAttention) -> list[str]:
     lengths = (local.length, local.memory_length)
-    odd = [f"{dim}, not a multiple of {_TPU_LANES}" for dim in lengths if dim.size % _TPU_LANES]
+    odd = [f"{dim}, not a multiple of {TPU_LANES}" for dim in lengths if dim.size % TPU_LANES]
     return [*_extra_operands(local), *odd]
 
 

@@ -5,6 +5,7 @@ kernel is the set of its dimensions, and the costs of a thousand layouts are a f
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -43,9 +44,10 @@ class Bits:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.of = {name: 1 << index for index, name in enumerate(names)}
+        self._mask = functools.cache(lambda names: sum(self.of.get(name, 0) for name in names))
 
     def __call__(self, names: Iterable[str]) -> int:
-        return sum(self.of.get(name, 0) for name in set(names))
+        return self._mask(frozenset(names))
 
     def names(self, mask: int) -> list[str]:
         return [name for name, bit in self.of.items() if mask & bit]
@@ -61,14 +63,13 @@ class _Groups:
         self.is_pipelined = self.ways([Extent(stacks)]) > 1
 
     def splitting(self, extents: Sequence[Extent]) -> np.ndarray:
-        keys = [(self._bits(x.dims), self._bits(x.dims) * x.stored) for x in extents]
-        unique, places = np.unique(
-            np.array(keys, np.int64).reshape(-1, 2), axis=0, return_inverse=True
-        )
+        keys = [(self._bits(x.dims), x.stored) for x in extents]
+        columns = _columns(keys)
+        masks = np.array([(mask, mask * stored) for mask, stored in columns], np.int64)
         _, dims, stored_dims, _ = self._layouts
-        hits = (dims[..., None] & unique[:, 0]) | (stored_dims[..., None] & unique[:, 1])
+        hits = (dims[..., None] & masks[:, 0]) | (stored_dims[..., None] & masks[:, 1])
         axes = ((hits != 0) << np.arange(dims.shape[1])[:, None]).sum(1)
-        return axes[:, places.ravel()]
+        return axes[:, [columns[key] for key in keys]]
 
     def at(self, table: np.ndarray, axes: np.ndarray) -> np.ndarray:
         return np.take_along_axis(table, axes, 1)

@@ -27,12 +27,14 @@ BUDGET = 40_000  # Candidates rated. A space with fewer is searched whole.
 _WAVE = 24  # Candidates whose neighbours are rated together.
 _CROWDING = 0.05  # Each look at a family of like plans puts its others this much further back.
 _LARGEST_TENSORS = 5
+_RESOLUTION = 1e-3
 
 
 class _Rating(NamedTuple):
-    overflow: float  # The bytes that do not fit.
-    first: float
-    second: float
+    overflow: float  # The peak, if it does not fit.
+    objective: float
+    rules: int  # Of two that are as good, the simpler.
+    other_objective: float
 
 
 class Planner:
@@ -76,7 +78,7 @@ class Planner:
         costs = {remat: self._costs(space, remat) for remat in space.remats}
         limit = self.hardware.chip.memory_bytes
         seen: set[Candidate] = set()
-        best: dict[object, tuple[_Rating, int, Candidate]] = {}
+        best: dict[object, tuple[_Rating, Candidate]] = {}
         looks: collections.Counter[object] = collections.Counter()
         frontier: list[tuple[float, float, int, Candidate]] = []
 
@@ -92,14 +94,17 @@ class Planner:
                         costs[remat].peak_bytes(layouts),
                         costs[remat].times(layouts).step,
                     )
-                    for figures in zip(group, _rounded(seconds), _rounded(peaks), strict=True):
+                    for figures in zip(
+                        group, _rounded(seconds), _rounded(peaks), peaks > limit, strict=True
+                    ):
                         admit(*figures)
 
-        def admit(candidate: Candidate, seconds: float, peak: float) -> None:
+        def admit(candidate: Candidate, seconds: float, peak: float, overflows: bool) -> None:
+            overflow = peak if overflows else 0
             figures = (seconds, peak) if objective == "time" else (peak, seconds)
             rules = sum(a.dims.bit_count() + a.stored_dims.bit_count() for a in candidate.axes)
             entry, family = (
-                (_Rating(max(0, peak - limit), *figures), rules, candidate),
+                (_Rating(overflow, figures[0], rules, figures[1]), candidate),
                 space.family(candidate),
             )
             best[family] = min(entry, best.get(family, entry))
@@ -171,5 +176,5 @@ class Planner:
 
 
 def _rounded(figures: np.ndarray) -> list[float]:
-    """To float32, so that the last bits, which differ between processors, decide nothing."""
-    return figures.astype(np.float32).tolist()
+    """A finer difference means nothing, and its last bits differ between processors."""
+    return np.exp(np.round(np.log(figures + 1e-30) / _RESOLUTION) * _RESOLUTION).tolist()

@@ -6,7 +6,8 @@ here: it has no buffer, and keeps its sources' buffers alive instead. A loop's b
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from meshtrain.language.control import Loop, Subgraph
@@ -14,10 +15,13 @@ from meshtrain.language.fused_attention import PlainAttention
 from meshtrain.language.graph import Operation, ancestors
 from meshtrain.language.shapes import Shape
 from meshtrain.language.tensor import Tensor
+from meshtrain.language.variables import variable_of
+from meshtrain.lowering.accelerator_kernels import TPU_LANES
 from meshtrain.lowering.attention import KernelName, choose
 from meshtrain.lowering.blockwise import BLOCK_SIZE
 from meshtrain.lowering.layout import Layout, LayoutRules
 from meshtrain.lowering.remat import kept_tensors
+from meshtrain.lowering.segments import static_operations
 from meshtrain.planning.exchanges import backward_exchanges, extent_of, forward_exchanges, span_of
 from meshtrain.planning.flops import PRODUCTS
 from meshtrain.planning.parts import Buffer, Event, Exchange, Extent, Place, Work
@@ -59,6 +63,12 @@ class Trace:
         self._inner: dict[Operation, list[Buffer]] = {}  # What it holds until its backward pass.
 
         graph = workload.graph
+        # Splash attention wants each head's entries side by side, in whole rows of a tile.
+        self._padding = {
+            op.function.key_dim: _whole_lanes(op.function.key_dim.size)
+            for op in graph.operations
+            if isinstance(op.function, PlainAttention) and self._kernel(op) == "splash"
+        }
         resident = [
             self._own(variable.value, Place(), "variables") for variable in graph.all_variables
         ]
@@ -79,7 +89,10 @@ class Trace:
             self._owner = operation, 1
             self._backward([operation], Place())
         gradients = map(self._gradient, trained.values())
-        self._event("update", [*resident, *gradients, *self._buffers(workload.outputs)])
+        self._event(
+            "update",
+            [*resident, *gradients, *self._buffers(workload.outputs), *self._padded_tables()],
+        )
 
     @functools.cached_property
     def lives(self) -> dict[Buffer, tuple[int, int]]:
@@ -107,7 +120,9 @@ class Trace:
             for x in operation.outputs:
                 self._own(x, place)
             self._add_work(operation, place, operation.flops, passes_over_memory=1)
-        self._inner[operation] = self._attention_buffers(operation, place, kept=True)
+        self._inner[operation] = (
+            [] if operation.kind in _FUSED else self._made_inside(operation, place)
+        )
         scratch = self._attention_buffers(operation, place, kept=False)
         self._event(
             operation.name,
@@ -149,7 +164,7 @@ class Trace:
         body, inside = operation.body, _inside(operation, place)
         used = [y for y in operation.outputs if self._load.readers[y] or y in self._load.outputs]
         self._sources |= dict.fromkeys(operation.outputs, ())
-        self._inner[operation] = self._stacks(operation, inside)
+        self._inner[operation] = [*self._stacks(operation, inside), *self._casts(operation, place)]
         held = [*self._buffers(operation.inputs), *self._inner[operation]]
         held += [self._own(y, place) for y in used]
         self._enter(operation, inside)
@@ -243,6 +258,28 @@ class Trace:
             for buffer in [*(self._new(x, inside) for x in ordered), *extra]
         ]
 
+    def _padded_tables(self) -> Iterator[Buffer]:
+        """A TPU gathers whole rows of a tile. A table with other rows is copied, with its slots."""
+        operations = self._order[self._load.graph.root] if self._platform == "tpu" else []
+        static = static_operations(operations)
+        tables = [
+            op.inputs[0]
+            for op in operations
+            if op.kind == "gather" and op.inputs[0].operation in static
+        ]
+        for table in (op.outputs[0] for op in ancestors(tables) if op.kind == "variable"):
+            if len(table.shape) == 2 and (row := table.shape[-1].size) % TPU_LANES:
+                size = (table.bytes + self._load.slots.get(table.name, 0)) * _whole_lanes(row) / row
+                yield dataclasses.replace(self._new(table, Place()), bytes=size)
+
+    def _casts(self, operation: Subgraph, place: Place) -> list[Buffer]:
+        """XLA casts a whole stack of weights before its loop, and not a layer at a time."""
+        return [
+            dataclasses.replace(self._new(x, place), bytes=x.shape.size * dtype.itemsize)
+            for x in operation.body.slices
+            if x.variable and (dtype := x.variable.dtype.activation) != x.dtype
+        ]
+
     def _made_inside(self, operation: Operation, place: Place) -> list[Buffer]:
         if operation.kind == "attention":
             return self._attention_buffers(operation, place, kept=True)
@@ -266,7 +303,7 @@ class Trace:
         if not isinstance(plain := operation.function, PlainAttention):
             return []
         shape = plain.shapes["q"] - plain.key_dim + plain.memory_length
-        kernel = choose(operation, _UNSPLIT, self._platform, self._attention).name
+        kernel = self._kernel(operation)
         if kernel == "blockwise" and not kept:
             shape = shape.resize(plain.length, min(plain.length.size, 2 * BLOCK_SIZE))
         elif kernel != "plain":
@@ -301,19 +338,20 @@ class Trace:
         )
         self.work_owners.append(self._owner)
 
+    def _kernel(self, operation: Operation) -> str:
+        return choose(operation, _UNSPLIT, self._platform, self._attention).name
+
     def _is_computed(self, operation: Operation) -> bool:
         own = self._sources[operation.outputs[0]]
         return operation.kind != "read" and own != self._buffers(operation.inputs)
 
     def _new(self, x: Tensor, place: Place, kind: str = "temporaries") -> Buffer:
+        padded = (
+            x.shape.sizes if variable_of(x) else (self._padding.get(d, d.size) for d in x.shape)
+        )
+        size, owner = math.prod(padded) * x.dtype.itemsize, self._owner[0] or x.operation
         return Buffer(
-            f"{x.name} {x.shape}",
-            kind,
-            extent_of(x),
-            x.bytes,
-            x.shape.size,
-            place.stacks,
-            owner=self._owner[0] or x.operation,
+            f"{x.name} {x.shape}", kind, extent_of(x), size, x.shape.size, place.stacks, owner=owner
         )
 
     def _own(self, x: Tensor, place: Place, kind: str = "temporaries") -> Buffer:
@@ -343,3 +381,7 @@ def _inside(operation: Subgraph, place: Place) -> Place:
         return place
     stacks = place.stacks | ({operation.dim.name} if operation.kind == "repeat" else set())
     return Place(place.passes * operation.dim.size, stacks)
+
+
+def _whole_lanes(size: int) -> int:
+    return -(-size // TPU_LANES) * TPU_LANES

@@ -53,13 +53,17 @@ def test_the_search_finds_the_optimum_of_brute_force(seed, devices):
     every = [planner.estimate(choices) for choices in every_plan(graph, devices)]
     fixed = Choices(None, None, "", "none", 1)
     least = min(plan.estimated_peak_bytes for plan in every)
-    assert planner.search(fixed, "memory", 2)[0].estimated_peak_bytes == pytest.approx(least)
+    assert planner.search(fixed, "memory", 2)[0].estimated_peak_bytes == pytest.approx(
+        least, rel=1e-3
+    )
 
     # With little memory, the fastest plan of all may not fit.
     limit = float(np.median([plan.estimated_peak_bytes for plan in every])) + 1e3
     tight = planner.on(Hardware(dataclasses.replace(V5E, memory_bytes=limit), devices))
     fastest = min(p.estimated_step_seconds for p in every if p.estimated_peak_bytes <= limit)
-    assert tight.search(fixed, "time", 2)[0].estimated_step_seconds == pytest.approx(fastest)
+    assert tight.search(fixed, "time", 2)[0].estimated_step_seconds == pytest.approx(
+        fastest, rel=1e-3
+    )
 
 
 def test_memory_and_time_by_hand():
