@@ -38,7 +38,7 @@ def main() -> None:
         run = Run(experiment_of(f"configs/toy.gin {SIZES} MODEL_DIR={folder}"), training=True)
         steps = stepper(run)
         usual = statistics.median(next(steps)[0] for _ in range(5))
-        masters = dict.fromkeys(run.variable_shapes, "float32")
+        masters = {v.name: v.dtype.master for v in run.lowering.graph.all_variables}
         saver = Saver(run.folder.checkpoints, Retention(latest=1), masters, {})
         for number in (1, 2, 3):
             _, state = next(steps)

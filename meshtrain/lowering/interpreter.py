@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -57,6 +57,7 @@ class Interpreter:
     check_nans: bool
     microbatch_axis: str | None  # The name of a `vmap` over microbatches, to feed a pipeline.
     kept: frozenset[Tensor] = frozenset()  # What the enclosing loop keeps for the backward pass.
+    unstacked: Mapping[Tensor, Sequence[jax.Array]] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, tensors: Sequence[Tensor], values: Values) -> list[jax.Array]:
         """Computes `tensors`, adding them and what they need to `values`."""
@@ -170,6 +171,14 @@ class Interpreter:
             results = inner._in_pass(index)._call(loop.body, [*state, *slices], captured)
             return results[: loop.carried], results[loop.carried :]
 
+        per_layer = list(zip(loop.inputs[loop.carried :], stacked, strict=False))
+        if any(x in self.unstacked for x, _ in per_layer):
+            outputs = []
+            for index in range(len(indices)):
+                slices = [self.unstacked.get(x, array)[index] for x, array in per_layer]
+                state, made = one_pass(state, (index, slices))
+                outputs.append(made)
+            return state, [jnp.stack(layers) for layers in zip(*outputs, strict=True)]
         unroll = loop.kind == "repeat" and len(indices) <= self.unroll_up_to
         if kept is not None:
             # A rolled loop already keeps XLA from merging the two forward passes.
@@ -179,13 +188,19 @@ class Interpreter:
         return jax.lax.scan(one_pass, state, (indices, stacked), unroll=unroll)
 
     def _while(self, loop: While, values: Values) -> Any:
+        # On a CPU, slicing a layer out of its stack is a copy, which costs more than using it for
+        # one token. So wherever layers may be unrolled, they are sliced once, before the loop.
+        stacks = (x for x in loop.inputs if x.variable and x.variable.stack and self.unroll_up_to)
+        whole = (x for x in stacks if not self.sharder.layout.tensor_split(x)[x.shape.names[0]])
+        inner = dataclasses.replace(self, unstacked={x: jnp.unstack(values[x]) for x in whole})
+
         def condition(counted: Any) -> jax.Array:
             index, state = counted
-            return self._in_pass(index)._call(loop.condition, state, values)[0]
+            return inner._in_pass(index)._call(loop.condition, state, values)[0]
 
         def body(counted: Any) -> Any:
             index, state = counted
-            return index + 1, self._in_pass(index)._call(loop.body, state, values)
+            return index + 1, inner._in_pass(index)._call(loop.body, state, values)
 
         initial = [values[x] for x in loop.inputs[: len(loop.outputs)]]
         return jax.lax.while_loop(condition, body, (jnp.int32(0), initial))[1]

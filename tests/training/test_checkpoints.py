@@ -1,6 +1,8 @@
+import collections
 import pathlib
 import shutil
 import time
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -12,6 +14,7 @@ import meshtrain as mt
 from meshtrain.language.errors import TrainingFailed
 from meshtrain.lowering.mesh import across_islands
 from meshtrain.training import locks
+from meshtrain.training.prefetch import shard_readers
 from meshtrain.training.run_folder import RunFolder
 from tests.helpers import assert_same_run, losses, metrics, snapshot
 
@@ -152,3 +155,16 @@ def test_a_buckets_lease_is_refused_while_live_and_taken_once_stale(bucket):
 def test_the_slow_link_goes_on_the_outermost_axes():
     assert across_islands([8, 4], 2) == [2, 1]
     assert across_islands([1, 2, 16], 4) == [1, 2, 2]
+
+
+def test_a_host_reads_only_the_shards_of_its_rows():
+    def readers(rows_by_host):
+        places = {Device(host): (rows,) for host, rows in enumerate(rows_by_host)}
+        x = mock.MagicMock(__len__=lambda _: 12)
+        x.sharding.devices_indices_map.return_value = places
+        return shard_readers({"x": x}, shards=4)
+
+    Device = collections.namedtuple("Device", "process_index")
+    assert readers([slice(0, 6), slice(6, 12)]) == [{0}, {0}, {1}, {1}]
+    assert readers([slice(0, 4), slice(4, 8), slice(8, 12)]) == [{0}, {0, 1}, {1, 2}, {2}]
+    assert readers([slice(None)] * 2) == [{0, 1}] * 4

@@ -78,6 +78,10 @@ def test_check_runs_on_two_hosts():
     assert "gradients agree" in finish(2, TOY, "--mode=check", MESH_SHAPE="model:2")[0]
 
 
+def test_two_hosts_solve_one_layout():
+    assert "solved" in finish(2, TOY, MESH_SHAPE="auto", TRAIN_STEPS=2)[0]
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_sigterm_on_any_host_saves_on_all(cli, count):
     with hosts(count, TOY, TRAIN_STEPS=10**7, CHECKPOINT_PERIOD=0, EVAL_PERIOD=0) as every:
