@@ -117,7 +117,7 @@ class Lowering:
             return {name: _initial_value(v, key) for name, v in variables.items()}
 
         shardings = {name: self.sharding(v.value) for name, v in variables.items()}
-        return dict(jax.jit(initial_values, out_shardings=shardings)(seed))
+        return dict(self.jit(initial_values, out_shardings=shardings)(seed))
 
     def function(self, outputs: Any, *, check_nans: bool = False) -> Callable[..., Any]:
         """The pure JAX function `(variables, inputs, step=0, seed=0)` of a pytree of tensors.

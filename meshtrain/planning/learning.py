@@ -28,13 +28,15 @@ class Controller:
             drawn = decide(simulator.units, simulator.devices, given=False)
         with mt.Graph() as scoring:
             scored = decide(simulator.units, simulator.devices, given=True)
-        self.initialize = Lowering(drawing, mesh).initialize
-        self.draw = Lowering(drawing, mesh).compile(drawn)
+        # The networks are so small that optimising them would take longer than running them.
+        lowering = Lowering(drawing, mesh, compiler_options={"xla_backend_optimization_level": 0})
+        self.initialize, self.draw = lowering.initialize, lowering.compile(drawn)
         self.score = Lowering(scoring, mesh).function(scored)
-        self.optimizer = optax.adam(_LEARNING_RATE)
+        self._optimizer, placed = optax.adam(_LEARNING_RATE), lowering.sharding_of_split({})
+        self.first_slots = lowering.jit(self._optimizer.init, out_shardings=placed)
+        self.update = lowering.jit(self._update, out_shardings=placed)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def update(self, weights: Any, slots: Any, sample: Any, advantages: jax.Array) -> Any:
+    def _update(self, weights: Any, slots: Any, sample: Any, advantages: jax.Array) -> Any:
         """The sample is fed back in, so the gradient is that of the very one that was simulated."""
 
         def loss(weights: Any) -> jax.Array:
@@ -43,7 +45,7 @@ class Controller:
             bonus = _ENTROPY_WEIGHT * scored.entropy / choices**0.5
             return -(advantages * scored.log_probability + bonus).mean()
 
-        changes, slots = self.optimizer.update(jax.grad(loss)(weights), slots)
+        changes, slots = self._optimizer.update(jax.grad(loss)(weights), slots)
         return optax.apply_updates(weights, changes), slots
 
 
@@ -52,7 +54,7 @@ class Learner:
         self._simulate = functools.lru_cache(10_000)(simulator)
         self._controller, self._seed = controller, seed
         self._weights = controller.initialize(seed)
-        self._slots = controller.optimizer.init(self._weights)
+        self._slots = controller.first_slots(self._weights)
         self._unit = simulator([0] * len(simulator.units)).seconds
         self._baseline: float | None = None
         self.samples = 0

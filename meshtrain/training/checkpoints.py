@@ -117,7 +117,9 @@ class Checkpoints:
             for group in _groups(abstract):
                 places = ocp.checkpoint_utils.construct_restore_args(group)
                 args = ocp.args.PyTreeRestore(group, places, partial_restore=True)
-                restored |= jax.block_until_ready(handler.restore(folder / item, args=args))
+                arrays = handler.restore(folder / item, args=args)
+                # On a CPU they borrow the reader's memory, which a step could not reuse.
+                restored |= jax.block_until_ready({k: x.copy() for k, x in arrays.items()})
         return restored
 
     @contextlib.contextmanager
