@@ -21,7 +21,7 @@ from meshtrain.training.step import Arrays, State
 
 FORMAT_VERSION = 1
 
-_READ_AHEAD_BYTES = 2**27  # More would show as a second copy of the state.
+_READ_AHEAD_BYTES = 2**26  # More would show as a second copy of the state.
 
 Scores = Mapping[str, float]
 

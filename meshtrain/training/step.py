@@ -173,16 +173,18 @@ class TrainStep:
         norm: Any,
     ) -> tuple[Arrays, Arrays]:
         """The new values of some variables and of their slots."""
-        variables, slots = old[0] | assigned, dict(old[1])
-        if limit := self._update.clip_norm:
-            gradients = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
-        for name, gradient in gradients.items():
-            each = self._optimizers[name]
-            variables[name], new = each.update(
-                variables[name], gradient, slots, each.optimizer.schedule(step)
-            )
-            slots |= new
-        return optax.tree.where(jnp.isfinite(loss + norm), (variables, slots), old)
+
+        def apply(variables: Arrays, slots: Arrays) -> tuple[Arrays, Arrays]:
+            variables, slots, limit = variables | assigned, dict(slots), self._update.clip_norm
+            for name, gradient in gradients.items():
+                each = self._optimizers[name]
+                clipped = gradient * (limit / jnp.maximum(norm, limit)) if limit else gradient
+                rate = each.optimizer.schedule(step)
+                variables[name], new = each.update(variables[name], clipped, slots, rate)
+                slots |= new
+            return variables, slots
+
+        return jax.lax.cond(jnp.isfinite(loss + norm), apply, lambda *kept: kept, *old)
 
     def gradients(
         self, variables: Arrays, batch: Arrays, step: Any, scale: Any = 1.0
