@@ -36,6 +36,8 @@ class CriteoFiles(FileFormat):
         filled = (pair for pair in read_lines(path, self.encoding) if pair[1].strip())
         for index, (number, line) in enumerate(filled):
             where, cells = f"{path}:{number}", [cell.strip() for cell in line.split("\t")]
+            while len(cells) > _FIELDS + 1 and not cells[-1]:
+                cells.pop()
             if index == 0 and cells[0].lower() in ("label", "i1"):
                 continue
             if len(cells) != _FIELDS + 1 and (with_targets or len(cells) != _FIELDS):
@@ -45,9 +47,9 @@ class CriteoFiles(FileFormat):
                 )
             example = self._hashed(cells[-_FIELDS:], where)
             if with_targets:
-                if cells[0] not in ("0", "1"):
+                if cells[0].removesuffix(".0") not in ("0", "1"):
                     raise UserError(f"{where}: the label is 0 or 1, not {cells[0][:40]!r}")
-                example["label"] = np.int32(cells[0])
+                example["label"] = np.int32(cells[0][0])
             yield Prompt(where, {"inputs": line}, example)
 
     def _hashed(self, cells: list[str], where: str) -> Example:

@@ -89,9 +89,7 @@ def _json_text(value: object, column: Column, where: str) -> str:
 
 
 def _read_delimited(path: epath.Path, columns: Mapping[str, Column], encoding: str) -> Rows:
-    # A TSV has no quoting: its quotes are text. A CSV may be split by any of three characters.
-    quoted = file_type(path) == ".csv"
-    delimiters = ",;\t" if quoted else "\t"
+    delimiters = ",;\t" if file_type(path) == ".csv" else "\t"
     lines = read_lines(path, encoding)
     head = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
     if not any(line.strip() for _, line in head):
@@ -102,9 +100,11 @@ def _read_delimited(path: epath.Path, columns: Mapping[str, Column], encoding: s
     ) -> Iterator[tuple[int, list[str]]]:
         if quoted:
             return _csv_rows(path, numbered, delimiter)
-        return ((number, line.split(delimiter)) for number, line in numbered)
+        return ((number, [*map(_unescaped, line.split(delimiter))]) for number, line in numbered)
 
     header_line, delimiter, width, places = _find_header(path, head, delimiters, columns)
+    # A TSV's quotes are text, unless its header shows that its writer quotes every field.
+    quoted = len(delimiters) > 1 or bool(header_line and head[header_line - 1][1].startswith('"'))
     blanks: list[int] = []
     for number, row in cells(itertools.chain(head[header_line:], lines), delimiter):
         if not any(cell.strip() for cell in row):
@@ -120,6 +120,15 @@ def _read_delimited(path: epath.Path, columns: Mapping[str, Column], encoding: s
                 f"look for a missing or stray {delimiter!r}"
             )
         yield number, {field: row[place].strip() for field, place in places.items()}
+
+
+def _unescaped(cell: str) -> str:
+    """Spreadsheets and pandas put a field that has quotes in quotes, and double its own."""
+    inside = cell[1:-1]
+    is_escaped = (
+        cell[:1] == cell[-1:] == '"' and '""' in inside and '"' not in inside.replace('""', "")
+    )
+    return inside.replace('""', '"') if is_escaped else cell
 
 
 def _find_header(

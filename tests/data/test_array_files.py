@@ -61,7 +61,13 @@ def test_a_bad_file_is_refused(tmp_path, name, content, message):
 
 
 def test_criteo_hashes_each_field_apart_and_counts_by_magnitude(tmp_path):
-    lines = ["Label\tI1", CLICK, "", CLICK.replace("70", "120"), CLICK.replace("70", "130")]
+    lines = [
+        "Label\tI1",
+        CLICK,
+        "",
+        "1.0" + CLICK[1:].replace("70", "120") + "\t",
+        CLICK.replace("70", "130"),
+    ]
     first, near, far = read(CriteoFiles(10**6), write_lines(tmp_path / "clicks.txt", lines))
     assert first["label"] == 1
     assert np.flatnonzero(first["weights"] == 0).tolist() == [1, 38]

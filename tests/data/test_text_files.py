@@ -106,3 +106,13 @@ def test_an_empty_prompt_in_a_table_of_one_column_keeps_its_row(tmp_path, name, 
     (tmp_path / name).write_text(f"inputs\nfirst\n{empty}\nlast\n\n\n")
     prompts = TextFiles().prompts(epath.Path(tmp_path / name), with_targets=False)
     assert [prompt.shown["inputs"] for prompt in prompts] == ["first", "", "last"]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_tsv_that_a_spreadsheet_has_quoted(tmp_path, quoting):
+    pairs = [{"inputs": 'it is "open"', "targets": '"Yes"'}, {"inputs": "plain", "targets": "no"}]
+    with open(tmp_path / "a.tsv", "w", newline="") as file:
+        writer = csv.DictWriter(file, ["inputs", "targets"], delimiter="\t", quoting=quoting)
+        writer.writeheader()
+        writer.writerows(pairs)
+    assert list(TextFiles().examples(epath.Path(tmp_path / "a.tsv"), True, True)) == pairs
