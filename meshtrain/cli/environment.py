@@ -71,7 +71,8 @@ def keep_freed_memory() -> None:
 
 
 def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
+    # What Orbax logs with a traceback, it raises too, and that is then reported once.
+    return record.levelno >= logging.ERROR and not record.exc_info
 
 
 def _unless_late_io(unraisable: "sys.UnraisableHookArgs") -> None:

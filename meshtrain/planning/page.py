@@ -22,8 +22,8 @@ h1 { font-size: 1.5em } h2 { font-size: 1.1em; margin-top: 1.6em }
 .charts { display: flex; flex-wrap: wrap; gap: 0 24px } .charts > div { flex: 1 1 420px }
 svg text { font-size: 12px; fill: #445 } table { border-collapse: collapse; width: 100% }
 td, th { text-align: left; vertical-align: top; padding: .4em .8em .4em 0;
-  border-bottom: 1px solid #dde; overflow-wrap: anywhere }
-td:first-child, small { overflow-wrap: normal } small { color: #667; white-space: nowrap }
+  border-bottom: 1px solid #dde }
+small { color: #667; white-space: nowrap }
 i { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 .8em }
 """
 
@@ -57,7 +57,7 @@ def page(findings: report.Findings, variables: Sequence[Variable]) -> str:
 
 
 def _cell(lines: Sequence[str], ranked: bool) -> str:
-    first, *rest = map(html.escape, lines)
+    first, *rest = (html.escape(line).replace(",", ",<wbr>") for line in lines)
     return "<br>".join(
         [f"<b>{first}</b>", *(f"<small>{x}</small>" for x in rest)] if ranked else [first, *rest]
     )
@@ -81,7 +81,7 @@ class _Chart:
             self.text(-0.015, self.y(tick) + 4, report.size(tick), "end")
         if limit < self._top:
             self._rule(limit, 'stroke="#c22" stroke-dasharray="5 4"')
-            self.text(1, self.y(limit) - 4, "a device's memory", "end")
+            self.text(0.01, self.y(limit) - 4, "a device's memory", "start")
 
     def x(self, share: float) -> float:
         return round(_LEFT + share * (_WIDTH - _LEFT - 10), 1)
@@ -115,10 +115,10 @@ def _memory_chart(plan: Plan, limit: float) -> str:
 
 def _plans_chart(plans: Sequence[Plan], limit: float) -> str:
     chart = _Chart(
-        min(max(plan.peak_bytes for plan in plans), 3 * max(limit, plans[0].peak_bytes)), limit
+        min(max(plan.peak_bytes for plan in plans), 1.5 * max(limit, plans[0].peak_bytes)), limit
     )
     times = [plan.estimated_step_seconds for plan in plans]
-    least, most = 0.98 * min(times), 1.02 * max(times)
+    least, most = 0.98 * min(times), 1.06 * max(times)
     for share in (0.06, 0.35, 0.65, 0.94):
         chart.text(share, _HEIGHT - 18, report.duration(least + share * (most - least)))
     for rank, plan in reversed(list(enumerate(plans, 1))):
@@ -132,12 +132,8 @@ def _plans_chart(plans: Sequence[Plan], limit: float) -> str:
             f'<circle cx="{chart.x(share)}" cy="{y}" r="5" fill="{color}">'
             f"<title>{title}</title></circle>"
         )
-        chart.text(
-            share + 0.016,
-            y + 4,
-            f"{rank}{' yours' * plan.is_own}",
-            "start" if share < 0.9 else "end",
-        )
+        off_the_chart = f" ({report.size(plan.peak_bytes)})" if y == _TOP else ""
+        chart.text(share + 0.016, y + 4, f"{rank}{' yours' * plan.is_own}{off_the_chart}", "start")
     return chart.svg()
 
 

@@ -59,6 +59,7 @@ class Trace:
         )
         self._order = {b: SCHEDULES[schedule](ops) for b, ops in workload.operations.items()}
         self._sources: dict[Tensor, tuple[Buffer, ...]] = {}
+        self._kernels: set[Operation] = set()  # Those that are not fused into their readers.
         self._gradients: dict[Buffer, Buffer] = {}
         self._inner: dict[Operation, list[Buffer]] = {}  # What it holds until its backward pass.
 
@@ -119,6 +120,7 @@ class Trace:
         else:
             for x in operation.outputs:
                 self._own(x, place)
+            self._kernels.add(operation)
             self._add_work(operation, place, operation.flops, passes_over_memory=1)
         self._inner[operation] = (
             [] if operation.kind in _FUSED else self._made_inside(operation, place)
@@ -153,7 +155,7 @@ class Trace:
                 ]
             used += self._attention_buffers(operation, place, kept=False)
             self._event(f"gradient of {operation.name}", used)
-            if self._is_computed(operation):
+            if operation in self._kernels:
                 self._add_work(operation, place, operation.backward_flops, passes_over_memory=2)
             readers = [
                 op for op in self._load.readers[y] if not self._load.active.isdisjoint(op.outputs)
@@ -340,10 +342,6 @@ class Trace:
 
     def _kernel(self, operation: Operation) -> str:
         return choose(operation, _UNSPLIT, self._platform, self._attention).name
-
-    def _is_computed(self, operation: Operation) -> bool:
-        own = self._sources[operation.outputs[0]]
-        return operation.kind != "read" and own != self._buffers(operation.inputs)
 
     def _new(self, x: Tensor, place: Place, kind: str = "temporaries") -> Buffer:
         padded = (

@@ -155,7 +155,9 @@ def _groups(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return str(error).partition(" [")[0][:400] if not isinstance(error, OSError) else str(error)
+    # TensorStore's text is a page long, with the operating system's reason in the middle.
+    system = re.search(r"\[OS error \d+: \w+ ([^]]*)\]", str(error))
+    return system[1] if system else str(error).partition(" [source locations")[0][:400]
 
 
 def _position_file(folder: epath.Path, shard: int) -> epath.Path:

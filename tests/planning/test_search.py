@@ -10,6 +10,7 @@ import pytest
 import meshtrain as mt
 from meshtrain.lowering.checks import split_faults
 from meshtrain.lowering.layout import Layout
+from meshtrain.lowering.remat import REMAT_POLICIES
 from meshtrain.planning.hardware import Hardware
 from meshtrain.planning.plans import Choices
 from meshtrain.planning.search import Planner
@@ -168,3 +169,10 @@ def test_slow_links_between_nodes_carry_the_least():
     layout = Layout(mt.Shape(best.mesh_shape), mt.LayoutRules(best.layout), mt.LayoutRules())
     assert best.fits
     assert layout.ways_of("heads") <= 8
+
+
+def test_the_less_is_kept_the_more_is_computed():
+    settings = LONG | {"BATCH_SIZE": 64, "STORAGE_LAYOUT": "d_model:batch"}
+    every = [plans("v5p-128", *LLAMA, **settings, REMAT=name)[0] for name in REMAT_POLICIES]
+    assert np.all(np.diff([plan.seconds["compute"] for plan in every]) > 0)
+    assert np.all(np.diff([plan.estimated_peak_bytes for plan in every]) < 0)

@@ -133,6 +133,6 @@ def test_a_save_with_no_room_loses_no_earlier_checkpoint(cli):
     cli(TOY, HIDDEN_SIZE=256, TRAIN_STEPS=2, KEEP_CHECKPOINTS=1, KEEP_CHECKPOINT_EVERY_HOURS=None)
     with hosts(1, "--model_dir=runs/toy", TRAIN_STEPS=4) as (host,):
         resource.prlimit(host.process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
-        host.ends_with(1, "cannot save step 4")
+        host.ends_with(1, "cannot save step 4: File too large")
         assert "Traceback" not in host.output
     assert "Resuming from step 2" in cli("--model_dir=runs/toy").err
