@@ -77,6 +77,13 @@ def split_faults(graph: Graph, layout: Layout) -> Iterator[str]:
 def _pipeline_faults(layout: Layout, loop: Loop) -> Iterator[tuple[object, str]]:
     """The devices of a stage work on their own layers, so its axis can split nothing inside."""
     stages = layout.split(Shape(loop.dim))[loop.dim.name]
+    for x in loop.body.slices:
+        if stored := set(layout.tensor_split(x)[loop.dim.name]) - set(stages):
+            fault = (
+                f"storage rule {loop.dim.name}:{min(stored)} splits a dimension that {loop.name} "
+                f"({loop.source}) needs whole. Store by another, or make it a layout rule."
+            )
+            yield loop.dim.name, fault
     inner = (x for step in loop.body.walk() for x in step.outputs) if stages else ()
     for x in (*inner, *(loop.body.captures if stages else ())):
         for name, axes in layout.split(x.shape).items():

@@ -66,6 +66,8 @@ class Lowering:
         self._compiler_options = with_defaults(self.mesh.platform, compiler_options or {})
         self._sharder = Sharder(self.mesh, self.layout)
         refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
+        if compiler_options:
+            self._check_compiler_options()
         self.attention_kernels = {
             str(choose(operation, self.layout, self.mesh.platform, attention))
             for operation in graph.operations
@@ -186,6 +188,13 @@ class Lowering:
     @property
     def _loops(self) -> list[Loop]:
         return [operation for operation in self.graph.operations if isinstance(operation, Loop)]
+
+    def _check_compiler_options(self) -> None:
+        scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.sharding_of_split({}))
+        try:
+            self.jit(jnp.negative).lower(scalar).compile()
+        except jax.errors.JaxRuntimeError as error:
+            raise UserError(f"COMPILER_OPTIONS: {error}") from error
 
     def _option_faults(self) -> Iterator[str]:
         if self.remat not in REMAT_POLICIES:

@@ -155,8 +155,8 @@ def _groups(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    # TensorStore's text is a page long, with the operating system's reason in the middle.
-    system = re.search(r"\[OS error \d+: \w+ ([^]]*)\]", str(error))
+    # TensorStore's text is a page long, with the operating system's reason near its end.
+    system = re.search(r": ([^:\[]*) \[os_error_code", str(error))
     return system[1] if system else str(error).partition(" [source locations")[0][:400]
 
 

@@ -129,8 +129,6 @@ class TrainStep:
                     f"the step does not fit: {str(error)[:300]}\nRaise MICROBATCHES, or set REMAT "
                     "or STORAGE_LAYOUT; --mode=plan compiles a choice without running it."
                 ) from error
-            if "option" in str(error):
-                raise UserError(f"COMPILER_OPTIONS: {error}") from error
             raise
 
     def _eagerly(self, state: State, batch: Arrays) -> tuple[State, Arrays]:

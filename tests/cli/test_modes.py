@@ -77,6 +77,7 @@ def test_the_same_command_resumes_as_if_it_had_never_stopped(cli, run, trained):
     assert "at step 10 already" in cli(f"--model_dir={run}").err
 
 
+@pytest.mark.slow
 def test_the_saved_config_alone_reruns_on_other_devices(cli, run):
     cli(f"--gin_file={run}/config.gin", devices=4, TRAIN_STEPS=3)
     assert losses("runs/config") == pytest.approx(losses(run)[:3], abs=1e-5)

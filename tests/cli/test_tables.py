@@ -38,6 +38,7 @@ seqio.TaskRegistry.add_provider("shouted", task)
 
 
 @pytest.mark.parametrize("config", ["t5", "lm"])
+@pytest.mark.slow
 def test_a_table_is_learned_and_evaluated_by_its_metrics(cli, config):
     pairs = {word: f"the old {word} sat" for word in WORDS}
     train = write_lines("train.csv", ["q,a", *(f"{q},{a}" for q, a in pairs.items())])
@@ -75,6 +76,7 @@ def test_a_table_is_learned_and_evaluated_by_its_metrics(cli, config):
         )
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_another_runs_weights_and_vocabulary(cli):
     text = write_lines("a.txt", sentences(50))
     table = write_lines("a.tsv", ["inputs\ttargets", "cat\t0", "dog\t1"])

@@ -6,7 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_equal
 
 import meshtrain as mt
-from meshtrain.data import Data, FillMask
+from meshtrain.data import Data, FillMask, TextFiles
 from meshtrain.data.corpus import Corpus
 from meshtrain.data.seqio_tasks import example_task
 from meshtrain.data.vocabulary import Numerals
@@ -37,7 +37,9 @@ seqio.MixtureRegistry.add("low_and_high", [("low", 3), ("high", 1)])
 
 
 def stream(shards=2, seed=0, **data):
-    corpus = Corpus(Data(objective=FillMask(), **data), FEATURES, Numerals(2000), seed)
+    corpus = Corpus(
+        Data(objective=FillMask(), files=TextFiles(), **data), FEATURES, Numerals(2000), seed
+    )
     return corpus.stream(16, shards)
 
 

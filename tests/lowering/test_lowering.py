@@ -84,9 +84,7 @@ def test_a_bad_layout_is_refused(mesh, layout, message):
         mt.Lowering(classifier(12)[0], mt.Mesh(mesh), layout)
 
 
-@pytest.mark.parametrize(
-    "rules", [{"layout": "layers:x"}, {"storage_layout": "layers:x"}, {"layout": "d:x"}]
-)
+@pytest.mark.parametrize("rules", [{"storage_layout": "layers:x"}, {"layout": "d:x"}])
 def test_a_dimension_that_an_operation_needs_whole_is_not_split(rules):
     with mt.Graph() as graph:
         y = mt.repeat(

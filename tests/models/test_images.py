@@ -23,7 +23,7 @@ def test_mnist_reads_tfds_by_default(cli):
     images = np.uint8(255 * labels[:, None, None, None] * np.ones((28, 28, 1)))
     data = tf.data.Dataset.from_tensor_slices({"image": images, "label": labels})
     features = {"image": tfds.features.Image(shape=(28, 28, 1)), "label": tf.int64}
-    splits = {"train": data, "test": data.take(7)}
+    splits = {"train": data.take(40), "test": data.take(7)}
     tfds.dataset_builders.store_as_tfds_dataset(
         "mnist", "3.0.1", tfds.features.FeaturesDict(features), splits, data_dir="tfds"
     )

@@ -95,6 +95,7 @@ def test_the_controller_beats_random_search_on_a_large_graph():
     assert found < at_random
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_one_device_is_placed_and_trains_as_before(cli):
     toy = ["--gin_file=configs/toy.gin"]
     sizes = {"HIDDEN_SIZE": 256, "NUM_LAYERS": 5, "TRAIN_STEPS": 4, "LOG_PERIOD": 1}

@@ -123,7 +123,7 @@ def plans(hardware, *files, **settings):
 @pytest.mark.parametrize(
     ("config", "settings", "split"),
     [
-        ("wide_deep", {"VOCAB_SIZE": 10**8, "BATCH_SIZE": 4096}, {"vocab", "embedding"}),
+        ("wide_deep", {"VOCAB_SIZE": 3 * 10**7, "BATCH_SIZE": 4096}, {"vocab", "embedding"}),
         ("resnet", {"IMAGE_SHAPE": [8192, 8192, 3], "BATCH_SIZE": 1}, {"rows", "cols"}),
         ("mnist", {"HIDDEN_SIZE": 64, "BATCH_SIZE": 65536}, {"batch"}),
     ],

@@ -126,7 +126,8 @@ def test_hosts_that_disagree_all_end_with_the_reason(own, reason):
 
 
 def test_kills_at_random_moments_change_nothing(tmp_path):
-    kill_repeatedly(tmp_path, kills=3, seed=0)
+    _, resumed_from = kill_repeatedly(tmp_path, kills=4)
+    assert len(resumed_from) > 1
 
 
 def test_a_save_with_no_room_loses_no_earlier_checkpoint(cli):
