@@ -108,8 +108,6 @@ def test_bert_large_compiles_for_a_v5e_64_fully_sharded():
         TASK_FEATURE_LENGTHS={"targets": 512},
         STORAGE_LAYOUT="d_model:batch",
         REMAT="full",
-        # With it, attention takes the plain form, which is ten minutes of compiling on 2 cores.
-        **{"Transformer.attention_dropout_rate": 0.0},
     )
     compiled = run.train_step.lower().compile()
     memory = compiled.memory_analysis()
