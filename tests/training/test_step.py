@@ -108,6 +108,7 @@ def test_bert_large_compiles_for_a_v5e_64_fully_sharded():
         TASK_FEATURE_LENGTHS={"targets": 512},
         STORAGE_LAYOUT="d_model:batch",
         REMAT="full",
+        DROPOUT_RATE=0.0,  # With dropout, it takes five times as long to compile.
     )
     compiled = run.train_step.lower().compile()
     memory = compiled.memory_analysis()
