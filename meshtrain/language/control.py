@@ -20,6 +20,7 @@ class Subgraph(Operation):
     """Its first inputs are the body's parameters. The others are what the body captures."""
 
     body: Block
+    carried: int = 0  # How many of those parameters are the state of a `Loop`.
 
     @property
     def subgraphs(self) -> tuple[Block, ...]:
@@ -31,7 +32,6 @@ class Loop(Subgraph):
     """The first `carried` parameters and results are the state. The rest are stacked on `dim`."""
 
     dim: Dimension
-    carried: int
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)

@@ -177,7 +177,7 @@ class Trace:
 
     def _backward_subgraph(self, operation: Subgraph, place: Place) -> None:
         body, inside, kept = operation.body, _inside(operation, place), self._kept(operation)
-        carried = operation.carried if isinstance(operation, Loop) else 0
+        carried = operation.carried
         held = [*self._inner[operation], *self._buffers(operation.inputs[carried:])]
         held += self._gradients_of([*operation.inputs, *operation.outputs[carried:]])
         self._event(
@@ -197,7 +197,7 @@ class Trace:
 
     def _enter(self, operation: Subgraph, inside: Place) -> None:
         """A loop's state has buffers of its own. Other parameters are views of what is outside."""
-        carried = operation.carried if isinstance(operation, Loop) else 0
+        carried = operation.carried
         for index, (x, outer) in enumerate(
             zip(operation.body.parameters, operation.inputs, strict=False)
         ):

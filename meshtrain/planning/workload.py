@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 
-from meshtrain.language.control import Loop, Subgraph
+from meshtrain.language.control import Subgraph
 from meshtrain.language.differentiation import Gradients
 from meshtrain.language.graph import Block, Graph, Operation, ancestors
 from meshtrain.language.tensor import Tensor
@@ -56,7 +56,7 @@ class Workload:
             used = {*results, *(x for operation in found[block] for x in operation.inputs)}
             for operation in found[block]:
                 if isinstance(operation, Subgraph):
-                    carried = operation.carried if isinstance(operation, Loop) else 0
+                    carried = operation.carried
                     pairs = enumerate(zip(operation.body.results, operation.outputs, strict=True))
                     visit(operation.body, [x for i, (x, y) in pairs if i < carried or y in used])
 
@@ -84,7 +84,7 @@ class Workload:
                 found.add(x)
                 frontier += x.operation.inputs
                 if isinstance(x.operation, Subgraph):
-                    carried = x.operation.carried if isinstance(x.operation, Loop) else 0
+                    carried = x.operation.carried
                     results = x.operation.body.results
                     frontier += [*results[:carried], results[x.operation.outputs.index(x)]]
         return found
@@ -102,7 +102,7 @@ class Workload:
             if isinstance(operation, Subgraph):
                 body, carried = (
                     operation.body,
-                    operation.carried if isinstance(operation, Loop) else 0,
+                    operation.carried,
                 )
                 pairs = enumerate(zip(body.parameters, operation.inputs, strict=False))
                 varying.update(_floats(p for i, (p, x) in pairs if i < carried or x in varying))
