@@ -11,16 +11,17 @@ from etils import epath
 from pydantic import PositiveInt
 
 from meshtrain.data.formats import Example, FileFormat, Prompt
-from meshtrain.data.lines import read_lines
+from meshtrain.data.tables import read_delimited
 from meshtrain.language.errors import UserError
 
-_COUNTS, _FIELDS = 13, 39
+_COUNTS = 13
+_FIELDS = [*(f"I{n + 1}" for n in range(_COUNTS)), *(f"C{n + 1}" for n in range(26))]
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class CriteoFiles(FileFormat):
-    """A TSV of a label, 13 counts and 26 categories, as `label`, `ids` and `weights`.
+    """A table of a label, 13 counts and 26 categories, as `label`, `ids` and `weights`.
 
     A field's id is a hash of its place and its value, or for a count its order of magnitude.
     A missing field weighs nothing. Rows to predict may lack the label.
@@ -33,24 +34,15 @@ class CriteoFiles(FileFormat):
         return (prompt.example for prompt in self.prompts(path, with_targets=True))
 
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
-        filled = (pair for pair in read_lines(path, self.encoding) if pair[1].strip())
-        for index, (number, line) in enumerate(filled):
-            where, cells = f"{path}:{number}", [cell.strip() for cell in line.split("\t")]
-            while len(cells) > _FIELDS + 1 and not cells[-1]:
-                cells.pop()
-            if index == 0 and cells[0].lower() in ("label", "i1"):
-                continue
-            if len(cells) != _FIELDS + 1 and (with_targets or len(cells) != _FIELDS):
-                raise UserError(
-                    f"{where}: the row has {len(cells)} field(s), where a label and {_FIELDS} "
-                    "more are expected, with tabs between"
-                )
-            example = self._hashed(cells[-_FIELDS:], where)
+        columns = {name: name for name in ["label"] * with_targets + _FIELDS}
+        for number, row in read_delimited(path, columns, self.encoding, ["label", *_FIELDS]):
+            where, cells = f"{path}:{number}", [row[name] for name in _FIELDS]
+            example = self._hashed(cells, where)
             if with_targets:
-                if cells[0].removesuffix(".0") not in ("0", "1"):
-                    raise UserError(f"{where}: the label is 0 or 1, not {cells[0][:40]!r}")
-                example["label"] = np.int32(cells[0][0])
-            yield Prompt(where, {"inputs": line}, example)
+                if row["label"].removesuffix(".0") not in ("0", "1"):
+                    raise UserError(f"{where}: the label is 0 or 1, not {row['label'][:40]!r}")
+                example["label"] = np.int32(row["label"][0])
+            yield Prompt(where, {"inputs": "\t".join(cells)}, example)
 
     def _hashed(self, cells: list[str], where: str) -> Example:
         values = [*(_magnitude(cell, where) for cell in cells[:_COUNTS]), *cells[_COUNTS:]]

@@ -21,7 +21,7 @@ _MAX_TITLE_LINES = 20
 def read_table(path: epath.Path, columns: Mapping[str, Column], encoding: str) -> Rows:
     """Each row's line number and its `{field: text}`, given the column that holds each field."""
     if file_type(path) in (".tsv", ".csv"):
-        return _read_delimited(path, columns, encoding)
+        return read_delimited(path, columns, encoding)
     return _read_json_lines(path, columns, encoding)
 
 
@@ -88,7 +88,10 @@ def _json_text(value: object, column: Column, where: str) -> str:
     return value
 
 
-def _read_delimited(path: epath.Path, columns: Mapping[str, Column], encoding: str) -> Rows:
+def read_delimited(
+    path: epath.Path, columns: Mapping[str, Column], encoding: str, usual_header: Sequence[str] = ()
+) -> Rows:
+    """Tabs, unless it is named as a CSV. One with no header has the last of `usual_header`."""
     delimiters = ",;\t" if file_type(path) == ".csv" else "\t"
     lines = read_lines(path, encoding)
     head = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
@@ -102,7 +105,9 @@ def _read_delimited(path: epath.Path, columns: Mapping[str, Column], encoding: s
             return _csv_rows(path, numbered, delimiter)
         return ((number, [*map(_unescaped, line.split(delimiter))]) for number, line in numbered)
 
-    header_line, delimiter, width, places = _find_header(path, head, delimiters, columns)
+    header_line, delimiter, width, places = _find_header(
+        path, head, delimiters, columns, usual_header
+    )
     # A TSV's quotes are text, unless its header shows that its writer quotes every field.
     quoted = len(delimiters) > 1 or bool(header_line and head[header_line - 1][1].startswith('"'))
     blanks: list[int] = []
@@ -132,7 +137,11 @@ def _unescaped(cell: str) -> str:
 
 
 def _find_header(
-    path: epath.Path, head: list[tuple[int, str]], delimiters: str, columns: Mapping[str, Column]
+    path: epath.Path,
+    head: list[tuple[int, str]],
+    delimiters: str,
+    columns: Mapping[str, Column],
+    usual_header: Sequence[str],
 ) -> tuple[int, str, int, dict[str, int]]:
     """The header's line, the delimiter, the number of fields, and the place of each wanted one."""
     candidates = [
@@ -142,11 +151,14 @@ def _find_header(
         if line.strip()
     ]
     first_line = [candidate for candidate in candidates if candidate[0] == candidates[0][0]]
-    number, delimiter, names = max(first_line, key=lambda candidate: len(candidate[2]))
+    number, first_delimiter, names = max(first_line, key=lambda candidate: len(candidate[2]))
     places = {field: column for field, column in columns.items() if isinstance(column, int)}
     if len(places) == len(columns):
-        return 0, delimiter, 0, places
-    for found, delimiter, header in sorted(candidates, key=lambda c: (c[0], -len(c[2]))):
+        return 0, first_delimiter, 0, places
+    candidates.sort(key=lambda candidate: (candidate[0], -len(candidate[2])))
+    if usual_header:
+        candidates.append((0, first_delimiter, [*usual_header[-max(len(names), len(columns)) :]]))
+    for found, delimiter, header in candidates:
         places = _places(header, columns, f"{path}:{found}")
         if len(places) == len(columns):
             while not header[-1].strip():

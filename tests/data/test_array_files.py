@@ -62,7 +62,6 @@ def test_a_bad_file_is_refused(tmp_path, name, content, message):
 
 def test_criteo_hashes_each_field_apart_and_counts_by_magnitude(tmp_path):
     lines = [
-        "Label\tI1",
         CLICK,
         "",
         "1.0" + CLICK[1:].replace("70", "120") + "\t",
@@ -74,6 +73,31 @@ def test_criteo_hashes_each_field_apart_and_counts_by_magnitude(tmp_path):
     assert len(set(first["ids"])) == 39
     assert_array_equal(first["ids"], near["ids"])
     assert np.flatnonzero(first["ids"] != far["ids"]).tolist() == [2]
+
+
+HEADER = "\t".join(["Label", *(f"I{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))])
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("a.txt", [HEADER, CLICK]),
+        ("a.tsv", ["Clicks of day 0", "", f"id\t{HEADER}", f"7\t{CLICK}"]),
+        ("a.tsv", ['"' + line.replace("\t", '"\t"') + '"' for line in (HEADER, CLICK)]),
+        ("a.csv", [line.replace("\t", ";") for line in (HEADER, CLICK)]),
+        ("a.csv", [CLICK.replace("\t", ",") + ",,"]),
+    ],
+)
+def test_clicks_as_people_save_them(tmp_path, name, lines):
+    (clean,) = read(CriteoFiles(10**6), write_lines(tmp_path / "clean.tsv", [CLICK]))
+    np.testing.assert_equal(read(CriteoFiles(10**6), write_lines(tmp_path / name, lines)), [clean])
+
+
+@pytest.mark.parametrize("lines", [[CLICK], [CLICK[2:]], [HEADER[6:], CLICK[2:]]])
+def test_clicks_to_predict_need_no_label(tmp_path, lines):
+    path = epath.Path(write_lines(tmp_path / "a.tsv", lines))
+    (prompt,) = CriteoFiles(100).prompts(path, with_targets=False)
+    assert prompt.shown == {"inputs": CLICK[2:]}
 
 
 @pytest.mark.parametrize(
