@@ -6,17 +6,15 @@ import dataclasses
 import functools
 import itertools
 import logging
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from meshtrain.data import packing
+from meshtrain.data.example_files import ExampleFiles
 from meshtrain.data.formats import Example
-from meshtrain.data.paths import find_files
 from meshtrain.data.records import Records
 from meshtrain.data.settings import Data
 from meshtrain.data.stream import Reader, Shard, Stream
@@ -28,7 +26,7 @@ from meshtrain.data.vocabulary import (
     train_sentencepiece,
     trained_token_ids,
 )
-from meshtrain.language.errors import UserError, located
+from meshtrain.language.errors import UserError
 from meshtrain.language.features import Features, TokenIds, row_arrays
 
 DEFAULT_VOCAB_SIZE = 1024
@@ -45,13 +43,6 @@ def _seqio() -> ModuleType:
     from meshtrain.data import seqio_tasks
 
     return seqio_tasks
-
-
-def _token_files(patterns: str | Sequence[str] | None, setting: str) -> list[epath.Path]:
-    """The files, if they are named as TFRecords."""
-    names = [patterns] if isinstance(patterns, str) else patterns or []
-    are_records = names and all(".tfrecord" in epath.Path(name).name for name in names)
-    return find_files(names, setting) if are_records else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +68,8 @@ class Corpus:
     ) -> None:
         self.data, self.features, self.seed = data, features, seed
         self._given_vocabulary = vocabulary
-        self._spooled: dict[str, Records] = {}
-        self._checksums: dict[str, int] = {}
+        self._train_files = self._files(data.train_file, "TRAIN_FILE")
+        self._eval_files = self._files(data.eval_file, "EVAL_FILE")
         self._tokens = packing.token_features(features)
         self._fields = sorted({*features, *self.word_features})
         self._lengths = {
@@ -115,10 +106,10 @@ class Corpus:
         return train_sentencepiece(self._training_texts(), self.token_ids.size, self._symbols)
 
     def check_files(self, training: bool) -> None:
-        if training and self.data.train_file:
-            find_files(self.data.train_file, "TRAIN_FILE")
-        if self.data.eval_file:
-            find_files(self.data.eval_file, "EVAL_FILE")
+        if training and self._train_files:
+            self._train_files.paths()
+        if self._eval_files:
+            self._eval_files.paths()
 
     def stream(self, batch_size: int, shards: int, wanted: Iterable[int] | None = None) -> Stream:
         """The training stream, or just the `wanted` shards of it."""
@@ -143,9 +134,9 @@ class Corpus:
     def eval_sets(self) -> list[EvalSet]:
         """One set for `EVAL_FILE`, or else for each task that has the evaluation split."""
         data, rng = self.data, np.random.default_rng(self.seed)
-        if data.eval_file:
-            name = ",".join(path.name for path in find_files(data.eval_file, "EVAL_FILE")[:3])
-            tasks = {name: self._file_task(data.eval_file, "EVAL_FILE", data.eval_split)}
+        if self._eval_files:
+            name = ",".join(path.name for path in self._eval_files.paths()[:3])
+            tasks = {name: self._eval_files.task(data.eval_split, data.metrics)}
         elif self._is_synthetic:
             size = data.max_eval_examples or _SYNTHETIC_EXAMPLES
             drawn = SyntheticReader(self.features, self.token_ids, size).read(rng)
@@ -177,9 +168,8 @@ class Corpus:
     def encode(self, examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
         """Tokenises examples of text. Others are returned as they are."""
         first = examples[0] if examples else {}
-        texts = {name for name in _TEXT_FIELDS if isinstance(first.get(name), str)} | {
-            "text"
-        } & first.keys()
+        texts = {name for name in _TEXT_FIELDS if isinstance(first.get(name), str)}
+        texts |= first.keys() & {"text"}  # Even as ids, a document has yet to be cut and framed.
         if not self._tokens or not texts or self._tokens.keys() <= first.keys() - texts:
             return list(examples)
         if (objective := self.data.objective) is None:
@@ -212,13 +202,8 @@ class Corpus:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a saved position in the stream to mean the same."""
         data = self.data
-        if paths := _token_files(data.train_file, "TRAIN_FILE"):
-            source = f"{len(paths)} file(s) of {sum(path.stat().length for path in paths):,} bytes"
-        elif data.train_file:
-            records = self._records(data.train_file, "TRAIN_FILE")
-            source = f"{len(records)} examples with checksum {self._checksums['TRAIN_FILE']:08x}"
-        else:
-            source = f"{data.task_name}, split {data.train_split}"
+        task = f"{data.task_name}, split {data.train_split}"
+        source = self._train_files.summary() if self._train_files else task
         arrays = {name: str(shape) for name, (shape, _) in row_arrays(self.features).items()}
         shapes = {f"feature {name}": arrays[name] for name in self.features}
         return {"training data": source, "packing": data.pack, "RANDOM_SEED": self.seed} | shapes
@@ -237,8 +222,8 @@ class Corpus:
     @functools.cached_property
     def _provider(self) -> Any:
         data = self.data
-        if data.train_file:
-            return self._file_task(data.train_file, "TRAIN_FILE", data.train_split)
+        if self._train_files:
+            return self._train_files.task(data.train_split, data.metrics)
         return _seqio().find_task(
             data.task_name, data.task_modules, data.tfds_data_dir, data.cache_dirs
         )
@@ -248,7 +233,7 @@ class Corpus:
         vocabulary = self._given_vocabulary
         if self._is_synthetic:
             vocabulary = vocabulary or Numerals(self.data.vocab_size or DEFAULT_VOCAB_SIZE)
-        elif not vocabulary and _token_files(self.data.train_file, "TRAIN_FILE"):
+        elif not vocabulary and self._train_files and self._train_files.hold_ids:
             if not self.data.vocab_size:
                 raise UserError("TRAIN_FILE holds ids; give their VOCABULARY, or its VOCAB_SIZE")
             vocabulary = Numerals(self.data.vocab_size)
@@ -262,8 +247,8 @@ class Corpus:
         return vocabulary
 
     def _training_texts(self) -> Iterator[str]:
-        if self.data.train_file:
-            examples: Iterable[Example] = self._records(self.data.train_file, "TRAIN_FILE")
+        if self._train_files:
+            examples: Iterable[Example] = self._train_files.records
         else:
             split = self.data.train_split
             examples = itertools.chain.from_iterable(
@@ -277,42 +262,14 @@ class Corpus:
                 example[name] for name in _TEXT_FIELDS if isinstance(example.get(name), str)
             )
 
-    def _file_task(self, patterns: str | Sequence[str], setting: str, split: str) -> Any:
-        if paths := _token_files(patterns, setting):
-            from meshtrain.data.token_files import token_task
-
-            return token_task(setting, paths, split)
-        records = self._records(patterns, setting)
-        metrics = () if "text" in records[0] else self.data.metrics
-        return _seqio().example_task(setting, {split: lambda: records}, metric_fns=metrics)
-
-    def _records(self, patterns: str | Sequence[str], setting: str) -> Records:
-        """Reads the files once, which also finds every fault in them before training starts."""
-        if setting not in self._spooled:
-            paths = find_files(patterns, setting)
-            records, checksum = Records(), 0
-            for example in self._file_examples(paths):
-                records.append(example)
-                for value in example.values():
-                    content = value.encode() if isinstance(value, str) else value.tobytes()
-                    checksum = zlib.crc32(content, checksum)
-            self._spooled[setting], self._checksums[setting] = records, checksum
-            if not self._spooled[setting]:
-                raise UserError(f"{setting} holds no examples: {', '.join(map(str, paths[:3]))}")
-        return self._spooled[setting]
-
-    def _file_examples(self, paths: Sequence[epath.Path]) -> Iterator[Example]:
-        objective, form = self.data.objective, None
+    def _files(self, patterns: str | Sequence[str] | None, setting: str) -> ExampleFiles | None:
+        if not patterns:
+            return None
+        objective = self.data.objective
         takes = (objective.takes_text, objective.takes_pairs) if objective else (True, True)
-        for path in paths:
-            for example in self.data.files.examples(path, *takes):
-                own = {name: getattr(value, "shape", "text") for name, value in example.items()}
-                if form is None and not self._tokens:
-                    with located(path):
-                        self.rows([example])
-                if own != (form := form or own):
-                    raise UserError(
-                        f"{paths[0]} and {path} must hold the same kind of example, "
-                        f"not {form} and {own}"
-                    )
-                yield example
+        return ExampleFiles(
+            patterns,
+            setting,
+            read=lambda path: self.data.files.examples(path, *takes),
+            check=lambda example: self._tokens or self.rows([example]),
+        )
