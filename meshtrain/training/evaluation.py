@@ -1,5 +1,6 @@
 """Evaluation: the loss and the metrics over whole sets, each example counted once."""
 
+import functools
 import logging
 
 import jax
@@ -38,8 +39,8 @@ class Evaluator:
             )
 
     def __call__(self, variables: Arrays, step: int) -> Row:
-        batches = self._loss.batches(variables)
-        terms = jax.tree.map(lambda *parts: np.sum(parts, axis=0, dtype=np.float64), *batches)
+        add = functools.partial(jax.tree.map, functools.partial(np.add, dtype=np.float64))
+        terms = functools.reduce(add, self._loss.batches(variables))
         row = {"step": step, "split": "eval", "task": self._set.name}
         row |= {"examples": len(self._set.examples), "truncated": self._truncated}
         means = {name: float(value) for name, value in scalars(terms).items()}

@@ -73,16 +73,14 @@ class Inference:
 
     def batches(self, variables: Arrays) -> Iterator[Any]:
         """Each batch's outputs, on the host. The next batch runs while the caller has them."""
-        running = None
+        running, seed = None, self._run.experiment.seed
         for start in range(0, len(self._examples), self._size):
             # Random values go by an example's place in the set, whatever the batch size.
             rows = np.arange(start, start + self._size, dtype=np.int32)
-            ended, running = (
-                running,
-                self._function(variables, self._batch(start), 0, self._run.experiment.seed, rows),
-            )
-            if ended is not None:
-                yield jax.device_get(ended)
+            started = self._function(variables, self._batch(start), 0, seed, rows)
+            if running is not None:
+                yield jax.device_get(running)
+            running = started
         yield jax.device_get(running)
 
     def rows(self, variables: Arrays) -> Iterator[np.ndarray]:
