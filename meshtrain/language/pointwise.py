@@ -9,56 +9,69 @@ from jax.typing import DTypeLike
 from meshtrain.language.tensor import Operand, Tensor, elementwise
 
 
-def _lifted(function: Callable[..., jax.Array]) -> Callable[..., Tensor]:
-    def operation(*operands: Operand) -> Tensor:
-        return elementwise(function, *operands)
+def _unary(function: Callable[..., jax.Array]) -> Callable[[Operand], Tensor]:
+    def operation(x: Operand) -> Tensor:
+        return elementwise(function, x)
 
-    operation.__doc__ = f"JAX's `{function.__name__}`, with operands matched by dimension name."
     return operation
 
 
-add = _lifted(jnp.add)
-sub = _lifted(jnp.subtract)
-multiply = _lifted(jnp.multiply)
-divide = _lifted(jnp.divide)
-floordiv = _lifted(jnp.floor_divide)
-mod = _lifted(jnp.mod)
-pow = _lifted(jnp.power)
-maximum = _lifted(jnp.maximum)
-minimum = _lifted(jnp.minimum)
-clip_by_value = _lifted(jnp.clip)
-where = _lifted(jnp.where)
+def _binary(function: Callable[..., jax.Array]) -> Callable[[Operand, Operand], Tensor]:
+    def operation(x1: Operand, x2: Operand) -> Tensor:
+        """The operands are matched by dimension name."""
+        return elementwise(function, x1, x2)
 
-equal = _lifted(jnp.equal)
-not_equal = _lifted(jnp.not_equal)
-less = _lifted(jnp.less)
-less_equal = _lifted(jnp.less_equal)
-greater = _lifted(jnp.greater)
-greater_equal = _lifted(jnp.greater_equal)
-logical_and = _lifted(jnp.logical_and)
-logical_or = _lifted(jnp.logical_or)
-logical_not = _lifted(jnp.logical_not)
+    return operation
 
-negative = _lifted(jnp.negative)
-abs = _lifted(jnp.abs)
-sign = _lifted(jnp.sign)
-floor = _lifted(jnp.floor)
-reciprocal = _lifted(jnp.reciprocal)
-exp = _lifted(jnp.exp)
-log = _lifted(jnp.log)
-sqrt = _lifted(jnp.sqrt)
-rsqrt = _lifted(jax.lax.rsqrt)
-square = _lifted(jnp.square)
-sin = _lifted(jnp.sin)
-cos = _lifted(jnp.cos)
-erf = _lifted(jax.lax.erf)
 
-tanh = _lifted(jnp.tanh)
-sigmoid = _lifted(jax.nn.sigmoid)
-relu = _lifted(jax.nn.relu)
-elu = _lifted(jax.nn.elu)
-softplus = _lifted(jax.nn.softplus)
-swish = _lifted(jax.nn.silu)
+add = _binary(jnp.add)
+sub = _binary(jnp.subtract)
+multiply = _binary(jnp.multiply)
+divide = _binary(jnp.divide)
+floordiv = _binary(jnp.floor_divide)
+mod = _binary(jnp.mod)
+pow = _binary(jnp.power)
+maximum = _binary(jnp.maximum)
+minimum = _binary(jnp.minimum)
+
+equal = _binary(jnp.equal)
+not_equal = _binary(jnp.not_equal)
+less = _binary(jnp.less)
+less_equal = _binary(jnp.less_equal)
+greater = _binary(jnp.greater)
+greater_equal = _binary(jnp.greater_equal)
+logical_and = _binary(jnp.logical_and)
+logical_or = _binary(jnp.logical_or)
+
+logical_not = _unary(jnp.logical_not)
+negative = _unary(jnp.negative)
+abs = _unary(jnp.abs)
+sign = _unary(jnp.sign)
+floor = _unary(jnp.floor)
+reciprocal = _unary(jnp.reciprocal)
+exp = _unary(jnp.exp)
+log = _unary(jnp.log)
+sqrt = _unary(jnp.sqrt)
+rsqrt = _unary(jax.lax.rsqrt)
+square = _unary(jnp.square)
+sin = _unary(jnp.sin)
+cos = _unary(jnp.cos)
+erf = _unary(jax.lax.erf)
+
+tanh = _unary(jnp.tanh)
+sigmoid = _unary(jax.nn.sigmoid)
+relu = _unary(jax.nn.relu)
+elu = _unary(jax.nn.elu)
+softplus = _unary(jax.nn.softplus)
+swish = _unary(jax.nn.silu)
+
+
+def where(condition: Operand, if_true: Operand, if_false: Operand) -> Tensor:
+    return elementwise(jnp.where, condition, if_true, if_false)
+
+
+def clip_by_value(x: Tensor, clip_value_min: Operand, clip_value_max: Operand) -> Tensor:
+    return elementwise(jnp.clip, x, clip_value_min, clip_value_max)
 
 
 def gelu(x: Tensor, approximate: bool = True) -> Tensor:
