@@ -1,7 +1,8 @@
 """What the benchmarks share: an experiment from a line of settings, and its steps."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
@@ -10,7 +11,7 @@ from meshtrain.cli.flags import parse_flags
 from meshtrain.training import hosts
 from meshtrain.training.experiment import Experiment
 from meshtrain.training.run import Run
-from meshtrain.training.step import State
+from meshtrain.training.step import Arrays
 
 
 def experiment_of(line: str) -> Experiment:
@@ -19,13 +20,20 @@ def experiment_of(line: str) -> Experiment:
     return load_experiment(parse_flags(flags))[0]
 
 
-def stepper(run: Run) -> Iterator[tuple[float, State]]:
-    """Takes steps on one batch, and yields the seconds of each and the state after it."""
-    step, rows = run.train_step, run.corpus.stream(run.experiment.batch_size, shards=1).read()[0]
-    batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
-    function = step.executable()
-    state, _ = jax.block_until_ready(function(step.initial_state(run.lowering.initialize()), batch))
+def first_batch(run: Run) -> Arrays:
+    rows = run.corpus.stream(run.experiment.batch_size, shards=1).read()[0]
+    return hosts.place(rows, {n: x.sharding for n, x in run.train_step.abstract_batch.items()})
+
+
+def stepper(run: Run) -> Iterator[tuple[float, Any]]:
+    state = run.train_step.initial_state(run.lowering.initialize())
+    return timed_steps(run.train_step.executable(), state, first_batch(run))
+
+
+def timed_steps(step: Callable[..., Any], state: Any, batch: Any) -> Iterator[tuple[float, Any]]:
+    """Takes steps on one batch, and yields the seconds of each but the first, and its state."""
+    state = jax.block_until_ready(step(state, batch))[0]
     while True:
         start = time.perf_counter()
-        state, _ = jax.block_until_ready(function(state, batch))
+        state = jax.block_until_ready(step(state, batch))[0]
         yield time.perf_counter() - start, state

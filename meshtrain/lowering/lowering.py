@@ -139,10 +139,7 @@ class Lowering:
             rows: jax.Array | None = None,
             microbatch_axis: str | None = None,
         ) -> Any:
-            given = {"variable": variables, "placeholder": inputs or {}}
-            values = {
-                x: self._sharder.constrain(self._fed(x, given[x.operation.kind]), x) for x in fed
-            }
+            values = {x: self._sharder.constrain(fed_value(x, variables, inputs), x) for x in fed}
             interpreter = self.interpreter(step, seed, rows, microbatch_axis, check_nans)
             return jax.tree.unflatten(structure, interpreter.evaluate(tensors, values))
 
@@ -174,17 +171,6 @@ class Lowering:
             op.outputs[0] for op in ancestors(tensors) if op.kind in ("placeholder", "variable")
         ]
 
-    def _fed(self, x: Tensor, given: Arrays) -> jax.Array:
-        label = f"{x.operation.kind} {x.name} {x.shape} ({x.operation.source})"
-        if x.name not in given:
-            raise UserError(f"no value was given for {label}. {suggest(x.name, given)}")
-        array = jnp.asarray(given[x.name])
-        if array.shape != x.shape.sizes:
-            raise UserError(f"{label} was given an array of sizes {array.shape}")
-        if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.floating):
-            raise UserError(f"{label} holds {x.dtype} and was given {array.dtype}")
-        return array.astype(x.dtype)
-
     @property
     def _loops(self) -> list[Loop]:
         return [operation for operation in self.graph.operations if isinstance(operation, Loop)]
@@ -204,6 +190,20 @@ class Lowering:
                 f"remat policy {self.remat!r} acts on the layers of a repeat or scan, and this "
                 "model has none. Use 'none', and mark regions with recompute_grad."
             )
+
+
+def fed_value(x: Tensor, variables: Arrays, inputs: Arrays | None) -> jax.Array:
+    """The array that was given for a variable or a placeholder."""
+    given = variables if x.operation.kind == "variable" else inputs or {}
+    label = f"{x.operation.kind} {x.name} {x.shape} ({x.operation.source})"
+    if x.name not in given:
+        raise UserError(f"no value was given for {label}. {suggest(x.name, given)}")
+    array = jnp.asarray(given[x.name])
+    if array.shape != x.shape.sizes:
+        raise UserError(f"{label} was given an array of sizes {array.shape}")
+    if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.floating):
+        raise UserError(f"{label} holds {x.dtype} and was given {array.dtype}")
+    return array.astype(x.dtype)
 
 
 def _initial_value(variable: Variable, key: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from meshtrain.language.errors import UserError, located
 from meshtrain.language.graph import Graph, Operation
 from meshtrain.language.shapes import Pairs
 from meshtrain.language.tensor import Tensor
-from meshtrain.lowering.lowering import Arrays, Lowering
+from meshtrain.lowering.lowering import Arrays, Lowering, fed_value
 from meshtrain.lowering.mesh import Mesh
 from meshtrain.lowering.segments import Program
 
@@ -96,8 +96,7 @@ class MultiMeshLowering(Lowering):
             seed: ArrayLike = 0,
             rows: jax.Array | None = None,
         ) -> Any:
-            given = {"variable": variables, "placeholder": inputs or {}}
-            values = {x: self._fed(x, given[x.operation.kind]) for x in fed}
+            values = {x: fed_value(x, variables, inputs) for x in fed}
             results, pull_back = program(values, (step, seed, rows))
             return jax.tree.unflatten(structure, results), pull_back
 

@@ -48,10 +48,8 @@ def decide(units: Units, device_count: int, given: bool) -> Decisions:
     """Draws placements or, if they are `given` as placeholders, only finds how likely they are."""
     table, joined = unit_features(units)
     unit, feature = Dimension("units", len(units)), Dimension("features", table.shape[1])
-    group, device = (
-        Dimension("groups", min(len(units), _MOST_GROUPS)),
-        Dimension("devices", device_count),
-    )
+    group = Dimension("groups", min(len(units), _MOST_GROUPS))
+    device = Dimension("devices", device_count)
     features = mt.constant(table, [unit, feature])
 
     summary = mt.tanh(_linear([features], _HIDDEN, "grouper/hidden"))

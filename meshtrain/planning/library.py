@@ -122,9 +122,7 @@ def layout_and_mesh_shape(
     objective: Objective = "time",
     hardware: str | Chip | None = None,
 ) -> tuple[LayoutRules, Shape]:
-    planner, fixed = (
-        _planner(graph, outputs, num_devices, hardware),
-        Choices(None, None, "", "none", 1),
-    )
+    planner = _planner(graph, outputs, num_devices, hardware)
+    fixed = Choices(None, None, "", "none", 1)
     (best,) = planner.search(fixed, objective, max_mesh_shape_dimensions, count=1)
     return LayoutRules(best.layout), Shape(best.mesh_shape)

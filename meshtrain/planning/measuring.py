@@ -1,11 +1,10 @@
 """Measures devices of a kind that has no published figures, such as simulated CPUs."""
 
 import functools
-import itertools
 import math
 import os
 import re
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,40 +15,25 @@ from jax.sharding import PartitionSpec
 from meshtrain.lowering import Mesh
 from meshtrain.planning.hardware import Chip
 
+Step = Callable[[jax.Array], jax.Array]
+
 _TRIES = 7
 _CHAIN = 32
 
 
 def measure(devices: Sequence[Any]) -> Chip:
     """The rates of one device while all are at work, from a second or two of small programs."""
-    mesh, count, on_cpu = (
-        Mesh({"all": len(devices)}, devices),
-        len(devices),
-        devices[0].platform == "cpu",
-    )
+    count, on_cpu = len(devices), devices[0].platform == "cpu"
+    mesh, spec = Mesh({"all": count}, devices).jax_mesh, PartitionSpec("all")
     side, entries = (512, 2**21) if on_cpu else (4096, 2**26)
 
-    def seconds(
-        function: Callable[[jax.Array], jax.Array], *sizes: int, dtype: str = "float32"
-    ) -> float:
-        spec = PartitionSpec("all")
-        each = jax.jit(
-            jax.shard_map(
-                function, mesh=mesh.jax_mesh, in_specs=spec, out_specs=spec, check_vma=False
-            )
-        )
-        sharding = jax.NamedSharding(mesh.jax_mesh, spec)
-        x = jax.jit(
-            lambda: jnp.ones((count * sizes[0], *sizes[1:]), dtype), out_shardings=sharding
-        )()
-        moments = [
-            time.perf_counter()
-            for _ in range(_TRIES + 1)
-            if each(x).block_until_ready() is not None
-        ]
-        return min(after - before for before, after in itertools.pairwise(moments))
+    def seconds(function: Step, *sizes: int, dtype: str = "float32") -> float:
+        each = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        ones = functools.partial(jnp.ones, (count * sizes[0], *sizes[1:]), dtype)
+        run, x = jax.jit(each), jax.jit(ones, out_shardings=jax.NamedSharding(mesh, spec))()
+        return _least_seconds(lambda: run(x))
 
-    def chained(step: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    def chained(step: Step) -> Step:
         return lambda x: functools.reduce(lambda y, _: step(y), range(_CHAIN), x)
 
     summed = functools.partial(jax.lax.psum, axis_name="all")
@@ -75,12 +59,16 @@ def measure(devices: Sequence[Any]) -> Chip:
 
 def dispatch_seconds(devices: Sequence[Any]) -> float:
     """What the host takes to start one small program, or one transfer."""
-    step, x = jax.jit(lambda x: x + 1), jnp.zeros(8)
-    rounds = []
-    for _ in range(_TRIES):
-        started = time.perf_counter()
+    step = jax.jit(lambda x: x + 1)
+
+    def to_and_fro() -> jax.Array:
+        x = jnp.zeros(8)
         for index in range(_CHAIN):
             x = step(jax.device_put(x, devices[index % 2]))
-        x.block_until_ready()
-        rounds.append(time.perf_counter() - started)
-    return min(rounds) / _CHAIN / 2
+        return x
+
+    return _least_seconds(to_and_fro) / _CHAIN / 2
+
+
+def _least_seconds(run: Callable[[], jax.Array]) -> float:
+    return min(timeit.repeat(lambda: run().block_until_ready(), number=1, repeat=_TRIES))

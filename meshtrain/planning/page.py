@@ -100,10 +100,8 @@ class _Chart:
 
 
 def _memory_chart(plan: Plan, limit: float) -> str:
-    chart, tops = (
-        _Chart(plan.estimated_peak_bytes, limit),
-        np.cumsum(list(plan.memory_over_step.values()), 0),
-    )
+    chart = _Chart(plan.estimated_peak_bytes, limit)
+    tops = np.cumsum(list(plan.memory_over_step.values()), 0)
     for top, color in reversed(list(zip(tops, _COLORS, strict=True))):
         steps = "".join(f"V{chart.y(n)}H{chart.x((i + 1) / len(top))}" for i, n in enumerate(top))
         chart.parts.append(
@@ -122,10 +120,8 @@ def _plans_chart(plans: Sequence[Plan], limit: float) -> str:
     for share in (0.06, 0.35, 0.65, 0.94):
         chart.text(share, _HEIGHT - 18, report.duration(least + share * (most - least)))
     for rank, plan in reversed(list(enumerate(plans, 1))):
-        share, y = (
-            (plan.estimated_step_seconds - least) / (most - least),
-            max(_TOP, chart.y(plan.peak_bytes)),
-        )
+        share = (plan.estimated_step_seconds - least) / (most - least)
+        y = max(_TOP, chart.y(plan.peak_bytes))
         color = "#c22" if not plan.fits else _COLORS[2 if rank == 1 else 0]
         title = html.escape(f"{rank}: {plan.mesh_shape}; {report.verdict(plan)}")
         chart.parts.append(
@@ -145,11 +141,9 @@ def _variable_rows(plan: Plan, variables: Sequence[Variable]) -> Iterator[list[s
         split = {name: axes for name, axes in layout.storage_split(variable).items() if axes}
         ways = [layout.ways(axes) for axes in split.values()]
         parts = math.prod(ways)
+        words = variable.name, str(variable.shape), str(LayoutRules(split)) or "whole"
         yield [
-            *map(
-                html.escape,
-                [variable.name, str(variable.shape), str(LayoutRules(split)) or "whole"],
-            ),
+            *map(html.escape, words),
             _shards(math.prod(ways[:1]), math.prod(ways[1:])),
             str(layout.mesh_shape.size // parts),
             report.size(variable.value.bytes / parts),

@@ -59,7 +59,7 @@ class Planner:
         """The figures of one plan, all of whose settings are given."""
         space = Space(self.workload, self.hardware.count, choices, 1)
         candidate = next(space.seeds())
-        if not space.are_legal(space.arrays([candidate]))[0]:
+        if not space.legal([candidate]):
             raise UserError(
                 f"mesh {choices.mesh_shape} and layout {choices.layout} do not divide the model"
             )
@@ -85,28 +85,20 @@ class Planner:
         def rate(candidates: Iterable[Candidate]) -> None:
             fresh = [c for c in dict.fromkeys(candidates) if c not in seen]
             seen.update(fresh)
-            for remat in costs:
-                if group := [c for c in fresh if c.remat == remat]:
-                    group = list(itertools.compress(group, space.are_legal(space.arrays(group))))
-                if group:
+            for remat, cost in costs.items():
+                if group := space.legal([c for c in fresh if c.remat == remat]):
                     layouts = space.arrays(group)
-                    peaks, seconds = (
-                        costs[remat].peak_bytes(layouts),
-                        costs[remat].times(layouts).step,
-                    )
-                    for figures in zip(
-                        group, _rounded(seconds), _rounded(peaks), peaks > limit, strict=True
-                    ):
+                    peaks, seconds = cost.peak_bytes(layouts), cost.times(layouts).step
+                    rounded = _rounded(seconds), _rounded(peaks)
+                    for figures in zip(group, *rounded, peaks > limit, strict=True):
                         admit(*figures)
 
         def admit(candidate: Candidate, seconds: float, peak: float, overflows: bool) -> None:
             overflow = peak if overflows else 0
             figures = (seconds, peak) if objective == "time" else (peak, seconds)
             rules = sum(a.dims.bit_count() + a.stored_dims.bit_count() for a in candidate.axes)
-            entry, family = (
-                (_Rating(overflow, figures[0], rules, figures[1]), candidate),
-                space.family(candidate),
-            )
+            entry = _Rating(overflow, figures[0], rules, figures[1]), candidate
+            family = space.family(candidate)
             best[family] = min(entry, best.get(family, entry))
             # One that does not fit may still lead to one that does.
             promise = figures[0] * max(1, peak / limit)

@@ -138,15 +138,18 @@ class Space:
         counts = np.array([[candidate.microbatches] for candidate in candidates])
         return Layouts(axes[..., 0], axes[..., 1], axes[..., 2], counts)
 
-    def are_legal(self, layouts: Layouts) -> np.ndarray:
-        """Whether every size divides, and every axis splits something."""
+    def legal(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Those in which every size divides, and every axis splits something."""
+        if not candidates:
+            return []
+        layouts = self.arrays(candidates)
         bits = np.array(list(self.bits.of.values()), np.int64)
         splits = ((layouts.dims | layouts.stored_dims)[..., None] & bits) != 0
         ways = np.where(splits, layouts.sizes[..., None], 1).prod(1)
         ways = ways * np.where(bits & self._rows, layouts.microbatches, 1)
         is_used = ((layouts.dims | layouts.stored_dims) != 0) | (layouts.sizes == 1)
         divides = (self._sizes % ways == 0).all(1) & (self._batch % layouts.microbatches[:, 0] == 0)
-        return divides & is_used.all(1)
+        return list(itertools.compress(candidates, divides & is_used.all(1)))
 
     def family(self, candidate: Candidate) -> tuple[object, ...]:
         """What tells plans apart at a glance: how each axis's heaviest dimension is split."""

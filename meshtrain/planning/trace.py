@@ -51,12 +51,8 @@ class Trace:
         self.work_owners: list[tuple[Operation, int]] = []
         self.exchanges: list[Exchange] = []
         self._owner: tuple[Any, int] = None, 0
-        self._load, self._remat, self._platform, self._attention = (
-            workload,
-            remat,
-            platform,
-            attention,
-        )
+        self._load, self._remat = workload, remat
+        self._platform, self._attention = platform, attention
         self._order = {b: SCHEDULES[schedule](ops) for b, ops in workload.operations.items()}
         self._sources: dict[Tensor, tuple[Buffer, ...]] = {}
         self._kernels: set[Operation] = set()  # Those that are not fused into their readers.
@@ -144,15 +140,11 @@ class Trace:
                 continue
             if not operation.inputs:
                 continue
-            y, used = (
-                operation.outputs[0],
-                self._gradients_of([*operation.inputs, *operation.outputs]),
-            )
+            y = operation.outputs[0]
+            used = self._gradients_of([*operation.inputs, *operation.outputs])
             if not from_stacks:
-                used += [
-                    *self._buffers(self._residuals(operation).tensors),
-                    *self._inner[operation],
-                ]
+                used += self._buffers(self._residuals(operation).tensors)
+                used += self._inner[operation]
             used += self._attention_buffers(operation, place, kept=False)
             self._event(f"gradient of {operation.name}", used)
             if operation in self._kernels:

@@ -100,10 +100,7 @@ class Workload:
                 continue
             outputs = list(operation.outputs)
             if isinstance(operation, Subgraph):
-                body, carried = (
-                    operation.body,
-                    operation.carried,
-                )
+                body, carried = operation.body, operation.carried
                 pairs = enumerate(zip(body.parameters, operation.inputs, strict=False))
                 varying.update(_floats(p for i, (p, x) in pairs if i < carried or x in varying))
                 self._spread(body, varying)

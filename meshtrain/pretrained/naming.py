@@ -29,10 +29,8 @@ def places(family: Family, variables: Iterable[Variable]) -> dict[str, list[Plac
     by_name = {ours: weight for weight in family.weights for ours in weight.ours}
     found = {}
     for variable in variables:
-        pattern, first = (
-            _LAYER.sub("{}", variable.name),
-            int((_LAYER.findall(variable.name) or [0])[0]),
-        )
+        pattern = _LAYER.sub("{}", variable.name)
+        first = int((_LAYER.findall(variable.name) or [0])[0])
         if weight := by_name.get(pattern):
             found[variable.name] = [
                 Place(

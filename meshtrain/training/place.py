@@ -43,10 +43,8 @@ def place(experiment: Experiment, devices: Sequence[Any]) -> None:
     costs.append(finalists.add("list_scheduling", list_schedule(simulator)))
 
     # The last finalist has to be compiled too, and may have more segments than the others.
-    learner, stop = (
-        Learner(simulator, Controller(simulator), experiment.seed),
-        deadline - 2 * max(costs),
-    )
+    stop = deadline - 2 * max(costs)
+    learner = Learner(simulator, Controller(simulator), experiment.seed)
     reported = time.monotonic()
     while not learner.samples or time.monotonic() < stop:
         learner.step()
@@ -110,10 +108,7 @@ class _Finalists:
             **self._placement(self._placements[chosen]).model_dump(),
         }
         folder = self._setup.folder
-        try:
-            folder.write("placement.json", json.dumps(result, indent=2) + "\n")
-        except OSError as error:
-            raise UserError(f"cannot write the placement to {folder.path}: {error}") from error
+        folder.write("placement.json", json.dumps(result, indent=2) + "\n")
         print(f"Chose {chosen}. Train with --gin.PLACEMENT={folder.path / 'placement.json'}")
 
     def _simulated_seconds(self, placement: Sequence[int]) -> float:

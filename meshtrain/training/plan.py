@@ -8,7 +8,6 @@ from typing import Any
 from etils import epath
 from rich.console import Console
 
-from meshtrain.language import UserError
 from meshtrain.planning import report
 from meshtrain.planning.compiler import target_devices
 from meshtrain.planning.hardware import Hardware
@@ -61,11 +60,8 @@ def _write(folder: RunFolder, findings: report.Findings, solver: Solver) -> None
         summary["shortfall_bytes"] = findings.shortfall_bytes
         summary["smallest_hardware"] = findings.smallest_hardware
     bindings = [f"{name} = {value!r}\n" for name, value in report.settings(best).items()]
-    try:
-        folder.write("plan.json", json.dumps(summary, indent=2) + "\n")
-        note = f"# For {findings.hardware.name!r}. It {report.verdict(best)}.\n"
-        folder.write("plan.gin", "".join([note, *bindings]))
-        folder.write("plan.html", page(findings, solver.workload.graph.all_variables))
-    except OSError as error:
-        raise UserError(f"cannot write the plan to {folder.path}: {error}") from error
+    note = f"# For {findings.hardware.name!r}. It {report.verdict(best)}.\n"
+    folder.write("plan.json", json.dumps(summary, indent=2) + "\n")
+    folder.write("plan.gin", "".join([note, *bindings]))
+    folder.write("plan.html", page(findings, solver.workload.graph.all_variables))
     logger.info("Wrote plan.json, plan.gin and plan.html in %s.", folder.path)

@@ -42,10 +42,10 @@ class RunFolder:
         """Replaces a file so that a kill leaves the old one or the new, as a bucket always does."""
         target = self.path / name
         first = target if self.is_bucket else self.path / f"{name}.partial"
-        self.path.mkdir(parents=True, exist_ok=True)
-        first.write_text(text, encoding="utf-8")
-        if first != target:
-            first.replace(target)
+        with self._writing():
+            first.write_text(text, encoding="utf-8")
+            if first != target:
+                first.replace(target)
 
     def write_vocabulary(self, files: Mapping[str, bytes]) -> None:
         for name in VOCABULARY_FILES:
@@ -77,21 +77,24 @@ class RunFolder:
     def open_journal(self) -> Iterator["Journal"]:
         """Makes the folder, and takes the sole right to write to it."""
         with contextlib.ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock = locks.lease if self.is_bucket else locks.file_lock
-                check = stack.enter_context(
-                    lock(self.path / ("lock" if self.is_bucket else LOG_FILE))
-                )
-            except OSError as error:
-                raise UserError(
-                    f"cannot write to the run folder {self.path}: {error.strerror or error}. "
-                    "Choose another with --model_dir."
-                ) from error
+            lock, name = (locks.lease, "lock") if self.is_bucket else (locks.file_lock, LOG_FILE)
+            with self._writing():
+                check = stack.enter_context(lock(self.path / name))
             local = (
                 stack.enter_context(tempfile.TemporaryDirectory()) if self.is_bucket else self.path
             )
             yield Journal(self, RunFolder(epath.Path(local)), check)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise UserError(
+                f"cannot write to the run folder {self.path}: {error.strerror or error}. "
+                "Choose another with --model_dir."
+            ) from error
 
 
 @dataclasses.dataclass

@@ -105,12 +105,11 @@ class Solver:
     def search(self) -> report.Findings:
         """The best plans, and among them the one that the settings give with nothing solved."""
         hardware, plans = self.planner.hardware, []
-        if not self._given.free:
-            self._setup.checked_graph(hardware.count, training=True)
         if self._given.free:
-            plans = self.planner.search(
-                self._fixed(), self._given.objective, self._given.max_mesh_axes
-            )
+            goal = self._given.objective, self._given.max_mesh_axes
+            plans = self.planner.search(self._fixed(), *goal)
+        else:
+            self._setup.checked_graph(hardware.count, training=True)
         try:
             own = self.planner.estimate(self._own())
         except UserError:
