@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
@@ -97,8 +97,13 @@ def adjustable(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, compare=False)
 
 
-def architecture(part: object, path: str = "model") -> dict[str, str]:
-    """The settings that give a model's weights their meaning, to tell one model from another."""
+def architecture(
+    part: object, saved: Container[str] | None = None, path: str = "model"
+) -> dict[str, str]:
+    """The settings that give a model's weights their meaning, to tell one model from another.
+
+    A field that was added since the `saved` settings is left out while it has its default.
+    """
     children: dict[Any, object] = {}
     if isinstance(part, list | tuple):
         label, children = f"a list of {len(part)}", dict(enumerate(part))
@@ -106,11 +111,13 @@ def architecture(part: object, path: str = "model") -> dict[str, str]:
         label = repr(part).removesuffix(".0")  # 1 and 1.0 are one setting.
     else:
         label = getattr(part, "__name__", type(part).__name__)
-        if dataclasses.is_dataclass(part) and not isinstance(part, type):
-            children = {
-                f.name: getattr(part, f.name) for f in dataclasses.fields(part) if f.compare
-            }
+    if dataclasses.is_dataclass(part) and not isinstance(part, type):
+        for field in (field for field in dataclasses.fields(part) if field.compare):
+            value = getattr(part, field.name)
+            is_new = saved is not None and f"{path}.{field.name}" not in saved
+            if not (is_new and architecture(value) == architecture(field.default)):
+                children[field.name] = value
     settings = {path: label}
     for name, child in children.items():
-        settings |= architecture(child, f"{path}.{name}")
+        settings |= architecture(child, saved, f"{path}.{name}")
     return settings

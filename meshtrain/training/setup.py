@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from etils import epath
@@ -56,10 +56,8 @@ class Setup:
     def checked_graph(self, device_count: int, training: bool) -> tuple[Graph, Layout]:
         """The loss on one microbatch and its layout; or a refusal, with every fault of those."""
         given, batch_size = self.experiment.parallelism, self.experiment.batch_size
-        mesh_shape, microbatches = (
-            parse_mesh_shape(given.mesh_shape, device_count),
-            int(given.microbatches),
-        )
+        mesh_shape = parse_mesh_shape(given.mesh_shape, device_count)
+        microbatches = int(given.microbatches)
         rules = LayoutRules(given.default_layout if given.layout is None else given.layout)
         layout = Layout(mesh_shape, rules, LayoutRules(given.storage_layout))
         faults = device_count_faults(mesh_shape, device_count)
@@ -82,11 +80,10 @@ class Setup:
         refuse(faults + ([] if given.submeshes else checks.layout_faults(graph, layout)))
         return graph, layout
 
-    @property
-    def identity(self) -> dict[str, str]:
+    def identity(self, saved: Container[str] | None = None) -> dict[str, str]:
         """What must stay the same for a checkpoint's weights to be this model's."""
         origin = epath.Path(self.experiment.pretrained or "None").name
-        return {"PRETRAINED": origin} | architecture(self.model)
+        return {"PRETRAINED": origin} | architecture(self.model, saved)
 
     @functools.cached_property
     def public_checkpoint(self) -> PublicCheckpoint:
@@ -110,12 +107,15 @@ class Setup:
             )
         return checkpoints, step or checkpoints.steps[-1]
 
-    def check_unchanged(self, part: str, now: dict[str, str]) -> None:
-        """Refuses a folder whose checkpoints are of another model."""
+    def check_unchanged(self, part: str, now: Callable[[dict[str, str]], dict[str, str]]) -> None:
+        """Refuses a folder whose checkpoints are of another model. `now` takes what they say."""
         steps = self.checkpoints.steps
+        if not steps:
+            return
         wanted = self.experiment.checkpoint_step
-        step = wanted if isinstance(wanted, int) and wanted in steps else max(steps, default=0)
-        if step and (changes := differences(self.checkpoints.metadata(step)[part], now)):
+        step = wanted if isinstance(wanted, int) and wanted in steps else steps[-1]
+        saved = self.checkpoints.metadata(step)[part]
+        if changes := differences(saved, now(saved)):
             raise UserError(
                 f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
                 "Choose another folder with --model_dir, or use this run's own settings by "

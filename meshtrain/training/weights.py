@@ -73,9 +73,8 @@ def _from_other_run(run: Run) -> tuple[Arrays, dict[str, str]]:
     }
     if unused := [name for name in saved["variables"] if name not in shapes]:
         logger.warning("These variables of the checkpoint are not used: %s.", abridge(unused, 20))
-    if changes := differences(
-        saved["model"], run.identity | {"PRETRAINED": saved["model"]["PRETRAINED"]}, limit=20
-    ):
+    settings = run.identity(saved["model"]) | {"PRETRAINED": saved["model"]["PRETRAINED"]}
+    if changes := differences(saved["model"], settings, limit=20):
         logger.warning("The checkpoint's model has other settings:\n%s", changes)
     wanted = {name: x for name, x in run.lowering.abstract_variables.items() if name not in faults}
     return checkpoints.restore_variables(step, wanted) if wanted else {}, faults
