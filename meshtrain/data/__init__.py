@@ -3,7 +3,7 @@
 from meshtrain.data import metrics
 from meshtrain.data.array_files import ArrayFiles
 from meshtrain.data.criteo import CriteoFiles
-from meshtrain.data.objectives import Classification, Continuation, FillMask, Objective, TextToText
+from meshtrain.data.objectives import Classification, Continuation, FillMask, TextToText
 from meshtrain.data.settings import Data
 from meshtrain.data.text_files import TextFiles
 
@@ -14,7 +14,6 @@ __all__ = [
     "CriteoFiles",
     "Data",
     "FillMask",
-    "Objective",
     "TextFiles",
     "TextToText",
     "metrics",

@@ -11,7 +11,6 @@ from meshtrain.models.heads import (
     FactorizedEmbedding,
     Mixtape,
     MixtureOfSoftmaxes,
-    VocabularyHead,
 )
 from meshtrain.models.images import VGG, Perceptron, RecurrentNetwork, ResNet
 from meshtrain.models.interface import Batch, Model, adjustable
@@ -41,7 +40,6 @@ __all__ = [
     "ResNet",
     "Transformer",
     "UNet3D",
-    "VocabularyHead",
     "WideAndDeep",
     "adjustable",
 ]

@@ -1,0 +1,77 @@
+"""Prints everything that users may rely on, a line each."""
+
+import inspect
+import pathlib
+import re
+
+import seqio
+
+import meshtrain as mt
+import meshtrain.cli.config
+import meshtrain_tasks
+from meshtrain.cli import flags
+from meshtrain.cli.bindings import _REGISTRY, is_ours
+
+ROOT = pathlib.Path(__file__).parents[1]
+MODULES = mt, mt.layers, meshtrain.models, meshtrain.data
+LOWERING = "compile function initialize sharding"
+MEMBERS = {
+    mt.Batch: "dim tokens training vocabulary",
+    mt.Dimension: "name size",
+    mt.Graph: "all_variables trainable_variables",
+    mt.LayoutOptimizer: "evaluate_layout solve",
+    mt.Lowering: LOWERING,
+    mt.MemoryEstimator: "estimate",
+    mt.Model: "features loss metrics predict prompt_features score",
+    mt.MultiMeshLowering: LOWERING,
+    mt.Shape: "dims names size sizes",
+    mt.Tensor: "dtype graph name shape",
+}
+UNCALLED = mt.Tensor, mt.UserError  # Users are given these, and do not make them.
+
+
+def arguments(function):
+    """Names and order, with any default that is a plain value."""
+    if not callable(function) or function in UNCALLED:
+        return ""
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        default = parameter.default
+        is_plain = default is parameter.empty or re.fullmatch(r"[^<]{,40}", repr(default))
+        plain = parameter.replace(annotation=parameter.empty, default=default if is_plain else ...)
+        parameters += [plain] * (parameter.name != "self")
+    return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
+
+
+def python_names():
+    for module in MODULES:
+        for name in sorted(module.__all__):
+            yield f"{module.__name__}.{name}{arguments(getattr(module, name))}"
+    yield f"meshtrain_tasks.example_task{arguments(meshtrain_tasks.example_task)}"
+    with mt.Graph():
+        examples = {mt.Batch: mt.Batch({}, 1, True, object()), mt.Tensor: mt.constant(0)}
+    for kind, names in MEMBERS.items():
+        for name in names.split():
+            member = getattr(examples.get(kind, kind), name)
+            yield f"meshtrain.{kind.__name__}.{name}{arguments(member)}"
+
+
+def command_line():
+    for action in flags._parser()._actions:
+        yield from (f"flag {name}" for name in action.option_strings)
+    yield from (f"mode {name}" for name in flags.MODES)
+
+
+def gin_names():
+    ours = (entry for selector, entry in _REGISTRY.items() if is_ours(selector))
+    yield from sorted(f"gin @{entry.name}{arguments(entry.wrapped)}" for entry in ours)
+    files = sorted((ROOT / "gin").rglob("*.gin"))
+    text = "".join(file.read_text() for file in files)
+    yield from (f"macro {name}" for name in sorted(set(re.findall(r"%([A-Z][A-Z0-9_]+)", text))))
+    yield from (f"file {file.relative_to(ROOT / 'gin')}" for file in files)
+    tasks = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names(), "synthetic"]
+    yield from (f"task {name}" for name in sorted(tasks))
+
+
+if __name__ == "__main__":
+    print(*python_names(), *command_line(), *gin_names(), sep="\n")
