@@ -1,12 +1,15 @@
 """Reads seqio tasks and mixtures. Importing this module imports TensorFlow."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import io
 import logging
 import pathlib
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -124,6 +127,7 @@ class TaskReader:
         options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
         self._dataset = dataset.ragged_batch(size).with_options(options)
         self._iterator = iter(self._dataset)
+        _readers.add(self)
 
     def read(self, rng: np.random.Generator | None = None) -> list[Example]:
         with reading(self._name):
@@ -168,6 +172,17 @@ class TaskReader:
             self._saveable = False
             _warn_of_replay(self._name)
         return self._saveable
+
+
+_readers: weakref.WeakSet[TaskReader] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_iterators() -> None:
+    """One that is freed as Python shuts down waits for ever for its thread, which calls Python."""
+    for reader in _readers:
+        del reader._iterator
+    gc.collect()
 
 
 @functools.cache
