@@ -1,8 +1,9 @@
 """The files of `TRAIN_FILE` or `EVAL_FILE`, as a seqio task."""
 
 import functools
+import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from etils import epath
@@ -12,13 +13,15 @@ from meshtrain.data.paths import find_files
 from meshtrain.data.records import Records
 from meshtrain.language.errors import UserError, located
 
+_CHUNK_SIZE = 64
+
 
 class ExampleFiles:
     """Nothing is read until a method needs it.
 
     Args:
         read: Gives the examples of one file.
-        check: Raises if the model cannot take an example. All are of the first one's kind.
+        check: Raises if the model cannot take some examples.
     """
 
     def __init__(
@@ -26,7 +29,7 @@ class ExampleFiles:
         patterns: str | Sequence[str],
         setting: str,
         read: Callable[[epath.Path], Iterator[Example]],
-        check: Callable[[Example], object],
+        check: Callable[[Sequence[Example]], object],
     ) -> None:
         self._patterns = [patterns] if isinstance(patterns, str) else patterns
         self._setting, self._read, self._check = setting, read, check
@@ -76,15 +79,22 @@ class ExampleFiles:
     def _examples(self, paths: Sequence[epath.Path]) -> Iterator[Example]:
         form = None
         for path in paths:
-            for example in self._read(path):
-                own = {name: getattr(value, "shape", "text") for name, value in example.items()}
-                if form is None:
-                    form = own
-                    with located(path):
-                        self._check(example)
-                if own != form:
+            for chunk in in_chunks(self._read(path), _CHUNK_SIZE):
+                own = {name: _kind(value) for name, value in chunk[0].items()}
+                if own != (form := form or own):
                     raise UserError(
                         f"{paths[0]} and {path} must hold the same kind of example, "
                         f"not {form} and {own}"
                     )
-                yield example
+                with located(path):
+                    self._check(chunk)
+                yield from chunk
+
+
+def in_chunks(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
+    unread = iter(examples)
+    return iter(lambda: list(itertools.islice(unread, size)), [])
+
+
+def _kind(value: Any) -> str:
+    return "text" if isinstance(value, str) else f"{value.dtype}{list(value.shape)}"

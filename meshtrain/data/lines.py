@@ -38,23 +38,24 @@ def read_lines(
         codecs.lookup(encoding)
     except LookupError as error:
         raise UserError(f"{setting}: {error}; try 'utf-8', 'utf-16' or 'cp1252'") from error
+    other_fix = f", or name its encoding, as in --gin.{setting}=cp1252" if setting else ""
+    fault = f"this is not {encoding} text. Save it as {encoding}{other_fix}."
     with open_bytes(path) as file:
         # Bad bytes become NULs, which no text holds, so that the fault gets its line's number.
         text = io.TextIOWrapper(file, encoding, errors="meshtrain.nul")
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise UserError(
-                    f"{path}:{number}: the line is over the limit of {MAX_LINE_CHARACTERS:,} "
-                    "characters; break it up"
-                )
-            if "\0" in line:
-                other_fix = (
-                    f", or name its encoding, as in --gin.{setting}=cp1252" if setting else ""
-                )
-                raise UserError(
-                    f"{path}:{number}: this is not {encoding} text. Save it as UTF-8{other_fix}."
-                )
-            yield number, line.removeprefix("\ufeff").removesuffix("\n")
+        lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), "")
+        try:
+            for number, line in enumerate(lines, 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise UserError(
+                        f"{path}:{number}: the line is over the limit of "
+                        f"{MAX_LINE_CHARACTERS:,} characters; break it up"
+                    )
+                if "\0" in line:
+                    raise UserError(f"{path}:{number}: {fault}")
+                yield number, line.removeprefix("\ufeff").removesuffix("\n")
+        except UnicodeError as error:  # UTF-16 or UTF-32, with no byte-order mark.
+            raise UserError(f"{path}:1: {fault}") from error
 
 
 codecs.register_error("meshtrain.nul", lambda error: ("\0", error.end))

@@ -3,11 +3,12 @@
 import glob
 import importlib.util
 import os
+import re
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from etils import epath
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from meshtrain.language.errors import UserError, suggest
 
@@ -18,9 +19,23 @@ def absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
+def _split_at_commas(value: Any) -> Any:
+    """`a.txt,b.txt` is two files, unless something has that very name."""
+    if not isinstance(value, str) or "," not in value:
+        return value
+    path = os.path.expanduser(value)
+    return (
+        value
+        if os.path.exists(path) or glob.glob(path)
+        else re.split(r"\s*,\s*", value.strip("[]"))
+    )
+
+
 # A setting of this type is saved as an absolute path, so a run opens from any working folder.
 Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
-Locations = Location | Annotated[Sequence[Location], Field(min_length=1)]
+Locations = Annotated[
+    Location | Annotated[Sequence[Location], Field(min_length=1)], BeforeValidator(_split_at_commas)
+]
 
 
 def find_files(patterns: str | Sequence[str], setting: str) -> list[epath.Path]:

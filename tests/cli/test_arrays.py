@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from tests.helpers import collectives, make_run, metrics, write_lines
+from tests.processes import hosts
 
 
 def test_images_sorted_by_label_are_shuffled_learned_and_predicted(cli):
@@ -66,3 +67,25 @@ def test_a_loss_must_be_reduced_and_a_batch_must_divide(cli):
     toy = "--gin_file=configs/toy.gin"
     assert "'batch_mean' or 'sum'" in cli(toy, status=2, LOSS_REDUCTION="none").err
     assert "such as 63 or 66" in cli(toy, status=2, devices=3).err
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"image": np.zeros((99, 28, 28), "float32")}, "must hold the same kind of example"),
+        ({"label": np.arange(99) // 9}, "b.npz: the data's label holds 10"),
+    ],
+)
+def test_every_file_and_example_is_checked_before_training(cli, second, message):
+    arrays = {"image": np.zeros((99, 28, 28), "uint8"), "label": np.arange(99) % 10}
+    np.savez("a.npz", **arrays)
+    np.savez("b.npz", **arrays | second)
+    assert message in cli("--gin_file=configs/mnist.gin", status=2, TRAIN_FILE="a.npz,b.npz").err
+
+
+@pytest.mark.slow
+def test_the_process_ends_while_data_is_still_being_read_ahead(tmp_path):
+    np.savez(tmp_path / "a.npz", image=np.zeros((20, 28, 28), "uint8"), label=np.arange(20) % 10)
+    flags = "--gin_file=configs/mnist.gin", "--mode=inspect_data"
+    with hosts(1, *flags, TRAIN_FILE=tmp_path / "a.npz") as (host,):
+        host.ends_with(0, "1000 examples", seconds=120)

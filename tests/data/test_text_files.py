@@ -71,6 +71,8 @@ def test_the_units_of_plain_text(tmp_path, unit, texts):
     assert read(tmp_path, "a.txt", content, unit=unit, encoding="utf-16") == [
         {"text": t} for t in texts
     ]
+    with pytest.raises(UserError, match=r"a\.txt:1: this is not utf-16 text"):
+        read(tmp_path, "a.txt", "plain text", unit=unit, encoding="utf-16")
 
 
 @pytest.mark.parametrize(
