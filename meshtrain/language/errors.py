@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -33,6 +33,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.lower(), by_folded, n=1):
         return f"Did you mean {by_folded[nearest[0]]}?"
     return f"Known names: {abridge(list(by_folded.values()), 20) or 'none'}."
+
+
+def check_choice(what: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise UserError(f"there is no {what} {name!r}. {suggest(name, known)}")
 
 
 def abridge(items: Sequence[str], limit: int = 8) -> str:

@@ -15,7 +15,7 @@ from meshtrain.lowering.sharder import Sharder
 
 KernelName = Literal["auto", "plain", "blockwise", "splash", "cudnn"]
 
-_FUSED = {"tpu": "splash", "gpu": "cudnn"}
+FUSED_KERNELS = {"tpu": "splash", "gpu": "cudnn"}
 
 
 class Choice(NamedTuple):
@@ -48,7 +48,7 @@ def choose(operation: Operation, layout: Layout, platform: str, wanted: KernelNa
     """The target's fused kernel if it can do all that the operation asks; else a general one."""
     assert isinstance(operation.function, PlainAttention)
     local = local_attention(operation.function, layout)
-    name = _FUSED.get(platform, "") if wanted == "auto" else wanted
+    name = FUSED_KERNELS.get(platform, "") if wanted == "auto" else wanted
     obstacles = []
     if name == "splash":
         obstacles = kernels.splash_obstacles(local)

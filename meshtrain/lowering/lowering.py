@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from meshtrain.language.control import Loop
-from meshtrain.language.errors import UserError, refuse, suggest
+from meshtrain.language.errors import UserError, check_choice, refuse, suggest
 from meshtrain.language.graph import Graph, ancestors
 from meshtrain.language.shapes import Pairs
 from meshtrain.language.tensor import Tensor
 from meshtrain.language.variables import Variable
 from meshtrain.lowering import checks
-from meshtrain.lowering.attention import KernelName, choose
+from meshtrain.lowering.attention import FUSED_KERNELS, KernelName, choose
 from meshtrain.lowering.compiler_options import Option, with_defaults
 from meshtrain.lowering.interpreter import Interpreter, derived_key, root_key
 from meshtrain.lowering.layout import Layout, LayoutRules, Split
@@ -59,6 +59,8 @@ class Lowering:
         attention: KernelName = "auto",
         compiler_options: Mapping[str, Option | None] | None = None,
     ) -> None:
+        check_choice("remat policy", remat, REMAT_POLICIES)
+        check_choice("attention kernel", attention, get_args(KernelName))
         self.graph, self.mesh, self.remat = graph, mesh or Mesh(), remat
         self._attention, on_cpu = attention, self.mesh.platform == "cpu"
         self._unroll_up_to = {True: math.inf, False: 0, None: _SHALLOW if on_cpu else 0}[unroll]
@@ -79,6 +81,8 @@ class Lowering:
         refuse(list(checks.split_faults(graph, self.layout)))
         other = copy.copy(self)
         other.graph = graph
+        if self._attention in FUSED_KERNELS.values():  # Its lengths may not suit the kernel.
+            other._attention = "auto"
         return other
 
     @property
@@ -183,9 +187,7 @@ class Lowering:
             raise UserError(f"COMPILER_OPTIONS: {error}") from error
 
     def _option_faults(self) -> Iterator[str]:
-        if self.remat not in REMAT_POLICIES:
-            yield f"there is no remat policy {self.remat!r}. {suggest(self.remat, REMAT_POLICIES)}"
-        elif self.remat != "none" and not self._loops:
+        if self.remat != "none" and not self._loops:
             yield (
                 f"remat policy {self.remat!r} acts on the layers of a repeat or scan, and this "
                 "model has none. Use 'none', and mark regions with recompute_grad."

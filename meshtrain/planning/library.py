@@ -6,11 +6,12 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
+from typing import get_args
 
 import jax
 
 from meshtrain.language import Graph, Shape, Tensor, UserError
-from meshtrain.language.errors import refuse
+from meshtrain.language.errors import check_choice, refuse
 from meshtrain.language.shapes import Pairs
 from meshtrain.lowering.checks import split_faults
 from meshtrain.lowering.layout import Layout, LayoutRules
@@ -84,6 +85,7 @@ class LayoutOptimizer:
     """Finds the layout with the least step time that fits or, if asked, the least peak memory."""
 
     def __init__(self, memory_estimator: MemoryEstimator, objective: Objective = "time") -> None:
+        check_choice("objective", objective, get_args(Objective))
         self._estimator, self._objective = memory_estimator, objective
 
     def solve(self) -> LayoutRules:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from meshtrain.language import Shape
 from meshtrain.language.variables import Variable
-from meshtrain.lowering.layout import Layout, LayoutRules
+from meshtrain.lowering.layout import LayoutRules
 from meshtrain.planning import report
 from meshtrain.planning.plans import Plan
 
@@ -134,9 +133,7 @@ def _plans_chart(plans: Sequence[Plan], limit: float) -> str:
 
 
 def _variable_rows(plan: Plan, variables: Sequence[Variable]) -> Iterator[list[str]]:
-    layout = Layout(
-        Shape(plan.mesh_shape), LayoutRules(plan.layout), LayoutRules(plan.storage_layout)
-    )
+    layout = plan.rules
     for variable in variables:
         split = {name: axes for name, axes in layout.storage_split(variable).items() if axes}
         ways = [layout.ways(axes) for axes in split.values()]

@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from meshtrain.language.shapes import Pairs
+from meshtrain.language.shapes import Pairs, Shape
+from meshtrain.lowering.layout import Layout, LayoutRules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Plan:
         return Choices(
             self.mesh_shape, self.layout, self.storage_layout, self.remat, self.microbatches
         )
+
+    @property
+    def rules(self) -> Layout:
+        return Layout(Shape(self.mesh_shape), *map(LayoutRules, (self.layout, self.storage_layout)))
 
     @property
     def peak_bytes(self) -> int:

@@ -6,12 +6,13 @@ import functools
 import heapq
 import itertools
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from meshtrain.language.errors import UserError
+from meshtrain.language.errors import UserError, check_choice, refuse
 from meshtrain.lowering.attention import KernelName
+from meshtrain.lowering.checks import split_faults
 from meshtrain.planning.costs import Costs
 from meshtrain.planning.hardware import Hardware
 from meshtrain.planning.parts import MEMORY_KINDS
@@ -74,6 +75,7 @@ class Planner:
         budget: int = BUDGET,
     ) -> list[Plan]:
         """The best plan of each of the best `count` families. Those that fit come first."""
+        check_choice("objective", objective, get_args(Objective))
         space = Space(self.workload, self.hardware.count, fixed, max_axes)
         costs = {remat: self._costs(space, remat) for remat in space.remats}
         limit = self.hardware.chip.memory_bytes
@@ -124,7 +126,11 @@ class Planner:
                 "leave more of the settings as 'auto'."
             )
         ranked = [candidate for *_, candidate in sorted(best.values())[:count]]
-        return [self._plan(space, candidate, costs[candidate.remat]) for candidate in ranked]
+        plans = [self._plan(space, candidate, costs[candidate.remat]) for candidate in ranked]
+        # The space makes only legal rules, but it takes the given ones as they are.
+        faults = {plan: list(split_faults(self.workload.graph, plan.rules)) for plan in plans}
+        refuse(faults[plans[0]] if all(faults.values()) else [])
+        return [plan for plan in plans if not faults[plan]]
 
     def _costs(self, space: Space, remat: str) -> Costs:
         rows = self.workload.graph.row_dimensions

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from meshtrain.language.control import Loop, Subgraph
+from meshtrain.language.errors import check_choice
 from meshtrain.language.fused_attention import PlainAttention
 from meshtrain.language.graph import Operation, ancestors
 from meshtrain.language.shapes import Shape
@@ -20,7 +21,7 @@ from meshtrain.lowering.accelerator_kernels import TPU_LANES
 from meshtrain.lowering.attention import KernelName, choose
 from meshtrain.lowering.blockwise import BLOCK_SIZE
 from meshtrain.lowering.layout import Layout, LayoutRules
-from meshtrain.lowering.remat import kept_tensors
+from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors
 from meshtrain.lowering.segments import static_operations
 from meshtrain.planning.exchanges import backward_exchanges, extent_of, forward_exchanges, span_of
 from meshtrain.planning.flops import PRODUCTS
@@ -45,6 +46,8 @@ class Trace:
         platform: str,
         attention: KernelName,
     ) -> None:
+        check_choice("remat policy", remat, REMAT_POLICIES)
+        check_choice("schedule", schedule, SCHEDULES)
         self.events: list[Event] = []
         self.work: list[Work] = []
         # For each piece of work, its outermost operation, and 0 forward, 1 backward or 2 to update.

@@ -14,6 +14,7 @@ from meshtrain.data.formats import Example
 from meshtrain.language import Dimension, Tensor, UserError, placeholder
 from meshtrain.language.features import Feature, Features
 from meshtrain.language.graph import ancestors
+from meshtrain.lowering.accelerator_kernels import TPU_LANES
 from meshtrain.models import Batch
 from meshtrain.training import hosts
 from meshtrain.training.run import Run
@@ -99,11 +100,13 @@ class Inference:
     def _fitted(self, features: Features) -> Features:
         layouts, features = [part.layout for part in self._run.lowering.parts], dict(features)
         splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
+        is_tiled = "splash" in self._run.lowering.attention_kernels
         for name, feature in packing.token_features(features).items():
             length = feature.length
             # Models derive other dimensions from a length, and a rule may split any of them.
-            ways = [n for n in splits if length.size % n == 0]
+            ways = math.lcm(*(n for n in splits if length.size % n == 0))
+            multiple = TPU_LANES * ways if is_tiled else math.lcm(_LENGTH_MULTIPLE, ways)
             longest = max(packing.token_count(example, name, feature) for example in self._examples)
-            size = min(length.size, round_up(max(longest, 1), math.lcm(_LENGTH_MULTIPLE, *ways)))
+            size = min(length.size, round_up(max(longest, 1), multiple))
             features[name] = dataclasses.replace(feature, length=Dimension(length.name, size))
         return features

@@ -131,3 +131,12 @@ def test_local_attention_sees_a_true_window_and_reads_no_further():
     )
     assert "256x260x" in text
     assert "256x2000x" not in text
+
+
+def test_a_named_kernel_gives_way_in_a_graph_that_it_does_not_suit():
+    lowering = mt.Lowering(attention_graph(128)[0], attention="splash")
+    graph, outputs = attention_graph(8)
+    found = lowering.with_graph(graph).compile(outputs)({})
+    assert_allclose(found[0], mt.evaluate(outputs[0]), atol=1e-5)
+    with pytest.raises(mt.UserError, match="Did you mean splash"):
+        mt.Lowering(graph, attention="flash")
