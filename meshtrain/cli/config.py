@@ -13,7 +13,7 @@ from meshtrain.cli.gin_reader import GinReader
 from meshtrain.cli.pretrained_bindings import bind_pretrained
 from meshtrain.language.errors import UserError
 from meshtrain.planning.plans import Choices
-from meshtrain.training.experiment import AUTO, Experiment
+from meshtrain.training.experiment import AUTO, Experiment, Parallelism
 from meshtrain.training.run_folder import CONFIG_FILE, SAVED_HEADER
 
 # These say what to do this time, so the saved config leaves them at these values.
@@ -75,11 +75,17 @@ def _read(flags: argparse.Namespace) -> GinReader:
 
 def _free_the_defaults(reader: GinReader) -> None:
     """With an `'auto'` mesh or layout, the planner also has the settings that no user has made."""
-    given = {name: reader.bindings.get(Key(name.upper())) for name in vars(Choices())}
-    if any(each and each.value == AUTO for each in (given["mesh_shape"], given["layout"])):
-        for name, each in given.items():
-            if each and not each.from_user:
-                reader.bind(Key(name.upper()), Binding(AUTO, each.where, from_user=False))
+    keys = {name: Key(name.upper()) for name in vars(Choices())}
+    given = {name: reader.bindings[key] for name, key in keys.items() if key in reader.bindings}
+    asking = [
+        x for name, x in given.items() if name in ("mesh_shape", "layout") and x.value == AUTO
+    ]
+    # A run that was saved without 'auto' does not tell a default from the same value set by hand.
+    is_new = asking and not any(each.is_saved or AUTO in each.replaced for each in asking)
+    for name, each in given.items() if asking else ():
+        is_saved_default = each.is_saved and each.value == getattr(Parallelism, name)
+        if not each.from_user or (is_new and is_saved_default):
+            reader.bind(keys[name], Binding(AUTO, each.where, from_user=False))
 
 
 def _saved_config(model_dir: str) -> str:

@@ -1,7 +1,8 @@
 """The command line."""
 
 import argparse
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
 from meshtrain.language.errors import UserError, suggest
 
@@ -14,6 +15,12 @@ _MODE_FLAGS = {
     "output_file": (("predict", "score"), False),
     "export_dir": (("export",), False),
     "start_over": (("train",), False),
+}
+_MODE_SETTINGS = {
+    "hardware": ("plan",),
+    "checkpoint_step": ("eval", "predict", "score", "export"),
+    "debug_nans": ("train",),
+    "profile_steps": ("train",),
 }
 
 
@@ -30,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     def add_repeatable(*names: str, metavar: str, help: str) -> None:
         add(*names, action="append", default=[], metavar=metavar, help=help)
 
+    def add_path(name: str, metavar: str, help: str) -> None:
+        add(name, type=os.path.expanduser, metavar=metavar, help=help)  # A shell leaves `=~` alone.
+
     add_repeatable("--gin_file", metavar="FILE", help="repeatable; later files win")
     add_repeatable(
         "--gin_bindings", "--gin_param", metavar="TEXT", help="a binding in gin's syntax"
@@ -43,9 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     add_repeatable("--module_import", metavar="NAME", help="a module that defines tasks or models")
     add("--mode", choices=MODES, default="train", metavar="MODE", help=", ".join(MODES))
     add("--model_dir", metavar="DIR", help="the run's folder; alone, it gives the run's own config")
-    add("--input_file", metavar="FILE", help="to predict or score: text lines or a table")
-    add("--output_file", metavar="FILE", help="JSONL results (default: standard output)")
-    add("--export_dir", metavar="DIR", help="where export writes (default: in the run's folder)")
+    add_path("--input_file", "FILE", "to predict or score: text lines or a table")
+    add_path("--output_file", "FILE", "JSONL results (default: standard output)")
+    add_path("--export_dir", "DIR", "where export writes (default: in the run's folder)")
     add("--tfds_data_dir", metavar="DIR", help="where TFDS data sets are")
     add("--cpu_devices", type=int, metavar="N", help="run on N simulated CPU devices")
     add("--start_over", action="store_true", default=None, help="remove the folder's run first")
@@ -82,6 +92,15 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         raise UserError("--cpu_devices must be at least 1")
     _check_cluster(flags)
     return flags
+
+
+def check_mode_settings(mode: str, settings: Mapping[str, object]) -> None:
+    for name, modes in _MODE_SETTINGS.items():
+        if settings[name] and mode not in modes:
+            raise UserError(
+                f"{name.upper()} is for --mode={' or '.join(modes)}, and would do nothing in "
+                f"--mode={mode}"
+            )
 
 
 def _check_cluster(flags: argparse.Namespace) -> None:

@@ -158,14 +158,18 @@ def _leaves(annotation: Any) -> Iterator[Any]:
 def _reference_faults(
     key: Key, binding: Binding, reference: Reference, annotation: Any
 ) -> list[str]:
-    wanted = list(_leaves(annotation))
+    wanted, target = list(_leaves(annotation)), configurable(reference.selector)
+    is_single = reference is binding.value and (inspect.isclass(target) or not reference.called)
+    if is_single and typing.get_origin(annotation) is collections.abc.Sequence:
+        return [f"{binding.where}: {key} takes a list; write [{reference}]"]
     if Any in wanted or collections.abc.Callable in wanted:
         return []
     if not reference.called:
         return [
             f"{binding.where}: {key} takes {_describe(annotation)}; write {reference}() to call it"
         ]
-    target = configurable(reference.selector)
+    if reference is not binding.value and inspect.isclass(annotation):
+        return [f"{binding.where}: {key} takes {_describe(annotation)}, not {binding.value!r}"]
     made = target if inspect.isclass(target) else _hints(target).get("return")
     if inspect.isclass(made) and not issubclass(made, tuple(wanted)):
         return [f"{binding.where}: {key} takes {_describe(annotation)}, not {reference}"]

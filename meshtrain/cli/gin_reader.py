@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import io
+import os
 import tokenize
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -42,7 +43,7 @@ class GinReader:
         self.imports: list[str] = []
         self._saved_configs: set[epath.Path] = set()
         self._shipped = shipped_folder()
-        self._search_paths = [epath.Path(path) for path in search_paths]
+        self._search_paths = [epath.Path(path).expanduser() for path in search_paths]
         self._including: list[epath.Path] = []
 
     def import_module(self, module: str) -> None:
@@ -65,7 +66,7 @@ class GinReader:
             self.imports.append(module)
 
     def read_file(self, name: str) -> None:
-        path = self._find(name)
+        path = self._find(os.path.expanduser(name))
         if path in self._including or len(self._including) >= MAX_INCLUDE_DEPTH:
             cause = "in a cycle" if path in self._including else f"over {MAX_INCLUDE_DEPTH} deep"
             chain = " -> ".join(file.name for file in [*self._including, path])

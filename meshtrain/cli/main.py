@@ -12,10 +12,11 @@ from collections.abc import Sequence
 import jax
 
 from meshtrain.cli.environment import prepare_process
-from meshtrain.cli.flags import parse_flags
+from meshtrain.cli.flags import check_mode_settings, parse_flags
 from meshtrain.language.errors import Terminated, TrainingFailed, UserError
 
 _HOST_TIMEOUT = 120
+_WEIGHTLESS_MODES = ("check", "inspect_data", "plan")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -57,10 +58,11 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
         raise
     except BaseException as error:
         reason = str(error) or "interrupted"
-        if re.search("gloo|nccl|heartbeat|connection|unavailable", reason, re.IGNORECASE):
-            reason = f"another host has died or cannot be reached: {reason[:500]}"
-        elif not isinstance(error, UserError | TrainingFailed | KeyboardInterrupt):
-            traceback.print_exc()
+        if not isinstance(error, UserError):
+            if re.search("gloo|nccl|heartbeat|connection|unavailable", reason, re.IGNORECASE):
+                reason = f"another host has died or cannot be reached: {reason[:500]}"
+            elif not isinstance(error, TrainingFailed | KeyboardInterrupt):
+                traceback.print_exc()
         hosts.abandon(f"on host {jax.process_index()}: {reason}", _status(error))
 
 
@@ -81,11 +83,12 @@ def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
     from meshtrain.training.solving import solved_run
 
     experiment, config_text = load_experiment(flags)
+    check_mode_settings(flags.mode, vars(experiment))
+    # A mode that reads no weights has no use for the run that a config's folder may hold.
+    is_fresh = bool(flags.start_over or (flags.gin_file and flags.mode in _WEIGHTLESS_MODES))
     if flags.mode == "plan":
-        plan.plan(experiment, devices, ignores_run=bool(flags.gin_file))
+        plan.plan(experiment, devices, ignores_run=is_fresh)
         return
-    if experiment.hardware:
-        raise UserError("HARDWARE is for --mode=plan; any other mode runs on the devices at hand")
     if flags.mode == "place":
         place.place(experiment, devices)
         return
@@ -93,7 +96,7 @@ def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
     hosts.agree(
         "their settings", settings | {"--mode": flags.mode, "--start_over": flags.start_over}
     )
-    run = solved_run(experiment, flags.mode in ("train", "check"), devices, bool(flags.start_over))
+    run = solved_run(experiment, flags.mode in ("train", "check"), devices, is_fresh)
     hosts.agree(
         "the run folders that they see, which must be one", {"steps": run.checkpoints.steps}
     )

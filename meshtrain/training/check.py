@@ -27,8 +27,11 @@ def check(run: Run) -> None:
     run.corpus.check_files(training=True)
     exact = dataclasses.replace(run.experiment, activation_dtype="float32", slice_dtype="float32")
     alone = Parallelism("batch:1", microbatches=exact.parallelism.microbatches)
-    split = Run(exact, training=True, devices=run.devices)
-    whole = Run(dataclasses.replace(exact, parallelism=alone), True, jax.local_devices()[:1])
+    # A placement was checked against the run's own graph, whose types these are not.
+    placement = run.placement and run.placement.model_copy(update={"graph": ""})
+    split = Run(exact, True, run.devices, run.starts_over, placement)
+    exact = dataclasses.replace(exact, parallelism=alone)
+    whole = Run(exact, True, jax.local_devices()[:1], run.starts_over)
     rows = join_rows(list(run.corpus.stream(exact.batch_size, shards=1).read().values()))
     with jax.default_matmul_precision("highest"):
         expected, found = _results(whole, rows), _results(split, rows)

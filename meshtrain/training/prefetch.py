@@ -45,6 +45,10 @@ class Prefetcher:
         self._ahead.append(self._worker.submit(self._fetch))
         return self._ahead.popleft().result()
 
+    def wait(self) -> None:
+        """Raises if the next batch cannot be read."""
+        self._ahead[0].result()
+
     def positions(self) -> dict[int, bytes]:
         """Where each shard stands after the last batch handed out, not the last one read."""
         return self._stream.state([future.result().by_shard for future in self._ahead])

@@ -37,7 +37,8 @@ def run_metadata(run: Run, start: int) -> dict[str, Any]:
     data = {"BATCH_SIZE": experiment.batch_size, "DATA_SHARDS": shards} | run.corpus.identity()
     tokenizer = run.corpus.vocabulary.files() if run.corpus.token_ids else {}
     hosts.agree("their data", data | {name: zlib.crc32(x) for name, x in tokenizer.items()})
-    return {"model": run.identity(), "variables": run.variable_shapes, "slots": slots, "data": data}
+    model = run.identity(saved.get("model"))
+    return {"model": model, "variables": run.variable_shapes, "slots": slots, "data": data}
 
 
 def own_stream(run: Run, start: int, identity: dict[str, Any]) -> tuple[Stream, list[int]]:

@@ -32,8 +32,8 @@ class Run(Setup):
         super().__init__(experiment, self.devices[0].platform, starts_over)
         self.microbatches = int(given.microbatches)
         self.solution = ""  # What the planner chose, if it was asked.
-        placement = placement or (Placement.read(given.placement) if given.placement else None)
-        self.lowering = self._lower(training, placement)
+        self.placement = placement or (Placement.read(given.placement) if given.placement else None)
+        self.lowering = self._lower(training, self.placement)
         self.check_unchanged("variables", lambda _: self.variable_shapes)
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils import epath
@@ -80,10 +80,21 @@ class Setup:
         refuse(faults + ([] if given.submeshes else checks.layout_faults(graph, layout)))
         return graph, layout
 
-    def identity(self, saved: Container[str] | None = None) -> dict[str, str]:
-        """What must stay the same for a checkpoint's weights to be this model's."""
-        origin = epath.Path(self.experiment.pretrained or "None").name
-        return {"PRETRAINED": origin} | architecture(self.model, saved)
+    def identity(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
+        """What must stay the same for a checkpoint's weights to be this model's.
+
+        A path counts by its last name, so that folders can move. What only starts a run may be
+        left out later.
+        """
+        e = self.experiment
+        starts = {
+            "INITIAL_CHECKPOINT_PATH": e.initial_checkpoint_path,
+            "VOCABULARY": e.data.vocabulary,
+        }
+        origins = {name: value for name, value in (saved or {}).items() if name in starts}
+        origins |= {name: epath.Path(path).name for name, path in starts.items() if path}
+        origins["PRETRAINED"] = epath.Path(e.pretrained or "None").name
+        return origins | architecture(self.model, saved)
 
     @functools.cached_property
     def public_checkpoint(self) -> PublicCheckpoint:
@@ -119,7 +130,7 @@ class Setup:
             raise UserError(
                 f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
                 "Choose another folder with --model_dir, or use this run's own settings by "
-                "passing --model_dir with no --gin_file. To replace it, add --start_over."
+                "passing --model_dir with no --gin_file. To replace it, train with --start_over."
             )
 
     def _given_vocabulary(self) -> Vocabulary | None:

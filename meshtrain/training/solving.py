@@ -40,8 +40,13 @@ def solved_run(
         return Run(experiment, training, devices, starts_over)
     solver = Solver(experiment, hardware_at_hand(devices, experiment), starts_over)
     findings = solver.search()
-    proves = training and experiment.parallelism.max_compiles
+    proves = training and experiment.parallelism.max_compiles and not experiment.debug_nans
     run = solver.prove(findings, devices) if proves else solver.run(findings.plans[0], devices)
+    if run is None and findings.plans[0].fits:
+        raise UserError(
+            "none of the plans that were compiled fits, though others may. "
+            "Raise MAX_PLAN_COMPILES, or set PLAN_OBJECTIVE=memory."
+        )
     if run is None:
         solver.find_larger_hardware(findings)
         raise UserError(f"{report.headline(findings)[-1]} --mode=plan shows what takes the room.")

@@ -95,7 +95,7 @@ def with_submeshes(
 class Placement(pydantic.BaseModel):
     """What training needs of a `placement.json`."""
 
-    graph: str
+    graph: str  # Its fingerprint, or nothing for any graph.
     assignment: Annotated[dict[str, NonNegativeInt], Field(min_length=1)]
 
     @classmethod
@@ -108,7 +108,7 @@ class Placement(pydantic.BaseModel):
             ) from error
 
     def lower(self, graph: Graph, devices: Sequence[Any], **options: Any) -> Lowering:
-        if fingerprint(graph) != self.graph:
+        if self.graph not in ("", fingerprint(graph)):
             raise UserError(
                 "PLACEMENT was made for another graph: the model, a size, the batch or a type "
                 "differs. Make it again with --mode=place, or set PLACEMENT=None."

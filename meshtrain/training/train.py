@@ -1,9 +1,10 @@
 """The training loop."""
 
 import contextlib
+import functools
 import logging
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +62,13 @@ class _Trainer:
             raise UserError("BEST_METRIC needs evaluation data; give some with EVAL_FILE")
         self._best_merit, _ = run.checkpoints.best(self._experiment.retention)
         self._state = self._initial_state()
+        self._batches = Prefetcher(stream, run.train_step.abstract_batch)
+        stack.callback(self._batches.close)
+        self._batches.wait()
+        compiled = functools.cache(run.train_step.executable)
+        if run.starts_over:
+            logger.info("Compiling the step, before anything is removed.")
+            compiled()
 
         # Every check has passed, so only now is an existing run written to.
         if journal:
@@ -68,9 +76,7 @@ class _Trainer:
         self._reporter = stack.enter_context(reporting.reporter(run, journal, start, config_text))
         if not self._evaluators:
             logger.info("There is no evaluation data; give some with EVAL_FILE.")
-        self._batches = Prefetcher(stream, run.train_step.abstract_batch)
-        stack.callback(self._batches.close)
-        self._train_step = run.train_step.executable()
+        self._train_step = compiled()
         hosts.wait()
         masters = {v.name: v.dtype.master for v in run.lowering.graph.all_variables}
         self._saver = Saver(run.folder.checkpoints, self._experiment.retention, masters, metadata)
@@ -104,8 +110,9 @@ class _Trainer:
                 continue
             with meter.paused():
                 self._saver.check()
-                scores = self._evaluate(step) if evaluate else {}
-                save_is_due |= self._improves(scores)
+                with self._saving_on_error(step):
+                    scores = self._evaluate(step) if evaluate else {}
+                    save_is_due |= self._improves(scores)
                 # Weights that have just given a NaN are not saved, unless it is now or never.
                 if save_is_due and (
                     terminated or step == e.train_steps or not outcomes.skipped_in_a_row
@@ -138,6 +145,19 @@ class _Trainer:
         run.folder.write(CONFIG_FILE, config_text)
         run.folder.write(MODEL_INFO_FILE, reporting.model_info(run))
         journal.start(keep=lambda row: row["step"] <= self._start)
+
+    @contextlib.contextmanager
+    def _saving_on_error(self, step: int) -> Iterator[None]:
+        """A faulty metric or evaluation example must not cost the steps since the last save."""
+        try:
+            yield
+        except (OSError, jax.errors.JaxRuntimeError):
+            raise  # These may strike one host alone, and a save needs them all.
+        except Exception:
+            self._save(step, {})
+            self._saver.close()
+            logger.warning("The evaluation failed. Step %d is saved.", step)
+            raise
 
     def _evaluate(self, step: int) -> Scores:
         """Records each set's row, and returns each metric's mean over the sets that have it."""

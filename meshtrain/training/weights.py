@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from meshtrain.language import UserError
 from meshtrain.language.errors import abridge, differences
+from meshtrain.models.interface import architecture
 from meshtrain.training.run import Run
 from meshtrain.training.step import Arrays
 
@@ -73,8 +74,8 @@ def _from_other_run(run: Run) -> tuple[Arrays, dict[str, str]]:
     }
     if unused := [name for name in saved["variables"] if name not in shapes]:
         logger.warning("These variables of the checkpoint are not used: %s.", abridge(unused, 20))
-    settings = run.identity(saved["model"]) | {"PRETRAINED": saved["model"]["PRETRAINED"]}
-    if changes := differences(saved["model"], settings, limit=20):
+    before = {name: value for name, value in saved["model"].items() if not name.isupper()}
+    if changes := differences(before, architecture(run.model, before), limit=20):
         logger.warning("The checkpoint's model has other settings:\n%s", changes)
     wanted = {name: x for name, x in run.lowering.abstract_variables.items() if name not in faults}
     return checkpoints.restore_variables(step, wanted) if wanted else {}, faults

@@ -27,6 +27,8 @@ def load(*arguments):
         (["--gin.OPTIMIZER=@adam()"], "Did you mean adamw?"),
         (["--gin.OPTIMIZER=@adamw"], "write @adamw() to call it"),
         (["--gin.OPTIMIZER=@Schedule()"], "takes a value of type Rule"),
+        (["--gin.OPTIMIZER=[@sgd()]"], "takes a value of type Rule, not [@sgd()]"),
+        (["--gin.METRICS=@accuracy"], "takes a list; write [@accuracy]"),
         (["--gin.adafactor.momentum=0.9"], "does not use adafactor"),
         (["--gin.adamw.weight_dcay=0.1"], "Did you mean weight_decay?"),
         (["--gin.encodr/Transformer.d_ff=8"], "nothing uses the scope encodr"),
@@ -61,6 +63,7 @@ def test_a_mistake_exits_2_with_its_cause_and_writes_nothing(cli, arguments, mes
 
 def test_a_flag_is_read_as_the_type_that_its_setting_takes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write_lines("a,b.txt", [])
     experiment, _ = load(
         CONFIG,
         "--gin.MODEL_DIR=2024",

@@ -11,6 +11,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from meshtrain.cli.main import main
+from meshtrain.language import UserError
+from meshtrain.training.step import TrainStep
 from tests.helpers import TINY, losses, metrics, sentences, snapshot, write_lines
 
 BERT = TINY | {"VOCAB_SIZE": 64, "DROPOUT_RATE": 0.1, "TASK_FEATURE_LENGTHS": {"targets": 32}}
@@ -190,3 +192,40 @@ def test_the_first_run_beats_the_unigram_model_by_a_nat_and_prints_only_its_own_
     unigram = -np.log(counts / counts.sum())[held_out].mean()
     print(f"unigram {unigram:.3f}, model {losses(tmp_path / 'runs/bert', 'eval')[-1]:.3f}")
     assert losses(tmp_path / "runs/bert", "eval")[-1] < unigram - 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"CHECKPOINT_STEP": 3}, "would do nothing in --mode=train"),
+        ({"INITIAL_CHECKPOINT_PATH": "base"}, "INITIAL_CHECKPOINT_PATH: absent as saved, base now"),
+        ({"VOCABULARY": "other.model"}, "VOCABULARY: absent as saved, other.model now"),
+    ],
+)
+def test_a_setting_that_a_resume_would_ignore_is_refused(cli, run, setting, message):
+    assert message in cli(f"--model_dir={run}", status=2, TRAIN_STEPS=12, **setting).err
+
+
+def test_a_failed_evaluation_loses_no_steps(cli, run):
+    error = cli(f"--model_dir={run}", status=2, TRAIN_STEPS=11, BEST_METRIC="los").err
+    assert "Did you mean loss?" in error
+    assert "at step 11 already" in cli(f"--model_dir={run}").err
+
+
+def test_starting_over_removes_nothing_if_the_step_cannot_be_compiled(cli, run, monkeypatch):
+    def too_large(_):
+        raise UserError("the step does not fit")
+
+    monkeypatch.setattr(TrainStep, "executable", too_large)
+    before = snapshot(run)
+    assert "does not fit" in cli(f"--model_dir={run}", "--start_over", status=2).err
+    assert snapshot(run) == before
+
+
+def test_a_tilde_in_a_flag_is_the_home_folder(cli, run, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_lines("in.txt", ["cat [MASK]"])
+    cli(
+        f"--model_dir={run}", "--mode=predict", "--input_file=~/in.txt", "--output_file=~/out.jsonl"
+    )
+    assert json.loads((tmp_path / "out.jsonl").read_text())["inputs"] == "cat [MASK]"

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from meshtrain.lowering.collectives import collectives
 from meshtrain.planning.compiler import Verdict
 from meshtrain.training import solving
-from tests.helpers import losses, make_run
+from tests.helpers import losses, make_experiment, make_run
 
 TOY = "--gin_file=configs/toy.gin"
 
@@ -93,3 +93,30 @@ def test_collective_bytes_are_those_of_the_compiled_step(config, settings):
     estimated = sum(plan.collective_bytes.values())
     print(f"estimated {estimated:,} bytes, compiled {compiled:,}: {estimated / compiled - 1:+.1%}")
     assert estimated == pytest.approx(compiled, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"MESH_SHAPE": "auto", "LAYOUT": "batch:x,d_ff:x"}, "on one axis"),
+        ({"REMAT": "ful"}, "Did you mean full?"),
+        ({"DEBUG_NANS": True}, "is for --mode=train"),
+    ],
+)
+def test_settings_that_could_not_train_get_no_plan(cli, settings, message):
+    flags = "--gin_file=configs/lm.gin", "--mode=plan"
+    assert message in cli(*flags, status=2, HARDWARE="h100-4", **settings).err
+
+
+def test_auto_frees_the_defaults_that_a_run_has_saved(cli):
+    cli(TOY, TRAIN_STEPS=1, MICROBATCHES=2)
+    experiment = make_experiment("runs/toy/config.gin", MESH_SHAPE="auto")
+    assert experiment.parallelism.free == ["mesh_shape", "layout", "storage_layout", "remat"]
+    assert "agree" in cli(TOY, "--mode=check", HIDDEN_SIZE=32).out
+
+
+def test_training_says_so_when_no_compiled_plan_fits(cli, monkeypatch):
+    monkeypatch.setattr(solving, "compile_step", lambda _: Verdict(10**15, None))
+    error = cli(TOY, devices=4, status=2, MESH_SHAPE="auto", MAX_PLAN_COMPILES=1).err
+    assert "Raise MAX_PLAN_COMPILES" in error
+    cli(TOY, devices=2, MESH_SHAPE="auto", DEBUG_NANS=True, TRAIN_STEPS=1)
