@@ -37,7 +37,7 @@ def _process(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _compile_quickly(request, monkeypatch):
     """Most tests spend their time in LLVM, on programs that run for a millisecond."""
-    is_heavy = any(request.node.get_closest_marker(name) for name in ("tpu", "pretrained", "gpu"))
+    is_heavy = any(map(request.node.get_closest_marker, ("optimized", "tpu", "pretrained", "gpu")))
     jax.config.update("jax_disable_most_optimizations", not is_heavy)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not is_heavy))
 

@@ -172,6 +172,7 @@ def test_synthetic_data_needs_no_tensorflow(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_the_first_run_beats_the_unigram_model_by_a_nat_and_prints_only_its_own_lines(tmp_path):
     import sentencepiece
 
@@ -179,7 +180,8 @@ def test_the_first_run_beats_the_unigram_model_by_a_nat_and_prints_only_its_own_
 
     command = [sys.executable, "-m", "meshtrain", CONFIG]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    ours = ("Train", "devices", "mesh", "layout", "parameters", "batch", "run folder", "step")
+    summary = "devices", "mesh", "layout", "attention", "parameters", "batch", "run folder"
+    ours = *summary, "Train", "step"
     assert [line for line in result.stderr.splitlines() if not line.startswith(ours)] == []
     pieces = sentencepiece.SentencePieceProcessor(
         f"{tmp_path}/runs/bert/vocabulary/sentencepiece.model"

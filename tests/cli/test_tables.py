@@ -104,6 +104,7 @@ def test_a_run_starts_from_another_runs_weights_and_vocabulary(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["t5", "lm", "moe"])
+@pytest.mark.optimized
 def test_each_config_learns_the_default_text(cli, config):
     cli(f"--gin_file=configs/{config}.gin", TRAIN_STEPS=150, EVAL_PERIOD=10_000)
     assert losses(f"runs/{config}", "eval")[-1] < 5.2  # The unigram model's is 5.7.
