@@ -61,11 +61,14 @@ def headline(findings: Findings) -> list[str]:
         f"The best plan takes {duration(best.estimated_step_seconds)} a step, is limited by "
         f"{best.limiting_factor}, and {verdict(best)}."
     )
-    own = next((plan for plan in findings.plans[1:] if plan.is_own), None)
-    if own and not own.fits:
-        lines.append(f"Your own needs {size(own.peak_bytes)}, and {verdict(own)}.")
-    elif own:
-        lines.append(f"Your own takes {duration(own.estimated_step_seconds)}: {reason(best, own)}.")
+    for rank, plan in enumerate(findings.plans[1:], 2):
+        name = "Your own" if plan.is_own else f"Plan {rank}"
+        if plan.fits and (plan.is_own or rank == 2):
+            lines.append(
+                f"{name} takes {duration(plan.estimated_step_seconds)}: {reason(best, plan)}."
+            )
+        elif plan.is_own:
+            lines.append(f"{name} needs {size(plan.peak_bytes)}, and {verdict(plan)}.")
     return lines
 
 
