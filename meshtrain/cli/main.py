@@ -31,6 +31,9 @@ def main(arguments: Sequence[str]) -> int:
     except (UserError, TrainingFailed, Terminated, KeyboardInterrupt) as error:
         print(f"meshtrain: {str(error) or 'interrupted'}", file=sys.stderr)
         return _status(error)
+    except BrokenPipeError:  # As after `| head`. Python would flush once more, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return 0
 
 

@@ -37,6 +37,7 @@ def plan(experiment: Experiment, devices: Sequence[Any], ignores_run: bool) -> N
             logger.warning("Nothing is compiled: for %s that needs %s.", hardware.name, needs)
     if not findings.plans[0].fits:
         solver.find_larger_hardware(findings)
+    _write(RunFolder(epath.Path(experiment.model_dir)), findings, solver)
 
     shown = [p for rank, p in enumerate(findings.plans) if rank < _PLANS_PRINTED or p.is_own]
     console = Console(markup=False, highlight=False, width=None if Console().is_terminal else 150)
@@ -45,7 +46,7 @@ def plan(experiment: Experiment, devices: Sequence[Any], ignores_run: bool) -> N
     for name, count in findings.plans[0].largest_tensors:
         print(f"{report.size(count):>12}  {name}")
     print("", *report.headline(findings), sep="\n")
-    _write(RunFolder(epath.Path(experiment.model_dir)), findings, solver)
+    logger.info("Wrote plan.json, plan.gin and plan.html in %s.", experiment.model_dir)
 
 
 def _write(folder: RunFolder, findings: report.Findings, solver: Solver) -> None:
@@ -64,4 +65,3 @@ def _write(folder: RunFolder, findings: report.Findings, solver: Solver) -> None
     folder.write("plan.json", json.dumps(summary, indent=2) + "\n")
     folder.write("plan.gin", "".join([note, *bindings]))
     folder.write("plan.html", page(findings, solver.workload.graph.all_variables))
-    logger.info("Wrote plan.json, plan.gin and plan.html in %s.", folder.path)
