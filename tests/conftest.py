@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import types
 
 # Set before JAX loads, and inherited by child processes. No test may probe for a cloud.
@@ -40,6 +41,17 @@ def _compile_quickly(request, monkeypatch):
     is_heavy = any(map(request.node.get_closest_marker, ("optimized", "tpu", "pretrained", "gpu")))
     jax.config.update("jax_disable_most_optimizations", not is_heavy)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not is_heavy))
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """Sends any download to a closed port on loopback."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        yield
 
 
 @pytest.fixture

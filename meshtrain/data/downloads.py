@@ -12,10 +12,11 @@ _PROBE_SECONDS = 5
 logger = logging.getLogger(__name__)
 
 
-def ensure_prepared(task: seqio.Task) -> None:
+def ensure_prepared(task: seqio.Task, data_dir: str | None) -> None:
     """Left to itself, TFDS retries a host that it cannot reach for minutes, and in silence."""
     if not isinstance(task.source, seqio.TfdsDataSource) or task.source.tfds_dataset.tfds_splits:
         return
+    task.source.tfds_dataset.override_data_dir(data_dir)  # seqio keeps the first that it saw.
     builder = task.source.tfds_dataset.builder
     if builder.is_prepared():
         return

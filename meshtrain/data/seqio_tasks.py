@@ -59,7 +59,7 @@ def find_task(
     for task in seqio.get_subtasks(provider):
         with reading(task.name):
             if not cache_dirs:
-                ensure_prepared(task)
+                ensure_prepared(task, tfds_data_dir)
             elif not task.cache_dir:
                 raise UserError(f"SEQIO_CACHE_DIRS: {list(cache_dirs)} has no cache of {task.name}")
     return provider

@@ -1,5 +1,4 @@
 import math
-import socket
 
 import numpy as np
 import pytest
@@ -51,13 +50,8 @@ def test_a_split_table_is_never_gathered():
     assert max(map(math.prod, collectives(compiled, "all-gather")), default=0) <= 16000 * 39
 
 
-def test_with_no_network_a_download_fails_at_once_and_names_the_offline_way(cli, monkeypatch):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        for name in ("http_proxy", "https_proxy"):
-            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
-        monkeypatch.setenv("no_proxy", "")
-        error = cli("--gin_file=configs/mnist.gin", "--tfds_data_dir=empty", status=2).err
+def test_with_no_network_a_download_fails_at_once_and_names_the_offline_way(cli, offline):
+    error = cli("--gin_file=configs/mnist.gin", "--tfds_data_dir=empty", status=2).err
     assert "mnist is not in" in error
     assert "ProxyError" in error
     assert "TRAIN_FILE" in error

@@ -31,7 +31,9 @@ seqio.MixtureRegistry.add("both", ["from_tfds", "from_lines"], default_rate=1)
 """
 
 
-def test_a_users_mixture_with_a_local_tfds_set_trains_evaluates_and_predicts(cli, tmp_path):
+def test_a_users_mixture_with_a_local_tfds_set_trains_evaluates_and_predicts(
+    cli, tmp_path, offline
+):
     tfds.dataset_builders.store_as_tfds_dataset(
         name="little_corpus",
         version="1.0.0",

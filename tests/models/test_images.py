@@ -18,7 +18,7 @@ def test_vgg_has_torchvisions_size(depth, published):
     assert sum(v.shape.size for v in variables) + biases == published
 
 
-def test_mnist_reads_tfds_by_default(cli):
+def test_mnist_reads_tfds_by_default(cli, offline):
     labels = np.arange(40) % 2
     images = np.uint8(255 * labels[:, None, None, None] * np.ones((28, 28, 1)))
     data = tf.data.Dataset.from_tensor_slices({"image": images, "label": labels})

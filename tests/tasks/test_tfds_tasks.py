@@ -31,7 +31,7 @@ from meshtrain_tasks import glue
         ),
     ],
 )
-def test_a_task_reads_a_local_set_of_its_name(tmp_path, task, tfds_name, stored, expected):
+def test_a_task_reads_a_local_set_of_its_name(tmp_path, offline, task, tfds_name, stored, expected):
     name, config, version = tfds_name.replace(":", "/").split("/")
     dataset = tf.data.Dataset.from_tensors(stored)
     tfds.dataset_builders.store_as_tfds_dataset(
