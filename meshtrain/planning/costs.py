@@ -166,7 +166,7 @@ class Costs:
 
     def _scales(self, groups: _Groups) -> np.ndarray:
         """The share of each class of buffers that is on a device."""
-        extents, stacks, when = (list(column) for column in zip(*self._classes, strict=True))
+        extents, stacks, when, if_split = map(list, zip(*self._classes, strict=True))
         count, stages, cases = groups.microbatches, groups.stages(stacks), np.array(when)
         # Outside a pipeline's stages, all its microbatches are in memory together.
         together = groups.is_pipelined & (stages == 1) & groups.has_rows(extents)
@@ -176,7 +176,8 @@ class Costs:
             [is_gathered, (count > 1) | groups.is_pipelined, count + stages - 1],
             np.where(together, count, 1),
         )
-        return groups.shares(extents) * copies
+        exists = (groups.ways([*map(Extent, if_split)]) > 1) | [not names for names in if_split]
+        return groups.shares(extents) * copies * exists
 
     def _collectives(
         self, groups: _Groups, layouts: Layouts
@@ -225,8 +226,8 @@ class Costs:
                 yield name, exchanges, repeats * seconds, repeats * size * is_real
 
 
-def _class_of(buffer: Buffer) -> tuple[Extent, Names, str]:
-    return buffer.extent, buffer.stacks, buffer.when
+def _class_of(buffer: Buffer) -> tuple[Extent, Names, str, Names]:
+    return buffer.extent, buffer.stacks, buffer.when, buffer.if_split
 
 
 def _unmoved(groups: _Groups, moves: Sequence[Exchange]) -> np.ndarray:

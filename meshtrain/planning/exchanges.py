@@ -21,6 +21,11 @@ def span_of(operation: Operation) -> Extent:
     return Extent(frozenset(name for x in tensors for name in x.shape.names))
 
 
+def as_it_is_read(x: Tensor, readers: Sequence[Operation]) -> Tensor:
+    """If all that is done with `x` is to move it, XLA makes and keeps only the moved tensor."""
+    return readers[0].outputs[0] if len(readers) == 1 and _is_move(readers[0]) else x
+
+
 def forward_exchanges(
     operation: Operation, place: Place, readers: Sequence[Operation]
 ) -> Iterator[Exchange]:
@@ -29,8 +34,7 @@ def forward_exchanges(
     if _is_move(operation):
         yield _move(operation.inputs[0], y, place)
     elif span_of(operation) != extent_of(y):
-        only_moved = len(readers) == 1 and _is_move(readers[0])
-        scattered = extent_of(readers[0].outputs[0] if only_moved else y)
+        scattered = extent_of(as_it_is_read(y, readers))
         yield Exchange("reduce", place, extent_of(y), span_of(operation), y.bytes, scattered)
     yield from _permutes(operation, place)
 

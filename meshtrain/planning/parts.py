@@ -31,6 +31,7 @@ class Buffer:
     Args:
         when: Some exist only if a stored variable is gathered, or if gradients are added up
             over microbatches. A pipeline keeps a copy of some for each tick.
+        if_split: It exists only if the layout splits one of these dimensions.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Buffer:
     entries: int = 0
     stacks: Names = frozenset()
     when: Literal["always", "gathered", "accumulating", "each tick"] = "always"
+    if_split: Names = frozenset()
     owner: Any = None  # The outermost operation that makes it.
 
 

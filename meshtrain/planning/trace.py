@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from meshtrain.language.control import Loop, Subgraph
+from meshtrain.language.convolution import Convolution
 from meshtrain.language.errors import check_choice
 from meshtrain.language.fused_attention import PlainAttention
 from meshtrain.language.graph import Operation, ancestors
@@ -23,7 +24,13 @@ from meshtrain.lowering.blockwise import BLOCK_SIZE
 from meshtrain.lowering.layout import Layout, LayoutRules
 from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors
 from meshtrain.lowering.segments import static_operations
-from meshtrain.planning.exchanges import backward_exchanges, extent_of, forward_exchanges, span_of
+from meshtrain.planning.exchanges import (
+    as_it_is_read,
+    backward_exchanges,
+    extent_of,
+    forward_exchanges,
+    span_of,
+)
 from meshtrain.planning.flops import PRODUCTS
 from meshtrain.planning.parts import Buffer, Event, Exchange, Extent, Place, Work
 from meshtrain.planning.residuals import Residuals
@@ -59,6 +66,7 @@ class Trace:
         self._order = {b: SCHEDULES[schedule](ops) for b, ops in workload.operations.items()}
         self._sources: dict[Tensor, tuple[Buffer, ...]] = {}
         self._kernels: set[Operation] = set()  # Those that are not fused into their readers.
+        self._unfused: dict[Tensor, Buffer] = {}
         self._gradients: dict[Buffer, Buffer] = {}
         self._inner: dict[Operation, list[Buffer]] = {}  # What it holds until its backward pass.
 
@@ -124,6 +132,7 @@ class Trace:
         self._inner[operation] = (
             [] if operation.kind in _FUSED else self._made_inside(operation, place)
         )
+        self._inner[operation] += self._unfused_input(operation, place)
         scratch = self._attention_buffers(operation, place, kept=False)
         self._event(
             operation.name,
@@ -161,7 +170,10 @@ class Trace:
         body, inside = operation.body, _inside(operation, place)
         used = [y for y in operation.outputs if self._load.readers[y] or y in self._load.outputs]
         self._sources |= dict.fromkeys(operation.outputs, ())
-        self._inner[operation] = [*self._stacks(operation, inside), *self._casts(operation, place)]
+        self._inner[operation] = [
+            *self._stacks(operation, inside),
+            *self._hoisted(operation, place),
+        ]
         held = [*self._buffers(operation.inputs), *self._inner[operation]]
         held += [self._own(y, place) for y in used]
         self._enter(operation, inside)
@@ -244,6 +256,7 @@ class Trace:
             if step.kind == "random" or not varying.isdisjoint(step.inputs):
                 varying.update(step.outputs)
         ordered = (x for step in body.operations for x in step.outputs if x in saved & varying)
+        held = dict.fromkeys(as_it_is_read(x, self._load.readers[x]) for x in ordered)
         return [
             dataclasses.replace(
                 buffer,
@@ -252,7 +265,7 @@ class Trace:
                 bytes=buffer.bytes * operation.dim.size,
                 when="each tick",
             )
-            for buffer in [*(self._new(x, inside) for x in ordered), *extra]
+            for buffer in [*(self._new(x, inside) for x in held), *extra]
         ]
 
     def _padded_tables(self) -> Iterator[Buffer]:
@@ -269,13 +282,26 @@ class Trace:
                 size = (table.bytes + self._load.slots.get(table.name, 0)) * _whole_lanes(row) / row
                 yield dataclasses.replace(self._new(table, Place()), bytes=size)
 
-    def _casts(self, operation: Subgraph, place: Place) -> list[Buffer]:
-        """XLA casts a whole stack of weights before its loop, and not a layer at a time."""
-        return [
-            dataclasses.replace(self._new(x, place), bytes=x.shape.size * dtype.itemsize)
-            for x in operation.body.slices
-            if x.variable and (dtype := x.variable.dtype.activation) != x.dtype
-        ]
+    def _hoisted(self, operation: Subgraph, place: Place) -> Iterator[Buffer]:
+        """XLA casts a whole stack of weights before its loop. For a pipeline it gathers it too."""
+        for x in operation.body.slices:
+            assert x.variable
+            dtype = x.variable.dtype.activation
+            cast = dataclasses.replace(self._new(x, place), bytes=x.shape.size * dtype.itemsize)
+            yield from [cast] * (dtype != x.dtype)
+            whole, stack = Extent(cast.extent.dims), _inside(operation, place).stacks
+            yield dataclasses.replace(cast, extent=whole, when="gathered", if_split=stack)
+
+    def _unfused_input(self, operation: Operation, place: Place) -> list[Buffer]:
+        """A convolution that exchanges borders cannot compute its input as it reads it."""
+        if not isinstance(operation.function, Convolution):
+            return []
+        x, rank = operation.inputs[0], len(operation.function.windows)
+        if x.operation in self._kernels:
+            return []
+        space = frozenset(x.shape.names[-rank - 1 : -1])
+        buffer = dataclasses.replace(self._new(x, place, "activations"), if_split=space)
+        return [self._unfused.setdefault(x, buffer)]
 
     def _made_inside(self, operation: Operation, place: Place) -> list[Buffer]:
         if operation.kind == "attention":

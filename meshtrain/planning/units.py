@@ -83,7 +83,7 @@ def units_of(workload: Workload, trace: Trace, chip: Chip) -> Units:
         seconds[unit.get(owner, 0), phase] += work.place.passes * kernel
     live = np.zeros((len(heads), len(trace.events)))
     for buffer, (start, end) in trace.lives.items():
-        if buffer.when in ("always", "each tick"):
+        if buffer.when in ("always", "each tick") and not buffer.if_split:
             live[unit.get(buffer.owner, 0), start:end] += buffer.bytes
     return Units(
         [members[n] for n in range(len(heads))], [op.kind for op in heads], edges, seconds, live
