@@ -222,7 +222,8 @@ class Space:
 
     def _canonical(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
         """One form for each plan. Stages and rows go outermost, where the slow links are."""
-        named, rest = list(axes[: len(self._names)]), collections.Counter[tuple[int, int]]()
+        named = list(axes[: len(self._names)])
+        rest: dict[tuple[int, int], int] = {}
         for index, (size, dims, stored) in enumerate(named):
             if size == 1:
                 named[index] = self._seed_axes(index, 1, False)[0]
@@ -230,7 +231,7 @@ class Space:
                 named[index] = Axis(size, dims, stored & ~dims)
         for size, dims, stored in axes[len(named) :]:
             if size > 1:
-                rest[dims, stored & ~dims] = (rest[dims, stored & ~dims] or 1) * size
+                rest[dims, stored & ~dims] = rest.get((dims, stored & ~dims), 1) * size
         order = sorted(
             rest, key=lambda k: (not k[0] & self._stacks, not k[0] & self._rows, k[1] > 0, k)
         )
