@@ -73,14 +73,14 @@ def headline(findings: Findings) -> list[str]:
 
 
 def reason(best: Plan, other: Plan) -> str:
-    """The largest differences in where the time goes."""
+    """The two largest differences in where the time goes, what is lost first."""
     gaps = {
         k: other.seconds.get(k, 0) - best.seconds.get(k, 0) for k in best.seconds | other.seconds
     }
     largest = sorted(gaps, key=lambda kind: -abs(gaps[kind]))[:2]
     return " and ".join(
         f"{duration(abs(gaps[kind]))} {'more' if gaps[kind] > 0 else 'less'} of {kind}"
-        for kind in largest
+        for kind in sorted(largest, key=lambda kind: -gaps[kind])
     )
 
 

@@ -43,7 +43,7 @@ def place(experiment: Experiment, devices: Sequence[Any]) -> None:
     costs.append(finalists.add("list_scheduling", list_schedule(simulator)))
 
     # The last finalist has to be compiled too, and may have more segments than the others.
-    stop = deadline - 2 * max(costs)
+    stop = deadline - max(2 * max(costs), experiment.placement_seconds / 4)
     learner = Learner(simulator, Controller(simulator), experiment.seed)
     reported = time.monotonic()
     while not learner.samples or time.monotonic() < stop:
