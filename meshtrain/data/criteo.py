@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import zlib
 from collections.abc import Iterator
 
@@ -54,8 +55,7 @@ class CriteoFiles(FileFormat):
 
 
 def _magnitude(cell: str, where: str) -> int:
-    try:
-        count = float(cell or 0)
-        return int(count if count < 2 else 1 + math.log2(count))
-    except (ValueError, OverflowError) as error:
-        raise UserError(f"{where}: {cell[:40]!r} stands where a count is expected") from error
+    if not re.fullmatch(r"(-?[0-9]{1,30}(\.0)?)?", cell):  # pandas writes 7 as 7.0.
+        raise UserError(f"{where}: {cell[:40]!r} stands where a whole count is expected")
+    count = float(cell or 0)
+    return int(count if count < 2 else 1 + math.log2(count))

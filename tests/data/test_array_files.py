@@ -106,6 +106,7 @@ def test_clicks_to_predict_need_no_label(tmp_path, lines):
         (CLICK[2:], "39 field"),
         ("2" + CLICK[1:], "label is 0 or 1"),
         (CLICK.replace("70", "x"), "'x'"),
+        (CLICK.replace("70", "1.382"), "'1.382' stands where a whole count"),
     ],
 )
 def test_a_bad_click_is_refused_with_its_line(tmp_path, line, message):
