@@ -77,6 +77,7 @@ class _Trainer:
         if not self._evaluators:
             logger.info("There is no evaluation data; give some with EVAL_FILE.")
         self._train_step = compiled()
+        self._weights_are_finite()  # Compiled now, so that the first save does not stall for it.
         hosts.wait()
         masters = {v.name: v.dtype.master for v in run.lowering.graph.all_variables}
         self._saver = Saver(run.folder.checkpoints, self._experiment.retention, masters, metadata)
@@ -177,8 +178,12 @@ class _Trainer:
         before, self._best_merit = self._best_merit, max(self._best_merit, retention.merit(scores))
         return self._best_merit > before
 
+    def _weights_are_finite(self) -> bool:
+        variables, parts = self._state.variables, self._run.lowering.parts
+        return all(_are_finite([variables[n] for n in part.graph.variables]) for part in parts)
+
     def _save(self, step: int, scores: Scores) -> None:
-        if not all(_is_finite(x) for x in self._state.variables.values()):
+        if not self._weights_are_finite():
             raise TrainingFailed(
                 f"the weights are not finite at step {step}, and are not saved. "
                 "Try a lower LEARNING_RATE."
@@ -189,5 +194,5 @@ class _Trainer:
 
 
 @jax.jit
-def _is_finite(array: jax.Array) -> jax.Array:
-    return jnp.isfinite(array).all()
+def _are_finite(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([jnp.isfinite(array).all() for array in arrays]).all()

@@ -12,6 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from meshtrain.cli.main import main
 from meshtrain.language import UserError
+from meshtrain.training import reporting
 from meshtrain.training.step import TrainStep
 from tests.helpers import TINY, losses, metrics, sentences, snapshot, write_lines
 
@@ -231,3 +232,15 @@ def test_a_tilde_in_a_flag_is_the_home_folder(cli, run, monkeypatch, tmp_path):
         f"--model_dir={run}", "--mode=predict", "--input_file=~/in.txt", "--output_file=~/out.jsonl"
     )
     assert json.loads((tmp_path / "out.jsonl").read_text())["inputs"] == "cat [MASK]"
+
+
+def test_nothing_is_compiled_after_the_first_evaluation(cli, caplog, monkeypatch):
+    ends = []
+    monkeypatch.setattr(
+        reporting, "describe_evaluation", lambda _: ends.append(len(caplog.records))
+    )
+    with jax.log_compiles():
+        cli("--gin_file=configs/toy.gin", devices=2, TRAIN_STEPS=12, **PERIODS | {"EVAL_PERIOD": 2})
+    compiles = [n for n, record in enumerate(caplog.records) if "Compiling" in record.getMessage()]
+    assert len(ends) == 6
+    assert max(compiles) < ends[0]
