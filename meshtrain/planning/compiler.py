@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +49,9 @@ class Verdict(NamedTuple):
 
 def compile_step(lowered: jax.stages.Lowered) -> Verdict:
     try:
-        compiled = lowered.compile()
+        with warnings.catch_warnings():  # What was compiled for stand-ins cannot be loaded again.
+            warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+            compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         used = re.search(
             r"Used ([\d.]+)([BKMGT]) of|temporaries \(([\d.]+)([BKMGT])|size=(\d+)()", str(error)
