@@ -22,6 +22,8 @@ from meshtrain.training.step import Arrays, State
 FORMAT_VERSION = 1
 
 _READ_AHEAD_BYTES = 2**26  # More would show as a second copy of the state.
+# Replicas share the writing of a large array. For a small one, compiling the slices costs more.
+_LEAST_SLICE = 2**22
 
 Scores = Mapping[str, float]
 
@@ -194,7 +196,14 @@ class Saver:
         options = ocp.CheckpointManagerOptions(
             preservation_policy=retention.policy(), cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(path, options=options)
+        arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=_LEAST_SLICE)
+        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+        handlers = {
+            item: ocp.PyTreeCheckpointHandler(type_handler_registry=types)
+            for item in ("variables", "optimizer")
+        }
+        handlers |= {"data": _PositionHandler(), "metadata": ocp.JsonCheckpointHandler()}
+        self._manager = ocp.CheckpointManager(path, options=options, item_handlers=handlers)
         self._casts = {name: ocp.SaveArgs(dtype=dtype) for name, dtype in master_dtypes.items()}
         self._metadata = {"format_version": FORMAT_VERSION, **metadata}
         self._step = 0
