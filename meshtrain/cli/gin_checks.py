@@ -162,7 +162,7 @@ def _reference_faults(
     is_single = reference is binding.value and (inspect.isclass(target) or not reference.called)
     if is_single and typing.get_origin(annotation) is collections.abc.Sequence:
         return [f"{binding.where}: {key} takes a list; write [{reference}]"]
-    if Any in wanted or collections.abc.Callable in wanted:
+    if not {Any, collections.abc.Callable, list, tuple, dict}.isdisjoint(wanted):
         return []
     if not reference.called:
         return [

@@ -1,5 +1,6 @@
 import pathlib
 
+import gin
 import pytest
 
 from meshtrain.cli.config import load_experiment
@@ -109,3 +110,13 @@ def test_later_files_win_and_the_saved_text_gives_the_same_text(tmp_path):
 )
 def test_a_fault_in_a_file_is_placed(cli, lines, message):
     assert message in cli(f"--gin_file={write_lines('mine.gin', lines)}", status=2).err
+
+
+def test_a_users_bare_list_may_hold_references():
+    @gin.register
+    def first_of(rules: list):
+        return rules[0]
+
+    flags = "--gin.OPTIMIZER=@first_of()", "--gin.first_of.rules=[@sgd()]"
+    experiment, _ = load(CONFIG, *flags)
+    assert type(experiment.update.optimizer.rule).__name__ == "Rule"
