@@ -115,3 +115,13 @@ def test_a_model_too_large_for_one_device_is_placed_and_trains_as_before(cli):
     assert "another graph" in cli(*other, **placed, status=2).err
     assert "needs the devices" in cli(*other, **sizes, **placed | {"devices": 1}, status=2).err
     assert "no effect" in cli(*other, **sizes, **placed, MESH_SHAPE="batch:3", status=2).err
+
+
+@pytest.mark.slow
+def test_a_placement_made_in_bfloat16_can_be_checked(cli):
+    toy = "--gin_file=configs/toy.gin"
+    settings = {"HIDDEN_SIZE": 256, "NUM_LAYERS": 3, "ACTIVATION_DTYPE": "bfloat16", "devices": 2}
+    cli(toy, "--mode=place", **settings, DEVICE_MEMORY_BYTES=2e6, PLACEMENT_SECONDS=1)
+    out = cli(toy, "--mode=check", **settings, PLACEMENT="runs/toy/placement.json").out
+    assert "several meshes" in out
+    assert "agree" in out
