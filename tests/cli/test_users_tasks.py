@@ -1,5 +1,6 @@
 import pathlib
 
+import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
@@ -31,6 +32,7 @@ seqio.MixtureRegistry.add("both", ["from_tfds", "from_lines"], default_rate=1)
 """
 
 
+@pytest.mark.slow
 def test_a_users_mixture_with_a_local_tfds_set_trains_evaluates_and_predicts(
     cli, tmp_path, offline
 ):

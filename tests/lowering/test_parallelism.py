@@ -107,6 +107,7 @@ def test_a_stage_holds_only_its_own_layers():
         run_of("lm", devices=4, MESH_SHAPE="x:4", LAYOUT="layers:x,length:x")
 
 
+@pytest.mark.slow
 def test_a_pipeline_decodes_and_shares_its_checkpoints(cli):
     settings = LM | {"MIXTURE_OR_TASK_NAME": "synthetic", "TRAIN_STEPS": 1, "MAX_DECODE_LENGTH": 4}
     cli("--gin_file=configs/lm.gin", **settings, LOSS_CHUNKS=2)
@@ -121,6 +122,7 @@ def temporary_bytes(**settings):
     )
 
 
+@pytest.mark.slow
 def test_more_microbatches_need_no_more_memory():
     sizes = {"TASK_FEATURE_LENGTHS": {"targets": 128}, "NUM_LAYERS": 2}
     few, many = (temporary_bytes(**sizes, MICROBATCHES=n, BATCH_SIZE=4 * n) for n in (2, 16))

@@ -60,6 +60,7 @@ def test_groups_take_shares_or_counts_and_the_last_takes_the_rest():
         Experts(8, groups=[ExpertGroup(8), ExpertGroup()])
 
 
+@pytest.mark.slow
 def test_unlike_experts_split_four_ways_give_the_one_device_losses(tmp_path):
     groups = write_lines(
         tmp_path / "groups.gin",

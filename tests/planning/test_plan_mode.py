@@ -117,6 +117,7 @@ def test_auto_frees_the_defaults_that_a_run_has_saved(cli):
     assert "agree" in cli(TOY, "--mode=check", HIDDEN_SIZE=32).out
 
 
+@pytest.mark.slow
 def test_training_says_so_when_no_compiled_plan_fits(cli, monkeypatch):
     monkeypatch.setattr(solving, "compile_step", lambda _: Verdict(10**15, None))
     error = cli(TOY, devices=4, status=2, MESH_SHAPE="auto", MAX_PLAN_COMPILES=1).err

@@ -116,6 +116,7 @@ def test_scores_are_log_likelihoods(cli):
     )
 
 
+@pytest.mark.slow
 def test_a_classifier_names_its_new_weights_learns_and_exports(cli):
     save_model("saved", "bert")
     rows = [f"{text}\t{int('cat' in text)}" for text in sentences(200)]
@@ -148,6 +149,7 @@ def test_a_classifier_names_its_new_weights_learns_and_exports(cli):
 
 
 @pytest.mark.parametrize("config", ["lm", "t5"])
+@pytest.mark.slow
 def test_a_model_trained_from_scratch_exports_with_its_tokenizer(cli, config):
     file = write_lines("a.tsv", ["inputs\ttargets", *(f"{text}\t{text}" for text in sentences(99))])
     settings = TINY | {

@@ -82,6 +82,7 @@ def test_the_state_is_donated_and_microbatches_need_no_all_to_all():
     assert not collectives(compiled, "all-to-all")
 
 
+@pytest.mark.slow
 def test_rematerialisation_saves_memory():
     def temporary_bytes(remat):
         run = make_run("configs/bert.gin", **BERT | {"NUM_LAYERS": 12, "REMAT": remat})
