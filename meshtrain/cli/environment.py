@@ -43,6 +43,7 @@ def prepare_process(cpu_devices: int | None) -> None:
     logger.handlers, logger.propagate = [_ScreenHandler()], False
     logger.setLevel(logging.INFO)
     sys.unraisablehook = _unless_late_io
+    logging.getLogger("asyncio").addFilter(_is_not_late_io)
     logging.raiseExceptions = False  # A full disk is reported once, by whatever it stops.
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
@@ -73,6 +74,11 @@ def keep_freed_memory() -> None:
 def _is_error(record: logging.LogRecord) -> bool:
     # What Orbax logs with a traceback, it raises too, and that is then reported once.
     return record.levelno >= logging.ERROR and not record.exc_info
+
+
+def _is_not_late_io(record: logging.LogRecord) -> bool:
+    """asyncio logs each of a checkpoint's other writes that failed beside the reported one."""
+    return "orbax" not in record.getMessage()
 
 
 def _unless_late_io(unraisable: "sys.UnraisableHookArgs") -> None:
