@@ -34,7 +34,7 @@ class Run(Setup):
         self.solution = ""  # What the planner chose, if it was asked.
         self.placement = placement or (Placement.read(given.placement) if given.placement else None)
         self.lowering = self._lower(training, self.placement)
-        self.check_unchanged("variables", lambda _: self.variable_shapes)
+        self.check_unchanged("variables", self.variable_shapes)
 
     @functools.cached_property
     def train_step(self) -> TrainStep:

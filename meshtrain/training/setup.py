@@ -36,7 +36,7 @@ class Setup:
         self.checkpoints = Checkpoints(self.folder.checkpoints)
         if starts_over:
             self.checkpoints.steps = []
-        self.check_unchanged("model", self.identity)
+        self.check_unchanged("model", self.identity(self._saved.get("model")))
         activation = experiment.activation_dtype or ("float32" if platform == "cpu" else "bfloat16")
         self.dtype = VariableDType(experiment.master_dtype, experiment.slice_dtype, activation)
         self.features = self.model.features()
@@ -118,15 +118,16 @@ class Setup:
             )
         return checkpoints, step or checkpoints.steps[-1]
 
-    def check_unchanged(self, part: str, now: Callable[[dict[str, str]], dict[str, str]]) -> None:
-        """Refuses a folder whose checkpoints are of another model. `now` takes what they say."""
-        steps = self.checkpoints.steps
-        if not steps:
-            return
-        wanted = self.experiment.checkpoint_step
-        step = wanted if isinstance(wanted, int) and wanted in steps else steps[-1]
-        saved = self.checkpoints.metadata(step)[part]
-        if changes := differences(saved, now(saved)):
+    @functools.cached_property
+    def _saved(self) -> dict[str, Any]:
+        """What the checkpoint to be read says of its run, if there is one."""
+        steps, wanted = self.checkpoints.steps, self.experiment.checkpoint_step
+        step = wanted if isinstance(wanted, int) and wanted in steps else max(steps, default=0)
+        return self.checkpoints.metadata(step) if step else {}
+
+    def check_unchanged(self, part: str, now: dict[str, str]) -> None:
+        """Refuses a folder whose checkpoints are of another model."""
+        if self._saved and (changes := differences(self._saved[part], now)):
             raise UserError(
                 f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
                 "Choose another folder with --model_dir, or use this run's own settings by "
