@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from meshtrain.data import packing
-from meshtrain.data.example_files import ExampleFiles, in_chunks
+from meshtrain.data.example_files import ExampleFiles, batched
 from meshtrain.data.formats import Example
 from meshtrain.data.records import Records
 from meshtrain.data.settings import Data
@@ -151,7 +151,7 @@ class Corpus:
         for name, task in tasks.items():
             every = _seqio().examples_of(task, data.eval_split, self._lengths, self.seed)
             originals = Records(itertools.islice(every, data.max_eval_examples))
-            chunks = in_chunks(originals, _EVAL_CHUNK)
+            chunks = batched(originals, _EVAL_CHUNK)
             encoded = (example for chunk in chunks for example in self.encode(chunk, rng))
             if not (examples := Records(itertools.islice(encoded, data.max_eval_examples))):
                 raise UserError(f"{name} has no examples to evaluate on")

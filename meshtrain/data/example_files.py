@@ -79,7 +79,7 @@ class ExampleFiles:
     def _examples(self, paths: Sequence[epath.Path]) -> Iterator[Example]:
         form = None
         for path in paths:
-            for chunk in in_chunks(self._read(path), _CHUNK_SIZE):
+            for chunk in batched(self._read(path), _CHUNK_SIZE):
                 own = {name: _kind(value) for name, value in chunk[0].items()}
                 if own != (form := form or own):
                     raise UserError(
@@ -91,7 +91,7 @@ class ExampleFiles:
                 yield from chunk
 
 
-def in_chunks(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
+def batched(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
     unread = iter(examples)
     return iter(lambda: list(itertools.islice(unread, size)), [])
 
