@@ -95,7 +95,7 @@ def with_submeshes(
 class Placement(pydantic.BaseModel):
     """What training needs of a `placement.json`."""
 
-    graph: str  # Its fingerprint, or nothing for any graph.
+    graph: Annotated[str, Field(min_length=1)]  # Its fingerprint. Only `check`'s copy has none.
     assignment: Annotated[dict[str, NonNegativeInt], Field(min_length=1)]
 
     @classmethod
