@@ -14,7 +14,6 @@ import jax
 _DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "0",  # Or TensorFlow announces it, whatever its log level.
     "EPATH_USE_TF": "false",
-    "NO_GCE_CHECK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _GC_THRESHOLD = 50_000  # At Python's own, importing and tracing spend much of their time in it.
