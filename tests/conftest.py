@@ -2,6 +2,7 @@ import json
 import os
 import socket
 import types
+import uuid
 
 # Set before JAX loads, and inherited by child processes. No test may probe for a cloud.
 os.environ.update(
@@ -20,6 +21,7 @@ import pytest
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.main import main
+from meshtrain.data.buckets import disable_listing_cache
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -52,6 +54,24 @@ def offline(monkeypatch):
             monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
         yield
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """One for the whole process, since TensorStore reads its address only once."""
+    from tests.emulator import running_emulator
+
+    disable_listing_cache()
+    with running_emulator() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def bucket(emulator):
+    """An empty folder in the emulated bucket, as `gs://...`."""
+    return f"gs://bucket/{uuid.uuid4().hex}"
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import jax
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
+from meshtrain.data.buckets import disable_listing_cache, explained_bucket_errors
 from meshtrain.language.errors import Terminated, TrainingFailed, UserError
 
 _HOST_TIMEOUT = 120
@@ -24,6 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         flags = parse_flags(arguments)
         prepare_process(flags.cpu_devices)
+        disable_listing_cache()
         if flags.multihost:
             _run_on_several_hosts(flags)
         else:
@@ -69,6 +71,7 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
         hosts.abandon(f"on host {jax.process_index()}: {reason}", _status(error))
 
 
+@explained_bucket_errors()
 def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
     # Imported here so that --help and a mistyped flag need not wait for Orbax.
     from meshtrain.cli.config import load_experiment
