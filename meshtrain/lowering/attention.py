@@ -54,7 +54,8 @@ def choose(operation: Operation, layout: Layout, platform: str, wanted: KernelNa
         obstacles = kernels.splash_obstacles(local)
     elif name == "cudnn":
         obstacles = kernels.cudnn_obstacles(local, operation.inputs[0].dtype)
-        obstacles += [f"a {platform.upper()}"] * (platform != "gpu")
+        if platform != "gpu":
+            obstacles.append(f"a {platform.upper()}")
     if name and not obstacles:
         return Choice(name)
     reason = f"{name} does not work with {' or '.join(obstacles)}" if name else ""

@@ -8,9 +8,13 @@ from typing import NamedTuple
 import jax
 
 _KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
-_COLLECTIVE = re.compile(rf"= (.*?) ({_KINDS})(-start)?\(")
+_COLLECTIVE = re.compile(rf"= (.*?) (?:ragged-)?({_KINDS})(-start)?\(")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\w*\[([\d,]*)\]")
-_CALLEE = re.compile(r"(?:body|calls|to_apply|\w+_computations?)=\{?%?([\w.-]+)")
+# One name, or several in braces, as for a conditional's branches.
+_CALLEES = re.compile(r"(?:body|condition|calls|to_apply|\w+_computations?)=(\{.*?\}|%?[\w.-]+)")
+
+# These may name the computation that their `async-start` has already called.
+_ASYNC_SEQUEL = re.compile(r" async-(update|done)\(")
 
 
 class Collective(NamedTuple):
@@ -22,7 +26,7 @@ class Collective(NamedTuple):
 
 
 def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
-    """An entry for each array of each collective."""
+    """An entry for each array of each collective, whether it is synchronous or not."""
     bodies: dict[str, list[str]] = {}
     entry, lines = "", []
     for line in (compiled.as_text() or "").splitlines():
@@ -37,7 +41,9 @@ def collectives(compiled: jax.stages.Compiled) -> list[Collective]:
             if found := _COLLECTIVE.search(line):
                 yield from _results(found, line, times)
             trips = re.search(r'known_trip_count"?:\{"?n"?:"(\d+)', line)
-            for callee in _CALLEE.findall(line):
+            if _ASYNC_SEQUEL.search(line):
+                continue
+            for callee in re.findall(r"[\w.-]+", " ".join(_CALLEES.findall(line))):
                 yield from walk(callee, times * int(trips[1] if trips else 1))
 
     return list(walk(entry, 1))

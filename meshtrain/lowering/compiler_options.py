@@ -1,27 +1,67 @@
-"""The XLA options that overlap communication with compute."""
+"""The XLA options that overlap communication with compute, chosen by chip.
+
+An option that suits one TPU generation may be refused on the next. So a TPU gets only what MaxText
+(github.com/AI-Hypercomputer/maxtext) sets on that very chip, and an unknown TPU gets nothing.
+"""
 
 import os
 from collections.abc import Mapping
 
 Option = bool | int | str
 
-_DEFAULTS: dict[str, dict[str, Option]] = {
-    "tpu": {
-        "xla_enable_async_all_gather": "true",
-        "xla_tpu_enable_async_collective_fusion": "true",
-        "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
-        "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
-        "xla_tpu_overlap_compute_collective_tc": "true",
-        "xla_tpu_enable_data_parallel_all_reduce_opt": "true",
-        "xla_tpu_data_parallel_opt_different_sized_ops": "true",
-    },
-    "gpu": {"xla_gpu_enable_latency_hiding_scheduler": True},
+_ASYNC_ALL_GATHER = {"xla_enable_async_all_gather": "true"}
+_COMPUTE_OVERLAP = {"xla_tpu_overlap_compute_collective_tc": "true"}
+_DATA_PARALLEL_OVERLAP = {
+    "xla_tpu_enable_data_parallel_all_reduce_opt": "true",
+    "xla_tpu_data_parallel_opt_different_sized_ops": "true",
 }
+# libtpu 0.0.55 refuses these on v4, v5p and v6e.
+_CONTINUATION_FUSION = {
+    "xla_tpu_enable_async_collective_fusion": "true",
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
+}
+_NO_CONTINUATION_FUSION = {"xla_tpu_enable_async_collective_fusion": "false"}
+
+# MaxText's configs/v4/22b.sh.
+_V4 = _ASYNC_ALL_GATHER
+# Its configs/v5e/llama2_7b.sh.
+_V5E = _ASYNC_ALL_GATHER | _COMPUTE_OVERLAP | _CONTINUATION_FUSION | _DATA_PARALLEL_OVERLAP
+# ASYNC_ALL_GATHER_OVERLAP in its benchmarks/xla_flags_library.py, and its configs/v5p/32b.sh.
+_V5P = _ASYNC_ALL_GATHER | _COMPUTE_OVERLAP | _NO_CONTINUATION_FUSION | _DATA_PARALLEL_OVERLAP
+# Its benchmarks/maxtext_trillium_model_configs.py. That sets an asynchronous all-gather only
+# together with continuation fusion, so here it is left to the compiler.
+_V6E = _DATA_PARALLEL_OVERLAP
+
+# By `jax.Device.device_kind`, which has two spellings for some chips.
+_TPU_OPTIONS: dict[str, Mapping[str, Option]] = {
+    "TPU v4": _V4,
+    "TPU v5 lite": _V5E,
+    "TPU v5e": _V5E,
+    "TPU v5": _V5P,
+    "TPU v5p": _V5P,
+    "TPU v6 lite": _V6E,
+    "TPU v6e": _V6E,
+}
+_GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
+# cuDNN builds its kernels on a device. Without one, the calls stay and their workspace is left out.
+_STAND_IN_GPU_OPTIONS = _GPU_OPTIONS | {"xla_gpu_experimental_disable_binary_libraries": True}
 
 
-def with_defaults(platform: str, own: Mapping[str, Option | None]) -> dict[str, Option]:
-    """The defaults, less any that the environment sets, under the user's own. None drops one."""
+def with_defaults(
+    platform: str,
+    own: Mapping[str, Option | None],
+    device_kind: str = "",
+    is_stand_in: bool = False,
+) -> dict[str, Option]:
+    """The chip's defaults, less any that the environment sets, under the user's own options.
+
+    An option of the user's that is None drops the default of that name.
+    """
+    defaults = _TPU_OPTIONS.get(device_kind, {})
+    if platform == "gpu":
+        defaults = _STAND_IN_GPU_OPTIONS if is_stand_in else _GPU_OPTIONS
     environment = os.environ.get("XLA_FLAGS", "") + " " + os.environ.get("LIBTPU_INIT_ARGS", "")
     named = {flag.partition("=")[0].removeprefix("--") for flag in environment.split()}
-    defaults = {name: x for name, x in _DEFAULTS.get(platform, {}).items() if name not in named}
+    defaults = {name: value for name, value in defaults.items() if name not in named}
     return {name: value for name, value in {**defaults, **own}.items() if value is not None}

@@ -44,7 +44,7 @@ class Lowering:
         unroll: Compiles each layer of a `repeat` separately. By default that is done only for
             a shallow stack on CPUs, whose loops copy each layer's weights and saved values.
         attention: The kernel for attention. By default, the best that the devices have.
-        compiler_options: XLA's, over those that meshtrain sets for the platform.
+        compiler_options: XLA's, over those that meshtrain sets for the chip.
     """
 
     def __init__(
@@ -65,7 +65,12 @@ class Lowering:
         self._attention, on_cpu = attention, self.mesh.platform == "cpu"
         self._unroll_up_to = {True: math.inf, False: 0, None: _SHALLOW if on_cpu else 0}[unroll]
         self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
-        self._compiler_options = with_defaults(self.mesh.platform, compiler_options or {})
+        self._compiler_options = with_defaults(
+            self.mesh.platform,
+            compiler_options or {},
+            self.mesh.devices[0].device_kind,
+            self.mesh.is_stand_in,
+        )
         self._sharder = Sharder(self.mesh, self.layout)
         refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
         if compiler_options:
@@ -156,6 +161,24 @@ class Lowering:
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """`jax.jit` with the compiler's options for this mesh."""
         return jax.jit(function, compiler_options=self._compiler_options or None, **options)
+
+    def lower(
+        self, function: Callable[..., Any], *arguments: Any, **options: Any
+    ) -> jax.stages.Lowered:
+        """`jit(function, **options).lower(*arguments)`, in a form that the compiler can read.
+
+        On a TPU VM, JAX writes a Pallas kernel in a version that the installed libtpu reads.
+        Anywhere else it writes its newest, which its own libtpu may not know yet. An exported
+        function has kernels in an older version, so stand-in TPUs are given one.
+        """
+        if self.mesh.is_stand_in and self.mesh.platform == "tpu":
+            function = jax.export.export(jax.jit(function, **options), platforms=["tpu"])(
+                *arguments
+            ).call
+            return (
+                self.jit(function, **options).trace(*arguments).lower(lowering_platforms=("tpu",))
+            )
+        return self.jit(function, **options).lower(*arguments)
 
     def interpreter(
         self,

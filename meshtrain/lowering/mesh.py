@@ -41,6 +41,8 @@ class Mesh:
         self.devices = available[: self.shape.size] if devices is None else available
         refuse(device_count_faults(self.shape, len(self.devices)))
         self.platform = self.devices[0].platform
+        # A stand-in is a device that can be compiled for, and is not there to run anything.
+        self.is_stand_in = self.devices[0].client.runtime_type == "compile_only_runtime"
         grid = _arranged(self.devices, self.shape.sizes or (1,))
         # The constructor's axes are "auto", the only kind that takes sharding constraints.
         self.jax_mesh = jax.sharding.Mesh(grid, self.shape.names or ("device",))

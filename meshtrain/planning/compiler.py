@@ -1,5 +1,6 @@
 """The compiler's verdict on a step, for hardware that need not be here."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -7,8 +8,10 @@ import warnings
 from typing import Any, NamedTuple
 
 import jax
+from jax.experimental import topologies
 
-from meshtrain.language.errors import UserError
+from meshtrain.language.errors import UserError, check_choice
+from meshtrain.planning import gpu_descriptions
 from meshtrain.planning.hardware import Hardware
 
 # Without these, libtpu asks the cloud's metadata server what machine it is on.
@@ -25,10 +28,40 @@ _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 def target_devices(hardware: Hardware) -> list[Any] | None:
     """Stand-ins for the chips, to compile for; or None if there is no compiler for them here."""
     chip = hardware.chip
-    if not (chip.topology and importlib.util.find_spec("libtpu")):
-        return None
-    from jax.experimental import topologies
+    if chip.topology and chip.platform == "tpu" and importlib.util.find_spec("libtpu"):
+        return _tpu_stand_ins(hardware)
+    if chip.topology and chip.platform == "gpu" and _has_cuda_plugin():
+        return _gpu_stand_ins(hardware)
+    return None
 
+
+def _has_cuda_plugin() -> bool:
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return any(name.startswith("xla_cuda") for name in plugins.names)
+
+
+def _gpu_stand_ins(hardware: Hardware) -> list[Any]:
+    chip, gpu = hardware.chip, str(hardware.chip.topology)
+    check_choice("GPU topology", gpu, gpu_descriptions.GPUS)
+    (per_node,) = hardware.grid
+    if per_node * hardware.islands != hardware.count:
+        raise UserError(f"{hardware.name} is not whole nodes of {chip.island_size} GPUs")
+    try:
+        found = topologies.get_topology_desc(
+            gpu,
+            "cuda",
+            target_config=gpu_descriptions.target_config(gpu, chip.name),
+            topology=f"{hardware.islands}x1x{per_node}",  # NVLink domains, their hosts, GPUs.
+        )
+    except NotImplementedError as error:
+        raise UserError(
+            "JAX's CUDA plugin did not load. With no GPU, set JAX_PLATFORMS=cpu."
+        ) from error
+    return list(found.devices)
+
+
+def _tpu_stand_ins(hardware: Hardware) -> list[Any]:
+    chip = hardware.chip
     for name, value in _OFFLINE_TPU.items():
         os.environ.setdefault(name, value)
     options: dict[str, Any] = {"chip_config_name": "megacore"} if chip.cores > 1 else {}

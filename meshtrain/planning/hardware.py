@@ -30,7 +30,8 @@ class Chip:
         island_size: The most chips that the fast links join: a pod's slice, or a node.
         island_bandwidth: Each chip's share of the slow link between islands.
         cores: What a TPU's name counts for each chip.
-        topology: libtpu's name for it, if it has one.
+        topology: What to compile for with no such chip at hand: libtpu's name for a TPU, or
+            `a100`, `h100` or `h200`.
         platform: JAX's, which decides the kernels and the default activation type.
         efficiency: The share of `flops` that a large product reaches.
         hop_seconds: The latency of one link.
@@ -66,9 +67,18 @@ CHIPS = (
     _tpu("v5e", "TPU v5 lite", 1.97e14, 15.75 * _GIB, 8.1e11, 4.5e10, "2d", 256, 6.25e9, 1, "v5e"),
     _tpu("v5p", "TPU v5p?", 4.59e14, 95.74 * _GIB, 2.8e12, 9e10, "3d", 8960, 6.25e9, 2, "v5"),
     _tpu("v6e", "TPU v6 lite", 9.2e14, 31.25 * _GIB, 1.6e12, 9e10, "2d", 256, 6.25e9, 1, "v6e"),
-    Chip("a100", "NVIDIA A100-SXM4-80GB", 3.12e14, 80e9, 2.0e12, 3.0e11, island_bandwidth=2.5e10),
-    Chip("h100", "NVIDIA H100 80GB HBM3", 9.9e14, 80e9, 3.35e12, 4.5e11),
-    Chip("h200", "NVIDIA H200", 9.9e14, 141e9, 4.8e12, 4.5e11),
+    Chip(
+        "a100",
+        "NVIDIA A100-SXM4-80GB",
+        3.12e14,
+        80e9,
+        2.0e12,
+        3.0e11,
+        island_bandwidth=2.5e10,
+        topology="a100",
+    ),
+    Chip("h100", "NVIDIA H100 80GB HBM3", 9.9e14, 80e9, 3.35e12, 4.5e11, topology="h100"),
+    Chip("h200", "NVIDIA H200", 9.9e14, 141e9, 4.8e12, 4.5e11, topology="h200"),
 )
 
 

@@ -137,7 +137,7 @@ class _Finalists:
                 started = time.perf_counter()
                 state = jax.block_until_ready(step(state, batch))[0]
                 seconds.append(time.perf_counter() - started)
-        except (UserError, jax.errors.JaxRuntimeError) as error:
+        except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             return None

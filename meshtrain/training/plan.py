@@ -33,7 +33,8 @@ def plan(experiment: Experiment, devices: Sequence[Any], ignores_run: bool) -> N
         if target := target_devices(hardware) if experiment.hardware else devices:
             solver.prove(findings, target)
         else:
-            needs = "the tpu extra" if hardware.chip.topology else "the devices themselves"
+            extra = "cuda" if hardware.chip.platform == "gpu" else "tpu"
+            needs = f"the {extra} extra" if hardware.chip.topology else "the devices themselves"
             logger.warning("Nothing is compiled: for %s that needs %s.", hardware.name, needs)
     if not findings.plans[0].fits:
         solver.find_larger_hardware(findings)

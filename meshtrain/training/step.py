@@ -12,7 +12,7 @@ import optax
 from pydantic import PositiveFloat
 
 from meshtrain.language import Graph
-from meshtrain.language.errors import TrainingFailed, UserError
+from meshtrain.language.errors import TrainingFailed
 from meshtrain.lowering import Lowering
 from meshtrain.training.loss_scale import LossScale
 from meshtrain.training.optimizers import Optimizer, Pattern, owners
@@ -115,21 +115,15 @@ class TrainStep:
         """The step for its shapes alone. It reuses the memory of the state that it is given."""
         if self._lowered is None:
             shardings = self._shardings, self._replicated
-            step = self._lowering.jit(self.__call__, donate_argnums=0, out_shardings=shardings)
-            self._lowered = step.lower(self.abstract_state, self.abstract_batch)
+            arguments = self.abstract_state, self.abstract_batch
+            self._lowered = self._lowering.lower(
+                self.__call__, *arguments, donate_argnums=0, out_shardings=shardings
+            )
         return self._lowered
 
     def executable(self) -> Callable[[State, Arrays], tuple[State, Arrays]]:
         """The compiled step or, to find a NaN, one that runs an operation at a time."""
-        try:
-            return self._eagerly if self._check_nans else self.lower().compile()
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise UserError(
-                    f"the step does not fit: {str(error)[:300]}\nRaise MICROBATCHES, or set REMAT "
-                    "or STORAGE_LAYOUT; --mode=plan compiles a choice without running it."
-                ) from error
-            raise
+        return self._eagerly if self._check_nans else self.lower().compile()
 
     def _eagerly(self, state: State, batch: Arrays) -> tuple[State, Arrays]:
         try:

@@ -1,0 +1,51 @@
+"""What XLA needs to know of a GPU to compile for it with none present.
+
+The figures are those of the chips' descriptions in XLA (github.com/openxla/xla, in
+xla/backends/gpu/target_config/specs), as JAX's CUDA plugin 0.12.1 embeds them. The plugin offers no
+way to look one up by name. Fields that JAX 0.10 does not know are left out.
+"""
+
+_EVERY_GPU = {
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "threads_per_core_limit": 2048,
+    "shared_memory_per_block": 49_152,
+    "registers_per_core_limit": 65_536,
+    "registers_per_block_limit": 65_536,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65_535,
+    "block_dim_limit_z": 65_535,
+}
+_AMPERE = {
+    "cuda_compute_capability": "{ major: 8 }",
+    "core_count": 108,
+    "fpus_per_core": 64,
+    "clock_rate_ghz": 1.41,
+    "l2_cache_size": 41_943_040,
+    "shared_memory_per_core": 167_936,
+    "shared_memory_per_block_optin": 166_912,
+}
+_HOPPER = {
+    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "l2_cache_size": 52_428_800,
+    "shared_memory_per_core": 233_472,
+    "shared_memory_per_block_optin": 232_448,
+}
+GPUS = {
+    "a100": _AMPERE | {"device_memory_size": 85_100_068_864, "memory_bandwidth": 2_039_040_000_000},
+    "h100": _HOPPER | {"device_memory_size": 84_942_979_072, "memory_bandwidth": 3_352_320_000_000},
+    "h200": _HOPPER
+    | {"device_memory_size": 151_397_597_184, "memory_bandwidth": 4_800_000_000_000},
+}
+
+
+def target_config(gpu: str, device_kind: str) -> str:
+    """One of `GPUS` as XLA's `GpuTargetConfigProto`, in text form."""
+    fields = " ".join(f"{name}: {value}" for name, value in (_EVERY_GPU | GPUS[gpu]).items())
+    return (
+        f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
+        f'device_description_str: "{device_kind}"'
+    )
