@@ -130,3 +130,20 @@ def cudnn_attention(
         implementation=implementation,
     )
     return frame.output(attended.swapaxes(1, 2))
+
+
+def cudnn_attention_in_a_stage(local: PlainAttention, given: dict[str, jax.Array]) -> jax.Array:
+    """`cudnn_attention` under a pipeline's `vmap`, of whose stages each device has one.
+
+    JAX's batching rule for cuDNN fails on a mask that the heads share. So the kernel is called for
+    each stage in turn, and never sees the `vmap`.
+    """
+    attend = functools.partial(cudnn_attention, local)
+    mapped = jax.custom_batching.custom_vmap(attend)
+
+    @mapped.def_vmap
+    def each_stage(_: int, is_batched: Any, arrays: dict[str, jax.Array]) -> tuple[jax.Array, bool]:
+        by_stage = {name: x for name, x in arrays.items() if is_batched[0][name]}
+        return jax.lax.map(lambda own: attend(arrays | own), by_stage), True
+
+    return mapped(given)

@@ -65,6 +65,11 @@ def choose(operation: Operation, layout: Layout, platform: str, wanted: KernelNa
     return Choice("blockwise" if local.length.size > 2 * BLOCK_SIZE else "plain", reason)
 
 
+def _is_in_a_pipeline(operation: Operation, layout: Layout) -> bool:
+    stacks = [block.stack for block in operation.block.lineage if block.stack]
+    return any(layout.ways_of(stack.name) > 1 for stack in stacks)
+
+
 def fused_attention(
     operation: Operation, sharder: Sharder, wanted: KernelName
 ) -> Callable[..., Any] | None:
@@ -88,7 +93,11 @@ def fused_attention(
         if length_axes:
             start = jax.lax.axis_index(length_axes) * local.length.size
             given["offset"] = given.get("offset", 0) + start
-        return (kernels.cudnn_attention if name == "cudnn" else blockwise_attention)(local, given)
+        if name == "blockwise":
+            return blockwise_attention(local, given)
+        if _is_in_a_pipeline(operation, layout):
+            return kernels.cudnn_attention_in_a_stage(local, given)
+        return kernels.cudnn_attention(local, given)
 
     if name != "splash":
         return sharder.per_shard(on_shard, inputs, [output], checked=False)

@@ -1,11 +1,17 @@
+import re
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import meshtrain as mt
+from meshtrain.lowering import accelerator_kernels
 from meshtrain.lowering.accelerator_kernels import cudnn_attention
 from meshtrain.lowering.attention import choose
+from meshtrain.planning.compiler import target_devices
+from meshtrain.planning.hardware import Hardware
+from tests.helpers import TINY, make_run, synthetic_batches
 
 MASKS = {
     "causal and packed": {"causal": True, "packed": True},
@@ -48,6 +54,7 @@ def test_blockwise(masks):
     assert_as_plain("blockwise", graph, outputs, *SPLIT)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("masks", MASKS)
 def test_splash_in_interpret_mode(masks):
     assert_as_plain("splash", *attention_graph(256, depth=128, **MASKS[masks]), *SPLIT)
@@ -65,6 +72,41 @@ def test_the_call_to_cudnn_keeps_every_mask(masks, offset):
     # With an offset the last query of a segment may see nothing, and is then undefined.
     assert_allclose(found[:, :30], expected[:, :30], atol=1e-5)
     assert offset or np.allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_call_to_cudnn_in_a_pipeline_gives_one_devices_gradients(monkeypatch):
+    """JAX's own form of the same call stands in for cuDNN."""
+    calls = []
+
+    def in_xla(local, given):
+        calls.append(local)
+        return cudnn_attention(local, given, "xla")
+
+    monkeypatch.setattr(accelerator_kernels, "cudnn_attention", in_xla)
+    monkeypatch.setattr(accelerator_kernels, "cudnn_obstacles", lambda *_: [])
+    alone = make_run("configs/lm.gin", **TINY)
+    staged = make_run(
+        "configs/lm.gin", devices=4, MESH_SHAPE="stage:2,batch:2", MICROBATCHES=2, **TINY
+    )
+    staged.lowering.mesh.platform = "gpu"
+    variables = jax.device_get(alone.lowering.initialize())
+    (batch,) = synthetic_batches(alone, 1)
+    expected, found = (
+        jax.jit(run.train_step.gradients)(variables, batch, 0)[0] for run in (alone, staged)
+    )
+    assert calls
+    for name, gradient in expected.items():
+        assert_allclose(found[name], gradient, atol=1e-5)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("masks", MASKS)
+def test_cudnn_compiles_with_its_gradients(masks):
+    graph, outputs = attention_graph(512, dtype="bfloat16", depth=64, **MASKS[masks])
+    mesh = mt.Mesh(SPLIT[0], target_devices(Hardware.named("h100-8")))
+    step = mt.Lowering(graph, mesh, SPLIT[1], attention="cudnn").compile(outputs)
+    assert re.search(r"__cudnn\$fmha\w+Backward", step.lower({}).compile().as_text())
 
 
 @pytest.mark.gpu
