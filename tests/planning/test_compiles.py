@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import pathlib
 import re
 import subprocess
@@ -39,12 +38,7 @@ def tpu(name):
 
 
 def gpu(name):
-    return pytest.param(name, marks=pytest.mark.cuda)
-
-
-@pytest.fixture(autouse=True)
-def _optimize(_compile_quickly):
-    jax.config.update("jax_disable_most_optimizations", False)
+    return pytest.param(name, marks=[pytest.mark.cuda, pytest.mark.optimized])
 
 
 def compiled_for(name, config, **settings):
@@ -76,10 +70,16 @@ def test_experts_need_an_all_to_all(hardware):
 
 
 @pytest.mark.cuda
+def test_cudnn_compiles_in_a_pipeline():
+    settings = {"MESH_SHAPE": "stage:2,batch:4", "MICROBATCHES": 2, "REMAT": "full"}
+    assert collectives(compiled_for("h100-8", "configs/lm.gin", **settings), "collective-permute")
+
+
+@pytest.mark.cuda
 def test_the_command_proves_a_plan_for_gpus(tmp_path):
     flags = ["--mode=plan", "--gin_file=configs/toy.gin", "--gin.HARDWARE=h200-16"]
     command = [sys.executable, "-m", "meshtrain", *flags]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
     (plan,) = json.loads(pathlib.Path(tmp_path, "runs/toy/plan.json").read_text())["plans"]
@@ -97,6 +97,7 @@ def mosaic_versions(lowered):
         return {module.operation.attributes["stable_mosaic.version"].value for module in modules}
 
 
+@pytest.mark.smoke
 def test_kernels_for_stand_in_tpus_are_written_in_an_older_version(monkeypatch):
     """This needs no libtpu: the step is on CPUs that pass for TPUs, and is only lowered."""
     # JAX writes its newest version whenever it has a backend, which stand-ins give it.

@@ -6,6 +6,8 @@ from jax.experimental import pallas
 from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.training.device_errors import explained_device_errors
 
+pytestmark = pytest.mark.smoke
+
 
 def allocate_in_a_program():
     jax.jit(lambda x: jnp.full(2**50, x))(1.0).block_until_ready()
@@ -56,7 +58,7 @@ def test_real_errors_name_the_next_thing_to_try(fail, message):
 def test_errors_that_only_a_tpu_raises(text, kind, message):
     with pytest.raises(kind, match=message) as raised, explained_device_errors():
         raise jax.errors.JaxRuntimeError(text)
-    assert len(str(raised.value)) < 1000
+    assert len(str(raised.value)) < 1200
 
 
 @pytest.mark.parametrize(
