@@ -149,7 +149,8 @@ class Interpreter:
         arguments = [values[x] for x in loop.inputs[: len(loop.body.parameters)]]
         state, stacked = arguments[: loop.carried], arguments[loop.carried :]
         indices, captured = jnp.arange(loop.dim.size), {x: values[x] for x in loop.body.captures}
-        if not self.sharder.layout.split(Shape(loop.dim))[loop.dim.name]:
+        # The search for NaNs takes the layers in turn, since a pipeline runs its stages at once.
+        if self.check_nans or not self.sharder.layout.split(Shape(loop.dim))[loop.dim.name]:
             return self._passes(loop, state, indices, stacked, captured)
 
         def stage(rows: jax.Array | None, *arguments: Any) -> Any:

@@ -7,8 +7,17 @@ import jax.numpy as jnp
 
 
 def check(array: jax.Array, label: str) -> None:
-    if jnp.issubdtype(array.dtype, jnp.floating) and jnp.isnan(array).any():
+    if jnp.issubdtype(array.dtype, jnp.floating) and _in_any_microbatch(jnp.isnan(array).any()):
         raise FloatingPointError(f"{label} is the first operation to make a NaN")
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_microbatch(flag: jax.Array) -> jax.Array:
+    """Under a pipeline's `vmap`, one flag for all the microbatches, so that Python can branch."""
+    return flag
+
+
+_in_any_microbatch.def_vmap(lambda _size, _is_batched, flags: (flags.any(), False))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[1])

@@ -24,6 +24,17 @@ class Faulty(mt.Model):
         if self.fault == "impure":
             y = mt.jax_operation(lambda array: array * next(calls), [y], y.shape)
         mt.add_loss("size", mt.square(y))
+
+@gin.register
+class FaultyStack(Faulty):
+    def loss(self, batch):
+        def layer(x):
+            y = x * mt.get_variable("scale", "io:4")
+            if self.fault == "forward":
+                return mt.log(y - 100)
+            return mt.sqrt(y - y)
+
+        mt.add_loss("size", mt.square(mt.repeat(layer, batch["x"], mt.Dimension("layers", 2))))
 """
 
 
@@ -52,3 +63,19 @@ def test_check_fails_a_model_that_differs(cli):
 )
 def test_the_first_nan_is_traced_to_its_line(cli, fault, culprit):
     assert culprit in cli(*faulty(fault), devices=2, status=1, DEBUG_NANS=True).err
+
+
+@pytest.mark.parametrize(
+    ("fault", "microbatches", "culprit"),
+    [
+        ("forward", 1, "log [batch=64, io=4] (faulty.py:30)"),
+        ("forward", 2, "log [batch=32, io=4] (faulty.py:30)"),
+        ("backward", 2, "(faulty.py:31)"),
+    ],
+)
+def test_the_first_nan_is_traced_inside_a_pipeline(cli, fault, microbatches, culprit):
+    pathlib.Path("faulty.py").write_text(MODELS)
+    flags = "--gin_file=configs/toy.gin", "--module_import=faulty"
+    model = {"MODEL": "@FaultyStack()", "FaultyStack.fault": fault}
+    pipeline = {"MESH_SHAPE": "stage:2", "LAYOUT": "layers:stage", "MICROBATCHES": microbatches}
+    assert culprit in cli(*flags, **model, **pipeline, devices=2, status=1, DEBUG_NANS=True).err
