@@ -5,71 +5,21 @@ import pathlib
 
 import pytest
 import safetensors.numpy
-import tokenizers
 import torch
 import transformers
 
 from meshtrain.pretrained import writing
-from tests.helpers import TINY, WORDS, sentences, write_lines
+from tests.helpers import TINY, sentences, write_lines
 from tests.pretrained.comparison import (
-    AUTO_CLASSES,
     load,
     our_logits,
     relative_error,
     their_greedy,
     their_logits,
 )
+from tests.pretrained.random_models import CONFIGS, save_model, save_tokenizer
 
 IDS = [3 + (7 * i) % 15 for i in range(21)]
-SIZES = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
-ENDS = {"bos_token_id": 1, "eos_token_id": 1}
-T5 = {"vocab_size": 20, "d_model": 16, "num_layers": 2, "num_heads": 2, "d_kv": 4, "d_ff": 24}
-CONFIGS = {
-    "bert": ("bert", transformers.BertConfig(**SIZES, intermediate_size=24)),
-    "t5": ("t5", transformers.T5Config(**T5, num_decoder_layers=1, decoder_start_token_id=0)),
-    "gpt2": ("lm", transformers.GPT2Config(**SIZES, **ENDS)),
-    "gpt_neo": (
-        "lm",
-        transformers.GPTNeoConfig(
-            **SIZES | {"num_hidden_layers": 4},
-            **ENDS,
-            window_size=5,
-            attention_types=[[["global", "local"], 2]],
-        ),
-    ),
-    "llama": (
-        "lm",
-        transformers.LlamaConfig(
-            **SIZES,
-            **ENDS,
-            intermediate_size=24,
-            num_key_value_heads=2,
-            rope_parameters={"rope_type": "default", "rope_theta": 500.0},
-        ),
-    ),
-}
-
-
-def save_tokenizer(folder, extra_words=0):
-    words = ["<pad>", "</s>", "[MASK]", *WORDS, *map(str, range(extra_words))]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<pad>")
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    special = {"eos_token": "</s>", "pad_token": "<pad>", "mask_token": "[MASK]"}
-    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
-    fast.save_pretrained(folder)
-    return fast
-
-
-def save_model(folder, family, **options):
-    config, settings = CONFIGS[family]
-    torch.manual_seed(0)
-    model = AUTO_CLASSES[config].from_config(settings).eval()
-    for parameter in model.parameters():
-        parameter.data += 0.3 * torch.randn_like(parameter)
-    model.save_pretrained(folder, **options)
-    return config, model, save_tokenizer(folder)
 
 
 @pytest.mark.parametrize("family", CONFIGS)
@@ -78,6 +28,8 @@ def test_logits_agree_on_a_mesh_and_after_an_export(cli, monkeypatch, family):
     assert pathlib.Path("saved/model.safetensors.index.json").exists()
     expected = their_logits(model, IDS)
     mesh = {"MESH_SHAPE": "batch:2,model:2", "STORAGE_LAYOUT": "d_model:batch"}
+    if family == "gpt_neo":  # Its two kinds of layer interleave within each stage.
+        mesh["MESH_SHAPE"] = "batch:2,stage:2"
     assert relative_error(our_logits(config, "saved", IDS, devices=4, **mesh), expected) < 1e-5
 
     monkeypatch.setattr(writing, "MAX_FILE_BYTES", 10_000 if family == "gpt2" else 10**9)
@@ -101,6 +53,23 @@ def test_generation_agrees(cli, family, beams):
     expected = [their_greedy(config, model, tokenizer, p, 9, num_beams=beams) for p in prompts]
     assert any(expected)
     assert [row["prediction"].strip() for row in rows] == expected
+
+
+@pytest.mark.slow
+def test_a_pipeline_evaluates_predicts_and_exports_as_one_device_does(cli):
+    config, model, _ = save_model("saved", "gpt_neo")
+    file = write_lines("a.txt", sentences(3))
+    flags = f"--gin_file=configs/{config}.gin", "--gin.PRETRAINED=saved"
+    flags += "--gin.TASK_FEATURE_LENGTHS={'targets':16}", "--gin.MAX_DECODE_LENGTH=4"
+    pipeline = {"devices": 4, "MESH_SHAPE": "stage:2,model:2", "MICROBATCHES": 2}
+
+    predict = *flags, "--mode=predict", f"--input_file={file}"
+    assert cli(*predict, **pipeline).rows == cli(*predict).rows
+    evaluate = *flags, "--mode=eval", f"--gin.EVAL_FILE={file}"
+    expected = cli(*evaluate).rows[0]["loss"]
+    assert cli(*evaluate, **pipeline).rows[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    cli(*flags, "--mode=export", "--export_dir=out", **pipeline)
+    assert relative_error(their_logits(load(config, "out"), IDS), their_logits(model, IDS)) == 0
 
 
 def test_scores_are_log_likelihoods(cli):
