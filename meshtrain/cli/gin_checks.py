@@ -2,11 +2,13 @@
 
 import collections.abc
 import inspect
+import math
 import types
 import typing
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pydantic
 
 from meshtrain.cli.bindings import (
@@ -23,6 +25,9 @@ from meshtrain.language.errors import refuse, suggest
 
 _STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 _PLAIN_TYPES = (bool, int, float, str, type(None), list, tuple, dict)
+
+# Devices count steps and sizes in int32, and compute with rates in float32.
+_INT32, _FLOAT32 = np.iinfo(np.int32), np.finfo(np.float32)
 
 
 def checked(bindings: Bindings, root: Reference) -> Bindings:
@@ -97,8 +102,11 @@ class _Walk:
             elif not link.is_constant:
                 hint = suggest(link.name, (k.name for k in self.bindings if not k.selector))
                 self.faults.append(f"{binding.where}: {key} uses {link}, which is not set. {hint}")
+        type_faults = []
         if not any(links(binding.value)):
-            self.faults += _settle_type(key, binding, annotation)
+            type_faults = _settle_type(key, binding, annotation)
+        reader = next(each for each in reversed(self._path) if each.selector)
+        self.faults += type_faults or _number_faults(key, binding, reader)
         self._path.pop()
 
     def unread_fault(self, key: Key) -> str:
@@ -196,6 +204,32 @@ def _settle_type(key: Key, binding: Binding, annotation: Any) -> list[str]:
         else f"takes {_describe(annotation)}"
     )
     return [f"{binding.where}: {key} {cause}, not {binding.value!r}"]
+
+
+def _number_faults(key: Key, binding: Binding, reader: Key) -> list[str]:
+    """Refuses numbers that 32 bits cannot hold, if it is our own code that computes with them."""
+    is_bounded = is_ours(reader.selector) and reader.name != "compiler_options"  # Those are XLA's.
+    for number in _numbers(binding.value):
+        if isinstance(number, float) and not math.isfinite(number):
+            wanted = "finite"  # For any reader, as gin cannot read inf from the saved config.
+        elif not is_bounded:
+            continue
+        elif isinstance(number, int) and abs(number) > _INT32.max:
+            wanted = f"at most {_INT32.max:,} in size"
+        elif number and not float(_FLOAT32.tiny) <= abs(number) <= float(_FLOAT32.max):
+            wanted = f"between {_FLOAT32.tiny:.1e} and {_FLOAT32.max:.1e} in size"
+        else:
+            continue
+        return [f"{binding.where}: {key} should be {wanted}, not {number!r}"]
+    return []
+
+
+def _numbers(value: Any) -> Iterator[int | float]:
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _numbers(item)
 
 
 def _describe(annotation: Any) -> str:

@@ -5,6 +5,7 @@ import pytest
 
 from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
+from meshtrain.training.optimizers import sgd
 from tests.helpers import write_lines
 
 CONFIG = "--gin_file=configs/bert.gin"
@@ -20,6 +21,12 @@ def load(*arguments):
         (["--gin.TRAIN_STEP=5"], "nothing reads TRAIN_STEP. Did you mean TRAIN_STEPS?"),
         (["--gin.TRAIN_STEPS=many"], "TRAIN_STEPS takes a whole number, not 'many'"),
         (["--gin.TRAIN_STEPS=2.5"], "TRAIN_STEPS takes a whole number, not 2.5"),
+        (["--gin.WARMUP_STEPS=3000000000"], "WARMUP_STEPS should be at most 2,147,483,647"),
+        (["--gin.TASK_FEATURE_LENGTHS={'targets':2147483648}"], "should be at most"),
+        (["--gin.LEARNING_RATE=1e999"], "LEARNING_RATE should be finite, not inf"),
+        (["--gin.LEARNING_RATE=nan"], "LEARNING_RATE takes a number, not 'nan'"),
+        (["--gin.CLIP_NORM=1e39"], "CLIP_NORM should be between 1.2e-38 and 3.4e+38"),
+        (["--gin.adamw.epsilon=1e-50"], "epsilon should be between 1.2e-38 and 3.4e+38"),
         (["--gin.DROPOUT_RATE=1.5"], "DROPOUT_RATE should be less than 1"),
         (["--gin.POSITIONS=rope"], "'learned', 'rotary' or 'relative'"),
         (["--gin.TASK_FEATURE_LENGTHS={targets:8}"], "gin cannot read this"),
@@ -83,6 +90,19 @@ def test_a_flag_is_read_as_the_type_that_its_setting_takes(tmp_path, monkeypatch
     assert (experiment.update.optimizer.schedule.peak, experiment.data.pack) == (1.0, False)
     assert experiment.data.files.inputs_prefix == "it's #1: "
     assert experiment.data.train_file == str(tmp_path / "a,b.txt")
+
+
+def test_numbers_that_are_not_ours_to_compute_with_may_be_large():
+    @gin.register
+    def rule_of_tokens(tokens: int):
+        return sgd()
+
+    flags = "--gin.OPTIMIZER=@rule_of_tokens()", f"--gin.rule_of_tokens.tokens={10**12}"
+    flags += f"--gin.COMPILER_OPTIONS={ {'bytes': 2**33} }", f"--gin.DEVICE_MEMORY_BYTES={2**36}"
+    experiment, text = load(CONFIG, *flags)
+    assert experiment.parallelism.compiler_options == {"bytes": 2**33}
+    assert experiment.device_memory_bytes == 2**36
+    assert f"tokens = {10**12}" in text
 
 
 def test_later_files_win_and_the_saved_text_gives_the_same_text(tmp_path):
