@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import io
 import os
+import pathlib
 import tokenize
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from gin import config_parser
 
 from meshtrain.cli.bindings import Binding, Bindings, Key, Macro, Reference, full_selector
 from meshtrain.data.lines import read_lines
+from meshtrain.data.paths import rejoined, split_list
 from meshtrain.language.errors import UserError, located, suggest
 from meshtrain.training.run_folder import SAVED_HEADER
 
@@ -43,7 +45,7 @@ class GinReader:
         self.imports: list[str] = []
         self._saved_configs: set[epath.Path] = set()
         self._shipped = shipped_folder()
-        self._search_paths = [epath.Path(path).expanduser() for path in search_paths]
+        self._search_paths = [epath.Path(path).expanduser() for path in rejoined(search_paths)]
         self._including: list[epath.Path] = []
 
     def import_module(self, module: str) -> None:
@@ -93,16 +95,19 @@ class GinReader:
         where = f"--gin.{name}"
         (statement,) = _parse(f"{name} = None", where, from_user=True)
         readings: list[Any] = []
+        is_gin_only = text.lstrip().startswith(("@", "{", "%"))  # A reference, a dict or a macro.
+        is_path = is_gin_only and os.path.exists(text.partition("/")[0])
         try:
-            (parsed,) = _parse(f"{name} = {text}", where, from_user=True)
-            readings.append(parsed.value)
+            if not is_path:
+                (parsed,) = _parse(f"{name} = {text}", where, from_user=True)
+                readings.append(parsed.value)
         except ValueError:
-            if text.lstrip().startswith(("@", "{", "%")):
+            if is_gin_only:
                 raise
         if text.lower() in ("true", "false"):
             readings.append(text.lower() == "true")
-        if not text.lstrip().startswith(("@", "{", "%")):
-            readings += [text, [item.strip() for item in text.strip("[]").split(",")]]
+        if is_path or not is_gin_only:
+            readings += [text, split_list(text)]
         with located(where):
             self.bind(_key(statement, True), Binding(readings[0], where, True, tuple(readings[1:])))
 
@@ -129,11 +134,8 @@ class GinReader:
         for path in [epath.Path(name)] if "://" in name else [folder / name for folder in folders]:
             if path.exists() and not path.is_dir():
                 return path.resolve()
-        shipped = [
-            str(path.relative_to(self._shipped))
-            for pattern in ("*/*.gin", "*/*/*.gin")
-            for path in self._shipped.glob(pattern)
-        ]
+        ours = pathlib.Path(self._shipped)  # Its glob, unlike epath's, takes the folder as it is.
+        shipped = [str(path.relative_to(ours)) for path in ours.glob("*/**/*.gin")]
         searched = ", ".join(str(folder.resolve()) for folder in folders)
         raise UserError(f"there is no gin file {name} in {searched}. {suggest(name, shipped)}")
 

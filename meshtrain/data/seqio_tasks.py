@@ -4,11 +4,11 @@ import atexit
 import contextlib
 import functools
 import gc
+import glob
 import importlib
 import io
 import logging
-import pathlib
-import tempfile
+import uuid
 import weakref
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -45,6 +45,11 @@ def find_task(
     name: str, modules: Sequence[str], tfds_data_dir: str | None, cache_dirs: Sequence[str] = ()
 ) -> Provider:
     """The registered task or mixture. `modules` register the shipped ones."""
+    if patterns := [folder for folder in cache_dirs if glob.has_magic(folder)]:
+        raise UserError(
+            f"SEQIO_CACHE_DIRS: seqio would read the [, * or ? in {patterns[0]} as a pattern. "
+            "Rename the folder, or name a symbolic link to it whose path has none of those."
+        )
     seqio.set_global_cache_dirs(list(cache_dirs))
     seqio.set_tfds_data_dir_override(tfds_data_dir)
     for module in modules:
@@ -71,20 +76,25 @@ def tasks_with(provider: Provider, split: str) -> list[seqio.Task]:
 
 
 @contextlib.contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Turns what TensorFlow and seqio raise about a task's data into a short message."""
+def reading(name: str, source: seqio.DataSource | None = None) -> Iterator[None]:
+    """Turns what TensorFlow and seqio raise about a task's data into a short message.
+
+    TensorFlow names no file, so a `source` that has `find_fault` is first asked for the place.
+    """
     try:
         yield
     except UserError:
         raise
     except (tf.errors.OpError, OSError, ValueError) as error:
+        if fault := getattr(source, "find_fault", lambda: None)():
+            raise UserError(fault) from error
         cause = str(getattr(error, "message", error)).rpartition("}} ")[2].partition(" [Op:")[0]
         raise UserError(f"cannot read the task {name}: {cause.strip()}") from error
 
 
 def examples_of(task: seqio.Task, split: str, lengths: Lengths, seed: int) -> Iterator[Example]:
     """One pass over a split, in order."""
-    with reading(task.name):
+    with reading(task.name, task.source):
         dataset = _dataset(task, 1, lengths, split, shuffle=False, seed=seed)
         for example in dataset.as_numpy_iterator():
             yield {name: _decoded(value) for name, value in example.items()}
@@ -115,10 +125,11 @@ class TaskReader:
         shard: tuple[int, int],
     ) -> None:
         self._name, self._chunks, self._saveable = provider.name, 0, True
+        self._source = getattr(provider, "source", None)  # A mixture has none.
         with reading(provider.name):
             dataset = _shard_of(provider, split, fields, lengths, seed, seqio.ShardInfo(*shard))
             size = _CHUNK_SIZE
-            if isinstance(getattr(provider, "source", None), SequenceSource):
+            if isinstance(self._source, SequenceSource):
                 # A few huge documents should not be read many times over into one chunk.
                 size = min(size, -(-provider.num_input_examples(split) // shard[1]))
         options = tf.data.Options()
@@ -130,7 +141,7 @@ class TaskReader:
         _readers.add(self)
 
     def read(self, rng: np.random.Generator | None = None) -> list[Example]:
-        with reading(self._name):
+        with reading(self._name, self._source):
             chunk = next(self._iterator, None)
         if chunk is None:
             raise UserError(
@@ -144,16 +155,19 @@ class TaskReader:
     def state(self) -> bytes:
         """A zip of the iterator's checkpoint, whose comment counts the chunks read."""
         state = io.BytesIO()
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(state, "w") as archive:
+        with _folder_in_memory() as folder, zipfile.ZipFile(state, "w") as archive:
             archive.comment = b"%d" % self._chunks
             if self._write_iterator(folder):
-                for file in pathlib.Path(folder).iterdir():
-                    archive.write(file, file.name)
+                for name in tf.io.gfile.listdir(folder):
+                    with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
+                        archive.writestr(name, file.read())
         return state.getvalue()
 
     def restore(self, state: bytes) -> None:
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(io.BytesIO(state)) as archive:
-            archive.extractall(folder)
+        with _folder_in_memory() as folder, zipfile.ZipFile(io.BytesIO(state)) as archive:
+            for name in archive.namelist():
+                with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
+                    file.write(archive.read(name))
             self._chunks = int(archive.comment)
             with reading(self._name):
                 if archive.namelist():
@@ -172,6 +186,20 @@ class TaskReader:
             self._saveable = False
             _warn_of_replay(self._name)
         return self._saveable
+
+
+@contextlib.contextmanager
+def _folder_in_memory() -> Iterator[str]:
+    """A folder in TensorFlow's in-memory file system.
+
+    The temporary folder may be full, and TensorFlow would read its path as a pattern.
+    """
+    folder = f"ram://{uuid.uuid4().hex}"
+    tf.io.gfile.mkdir(folder)
+    try:
+        yield folder
+    finally:
+        tf.io.gfile.rmtree(folder)
 
 
 _readers: weakref.WeakSet[TaskReader] = weakref.WeakSet()
