@@ -1,13 +1,15 @@
 # shellcheck shell=bash
 # What the launch scripts share.
 
-dry_run=false
+dry_run=false env=''
 
 # Prints the comment at the top of the running script.
 usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
 
+say() { printf '%s\n' "${0##*/}: $*" >&2; }
+
 fail() {
-  echo "${0##*/}: $*" >&2
+  say "$@"
   exit 2
 }
 
@@ -37,14 +39,33 @@ read_options() {
       --dry-run) dry_run=true ;;
       --*)
         [[ $known == *" $option "* ]] || fail "there is no option ${1%%=*}; meshtrain's own go after --"
-        if [[ $1 == *=* ]]; then printf -v "$option" '%s' "${1#*=}"; else printf -v "$option" true; fi
+        case $1 in
+          --env=*) env+=${env:+,}${1#*=} ;;
+          *=*) printf -v "$option" '%s' "${1#*=}" ;;
+          --spot | --no-check) printf -v "$option" true ;;
+          *) fail "$1 needs a value, as in $1=VALUE" ;;
+        esac
         ;;
-      *) fail "cannot read $1; write options as --name=value, and see --help" ;;
+      *) fail "cannot read ${1%%=*}; write options as --name=value, and see --help" ;;
     esac
     shift
   done
   # shellcheck disable=SC2034
   arguments=("$@")
+}
+
+# Prints an `export` for each variable that --env names. These may be secrets: send the output
+# through a pipe or a private file, and never put it in a command line.
+exports() {
+  local variable variables
+  [[ ! $env =~ [^A-Za-z0-9_,] ]] ||
+    fail '--env takes names alone, as in --env=HF_TOKEN,LIBTPU_INIT_ARGS; export their values first'
+  IFS=, read -ra variables <<<"$env"
+  for variable in "${variables[@]}"; do
+    # What was given may be a value, so the message gives its beginning only.
+    printenv "$variable" >/dev/null || fail "--env names ${variable:0:6}..., which is not exported here"
+    quoted export "$variable=${!variable}"
+  done
 }
 
 # Waits for these processes, whatever signals arrive, and returns the status of the last to fail.

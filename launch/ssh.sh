@@ -2,16 +2,18 @@
 # Runs meshtrain on several GPU hosts over ssh, as one process on each.
 #
 # Usage: ssh.sh --hosts=a,b,... [--folder=DIR] [--program=meshtrain] [--coordinator=ADDRESS]
-#               [--port=8476] [--dry-run] -- MESHTRAIN_FLAGS...
+#               [--port=8476] [--env=NAME,...] [--dry-run] -- MESHTRAIN_FLAGS...
 #
 # Each host needs --program and --folder (by default, this one's path), and all need one --model_dir.
 # They reach the first at --coordinator, by default its name. SIGTERM or Ctrl-C saves a checkpoint.
+# --env hands on these variables of this shell. Their values appear in no command line.
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "$0")/common.sh"
 
 hosts='' folder=$PWD program=meshtrain coordinator='' port=8476 started=()
-read_options 'hosts folder program coordinator port' "$@"
+read_options 'hosts folder program coordinator port env' "$@"
+exported=$(exports)
 IFS=, read -ra names <<<"$hosts"
 ((${#names[@]})) || fail 'name the hosts, as in --hosts=gpu1,gpu2'
 pid_file=".meshtrain-$port.pid"
@@ -19,12 +21,12 @@ pid_file=".meshtrain-$port.pid"
 for index in "${!names[@]}"; do
   command=$(quoted "$program" "${arguments[@]}" "--process_count=${#names[@]}" \
     "--coordinator_address=${coordinator:-${names[0]#*@}}:$port" "--process_index=$index")
-  command="cd $(quoted "$folder") && exec $command"
+  command="eval \"\$(cat)\" && cd $(quoted "$folder") && exec $command"
   ((index)) || command="echo \$\$ > ~/$pid_file && $command"
   if $dry_run; then
-    quoted ssh -n -- "${names[index]}" "$command"
+    quoted ssh -T -- "${names[index]}" "$command"
   else
-    ssh -n -- "${names[index]}" "$command" &
+    ssh -T -- "${names[index]}" "$command" < <(printf '%s\n' "$exported") &
     started+=($!)
   fi
 done

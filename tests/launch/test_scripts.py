@@ -1,18 +1,17 @@
-import json
-import os
 import pathlib
 import shlex
+import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
 from tests.helpers import metrics
-from tests.processes import free_port
 
 HERE = pathlib.Path(__file__).parent
-LAUNCH = HERE.parents[1] / "launch"
-POD = ["--name=pod", "--zone=z", "--type=v5p-16", "--spot", "--wheel=a b.whl", "--poll=0"]
+ROOT = HERE.parents[1]
+RUN = "--model_dir=/shared/run"
 AWKWARD = [
     "--gin.A={'a': \"it's\"}",
     "--gin.B=$(touch hacked) `id` *  \\n;&",
@@ -20,98 +19,105 @@ AWKWARD = [
     "",
     "é~",
 ]
-ECHO = """
-import json, os, pathlib, sys
-pathlib.Path(os.environ["POD"], f"seen_{os.getpid()}").write_text(json.dumps(sys.argv[1:]))
-if "--start_over" in sys.argv:
-    pathlib.Path(os.environ["POD"], "preempt").touch()
-    sys.exit(255)
-sys.exit(3 if "--fail" in sys.argv else 0)
-"""
-
-
-@pytest.fixture
-def launch(tmp_path):
-    """Runs a script among the stand-ins. `program` is the Python code of `meshtrain`."""
-
-    def run(script, *arguments, program=ECHO, options=None):
-        port, stand_in = free_port(), tmp_path / "meshtrain"
-        stand_in.write_text(f"#!{sys.executable}\n{program}")
-        stand_in.chmod(0o755)
-        (tmp_path / "a b.whl").touch()
-        defaults = {
-            "local": [f"--port={port}"],
-            "ssh": ["--hosts=me@127.0.0.1,other", f"--port={port}"],
-            "slurm": ["--nodes=2", "--gpus-per-node=1"],
-            "tpu": ["persist", *POD],
-        }
-        path = os.pathsep.join([str(tmp_path), str(HERE / "stand_ins"), os.environ["PATH"]])
-        environment = {"PATH": path, "POD": str(tmp_path), "HOME": str(tmp_path), "PORT": str(port)}
-        command = [LAUNCH / f"{script}.sh", *defaults[script], *(options or []), "--", *arguments]
-        return subprocess.run(
-            command,
-            cwd=tmp_path,
-            env=os.environ | environment,
-            text=True,
-            capture_output=True,
-            timeout=200,
-        )
-
-    return run
-
-
-def seen(folder):
-    return [json.loads(path.read_text()) for path in folder.glob("seen_*")]
-
 
 scripts = pytest.mark.parametrize("script", ["local", "ssh", "slurm", "tpu"])
 
 
 @scripts
 def test_arguments_arrive_unharmed_and_a_failure_comes_back(launch, tmp_path, script):
-    assert launch(script, *AWKWARD, "--fail").returncode == 3
-    assert len(seen(tmp_path)) == 2
-    for arguments in seen(tmp_path):
+    launch(script, *AWKWARD, RUN, "--fail", status=3)
+    assert len(launch.seen()) == 2
+    for arguments in launch.seen():
         assert arguments[arguments.index(AWKWARD[0]) :][: len(AWKWARD)] == AWKWARD
     assert not list(tmp_path.rglob("hacked"))
 
 
 @scripts
 def test_help_and_a_dry_run_start_nothing(launch, tmp_path, script):
-    assert "Usage:" in launch(script, options=["--help"]).stdout
-    dry = launch(script, "--gin.A=a b", options=["--dry-run"])
-    assert dry.returncode == 0
-    assert any("--gin.A=a b" in word for word in shlex.split(dry.stdout))
-    assert "no option --gin_file" in launch(script, options=["--gin_file=x"]).stderr
-    assert not seen(tmp_path)
-    assert not (tmp_path / "calls").exists()
+    assert "Usage:" in launch(script, options=["--help"])
+    dry = launch(script, "--gin.A=a b", RUN, options=["--dry-run"])
+    assert any("--gin.A=a b" in word for word in shlex.split(dry))
+    assert "no option --gin_file" in launch(script, options=["--gin_file=x"], status=2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a b.whl", "meshtrain"]
 
 
-def test_a_preempted_pod_is_made_again_and_the_run_is_not_started_over(launch, tmp_path):
-    assert launch("tpu", "--start_over", "--gin.A=1").returncode == 0
-    calls = (tmp_path / "calls").read_text().split()
-    assert [word for word in calls if word in ("create", "delete")] == [
-        "create",
-        "delete",
-        "create",
-    ]
-    assert seen(tmp_path).count(["--multihost", "--gin.A=1"]) == 2
+@pytest.mark.parametrize("script", ["ssh", "tpu"])
+def test_variables_arrive_and_their_values_are_written_nowhere(launch, tmp_path, script):
+    secrets = {
+        "SECRET_A": "hf_hush",
+        "SECRET_B": "hush " + " ".join(AWKWARD) + "\n",
+        "SECRET_C": "",
+    }
+    launch.environment |= secrets | {"SECRET_NOT_NAMED": "x"}
+    options = ["--env=SECRET_A,SECRET_B", "--env=SECRET_C"]
+    output = launch(script, RUN, options=options)
+    assert launch.seen("secrets") == [secrets, secrets]
+    output += launch(script, RUN, options=[*options, "--dry-run"])
+    for mistake in ("--env=SECRET_A=hush", "--env=hf_abchush", "SECRET_A=hush", "--env"):
+        output += launch(script, RUN, options=[mistake], status=2)
+    assert "hush" not in output
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {path.name[:4] for path in files if b"hush" in path.read_bytes()} == {"seen"}
+    assert not list(tmp_path.rglob("hacked"))
+
+
+@pytest.mark.parametrize(
+    ("environment", "options", "cpus"),
+    [
+        ({}, [], 4),
+        ({"SLURM_JOB_CPUS_PER_NODE": "128(x2),96"}, [], 12),
+        ({"SLURM_JOB_CPUS_PER_NODE": "2"}, [], 1),
+        ({"SLURM_JOB_CPUS_PER_NODE": "96", "SRUN_CPUS_PER_TASK": "6"}, [], 6),
+        ({"SLURM_JOB_CPUS_PER_NODE": "96"}, ["--cpus-per-task=5"], 5),
+    ],
+)
+def test_slurm_tasks_share_the_cpus(launch, environment, options, cpus):
+    launch.environment |= environment
+    output = launch("slurm", options=["--gpus-per-node=8", "--dry-run", *options])
+    assert f"--cpus-per-task={cpus}" in output.split()
+    assert ("--cpus-per-gpu" in output) == (cpus == 1)
 
 
 def test_shellcheck():
-    files = [*LAUNCH.glob("*.sh"), *(HERE / "stand_ins").iterdir()]
+    files = [*ROOT.glob("launch/*.sh"), *(HERE / "stand_ins").iterdir()]
     program = pathlib.Path(sys.executable).with_name("shellcheck")
-    result = subprocess.run(
-        [program, "-x", *files], cwd=LAUNCH.parent, capture_output=True, text=True
-    )
+    result = subprocess.run([program, "-x", *files], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
 @pytest.mark.slow
 @scripts
 def test_two_real_hosts_train(launch, tmp_path, script):
+    launch.set_program("from meshtrain.cli.main import run\nrun()")
     flags = ["--gin_file=configs/toy.gin", f"--model_dir={tmp_path}/my run", "--gin.TRAIN_STEPS=3"]
-    result = launch(script, *flags, program="from meshtrain.cli.main import run\nrun()")
-    assert result.returncode == 0, result.stdout + result.stderr
+    launch(script, *flags)
     assert "on 2 hosts" in (tmp_path / "my run" / "log.txt").read_text()
     assert [row["step"] for row in metrics(tmp_path / "my run")] == [3]
+
+
+@pytest.mark.slow
+def test_an_installed_wheel_launches_itself_with_no_checkout(launch, tmp_path):
+    def run(*command, **options):
+        subprocess.run(command, check=True, cwd=tmp_path, **options)
+
+    def contents(folder):
+        with zipfile.ZipFile(*folder.glob("*.whl")) as wheel:
+            return {name: wheel.read(name) for name in wheel.namelist() if "RECORD" not in name}
+
+    source = tmp_path / "source"
+    for name in ("gin", "launch", "meshtrain", "tasks"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index"]
+    run(*pip, "wheel", *offline, "--no-build-isolation", "--wheel-dir=dist", source)
+    shutil.rmtree(source)
+    launch.environment.pop("PYTHONPATH", None)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    wheels = tmp_path.glob("dist/*")
+    run(*pip, "--python=venv", "install", *offline, *wheels, env=launch.environment)
+
+    for action in ("create", "install"):
+        pod = ["--name=pod", "--zone=z", "--type=v5e-16"]
+        run("venv/bin/meshtrain-launch", "tpu", action, *pod, env=launch.environment)
+    assert contents(tmp_path / "homes/pod.1/meshtrain-job/bundle") == contents(tmp_path / "dist")

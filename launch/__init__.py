@@ -1,0 +1,1 @@
+"""The launch scripts, installed as `meshtrain_launch`."""

@@ -1,0 +1,93 @@
+"""Finds what would stop a job at its start, with no device and no data.
+
+Usage: check_flags.py HARDWARE ANSWER_FILE MESHTRAIN_FLAGS...
+
+tpu.sh runs this in the folder that the workers will have a copy of. HARDWARE may be empty. The
+run's folder, which a gin file may name, is written to ANSWER_FILE.
+"""
+
+import dataclasses
+import os
+import pathlib
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from meshtrain.cli.environment import prepare_process
+from meshtrain.cli.flags import check_mode_settings, parse_flags
+from meshtrain.data.paths import find_files
+from meshtrain.language.errors import UserError
+
+if TYPE_CHECKING:
+    from meshtrain.training.experiment import Experiment
+
+
+def check(hardware: str, arguments: Sequence[str]) -> str:
+    """Raises a `UserError`, or returns the run's folder if gin files are given."""
+    # Imported here, since `prepare_process` must come before TensorFlow's import.
+    from meshtrain.cli.config import load_experiment
+
+    flags = parse_flags(["--multihost", *arguments])
+    if flags.input_file:
+        _check_is_copied("--input_file", flags.input_file)
+    if not flags.gin_file:
+        return ""  # The settings are a saved run's, in a folder that may be out of reach.
+    for name in flags.gin_file:
+        if pathlib.Path(name).exists():  # Any other is a shipped one, or is refused below.
+            _check_is_copied("--gin_file", name)
+    # The run's bucket is not read here, so this machine needs no gcsfs for it.
+    given, flags.model_dir = flags.model_dir, "unused" if flags.model_dir else None
+    experiment, _ = load_experiment(flags)
+    check_mode_settings(flags.mode, vars(experiment))
+    if flags.mode in ("train", "check"):
+        for macro in ("TRAIN_FILE", "EVAL_FILE"):
+            paths = getattr(experiment.data, macro.lower()) or ()
+            for path in [paths] if isinstance(paths, str) else paths:
+                _check_is_copied(macro, _as_written(path))
+        if hardware:
+            _check_plan(experiment, hardware)
+    return given or _as_written(experiment.model_dir)
+
+
+def _as_written(path: str) -> str:
+    """An experiment's paths have been made absolute; those in this folder are relative again."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _check_is_copied(setting: str, path: str) -> None:
+    """Refuses a file that the workers will not have. An absolute path may be on a mount."""
+    if "://" in path:
+        return
+    if os.path.isabs(path):
+        print(f"{setting}: {path} is not copied; every worker must have it.", file=sys.stderr)
+    elif os.path.normpath(path).startswith("../"):
+        raise UserError(f"{setting}: {path} is not in --files, which is all that is copied")
+    else:
+        find_files(path, f"{setting} (in --files)")
+
+
+def _check_plan(experiment: "Experiment", name: str) -> None:
+    """Checks the mesh, layout and batch as `--mode=plan` does, with nothing compiled."""
+    from meshtrain.planning.hardware import Hardware
+    from meshtrain.training.solving import Solver
+
+    given = experiment.parallelism
+    if given.submeshes or given.placement or given.devices:
+        return  # The planner takes one mesh over all devices.
+    hardware = Hardware.named(name, experiment.chips).with_memory(experiment.device_memory_bytes)
+    with tempfile.TemporaryDirectory() as empty:
+        findings = Solver(dataclasses.replace(experiment, model_dir=empty), hardware, True).search()
+    if not findings.plans[0].fits:
+        print(
+            f"By the planner's estimate this does not fit {hardware.name}; see --mode=plan.",
+            file=sys.stderr,
+        )
+
+
+if __name__ == "__main__":
+    prepare_process(cpu_devices=None)
+    try:
+        pathlib.Path(sys.argv[2]).write_text(check(sys.argv[1], sys.argv[3:]))
+    except UserError as error:
+        sys.exit(f"meshtrain: {error}")
