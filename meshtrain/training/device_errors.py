@@ -48,7 +48,8 @@ def explained_device_errors() -> Iterator[None]:
     try:
         yield
     except jax.errors.JaxRuntimeError as error:
-        if _LOST_HOST.search(str(error)):
+        # A report on memory quotes the names of operations, which may have any word in them.
+        if _LOST_HOST.search(str(error)) and not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
         raise _explained(error) from error
     except Exception as error:

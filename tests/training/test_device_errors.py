@@ -50,7 +50,11 @@ def test_real_errors_name_the_next_thing_to_try(fail, message):
     [
         ("INTERNAL: Failed to deserialize the Mosaic module", UserError, "ATTENTION_KERNEL"),
         ("FAILED_PRECONDITION: Continuation fusion for AllGather", UserError, "an option"),
-        ("RESOURCE_EXHAUSTED: hbm\n" + "splash_mha_fwd\n" * 999, UserError, "MICROBATCHES"),
+        (
+            "RESOURCE_EXHAUSTED: hbm\n" + "splash_mha_fwd, skip_connection\n" * 99,
+            UserError,
+            "MICROBATCHES",
+        ),
         ("INTERNAL: Core halted unexpectedly", TrainingFailed, "same command again"),
     ],
     ids=["kernel", "option", "memory", "other"],
