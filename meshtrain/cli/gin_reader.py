@@ -133,7 +133,7 @@ class GinReader:
             folders = [self._shipped]  # A user's file of the same name must not stand in for ours.
         for path in [epath.Path(name)] if "://" in name else [folder / name for folder in folders]:
             if path.exists() and not path.is_dir():
-                return path.resolve()
+                return path if "://" in str(path) else path.resolve()
         ours = pathlib.Path(self._shipped)  # Its glob, unlike epath's, takes the folder as it is.
         shipped = [str(path.relative_to(ours)) for path in ours.glob("*/**/*.gin")]
         searched = ", ".join(str(folder.resolve()) for folder in folders)
