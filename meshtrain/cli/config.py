@@ -24,6 +24,8 @@ _NOT_SAVED = {
     "DEBUG_NANS": False,
     "PROFILE_STEPS": None,
 }
+_END_NOTE = "# A file without the closing comment below is refused, as cut short."
+_END = "# The end of the configuration."
 
 
 def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
@@ -46,7 +48,7 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
         raise UserError(str(error).partition("\n  In call to configurable")[0]) from error
     resets = {Key(name): Binding(value, "", False) for name, value in _NOT_SAVED.items()}
     saved = {key: resets.get(key, binding) for key, binding in bindings.items()}
-    return experiment, f"{SAVED_HEADER}\n\n{gin_text(reader.imports, saved)}"
+    return experiment, f"{SAVED_HEADER}\n{_END_NOTE}\n\n{gin_text(reader.imports, saved)}\n{_END}\n"
 
 
 def _read(flags: argparse.Namespace) -> GinReader:
@@ -98,4 +100,20 @@ def _saved_config(model_dir: str) -> str:
         raise UserError(
             f"{model_dir} holds no run: there is no {path}. To start one, add --gin_file."
         )
+    if not _is_whole(path.read_bytes().decode(errors="replace")):
+        raise UserError(
+            f"{path} is cut short. The checkpoints are unharmed: add the --gin_file and the "
+            "settings that began the run, and training will write the file again."
+        )
     return str(path)
+
+
+def _is_whole(text: str) -> bool:
+    """Whether a saved config has its end. One that was cut between two lines would still parse."""
+    if _END_NOTE in text:
+        return _END in text
+    if not text.startswith(SAVED_HEADER):  # It is a user's own, or cut within the header.
+        return not SAVED_HEADER.startswith(text)
+    # Format 1 has no closing comment, but its bindings are sorted and these two come late.
+    has_last = "OTHER_OPTIMIZERS = " not in text or "other_optimizers = " in text
+    return "Experiment.update = " in text and has_last and text.endswith("\n")
