@@ -13,8 +13,9 @@ import jax
 from settings import experiment_of, stepper
 
 from meshtrain.cli.environment import prepare_process
-from meshtrain.training.checkpoints import Retention, Saver
+from meshtrain.training.retention import Retention
 from meshtrain.training.run import Run
+from meshtrain.training.saving import Saver
 
 SIZES = "HIDDEN_SIZE=4096 NUM_LAYERS=6 BATCH_SIZE=8"
 
@@ -40,6 +41,7 @@ def main() -> None:
         usual = statistics.median(next(steps)[0] for _ in range(5))
         masters = {v.name: v.dtype.master for v in run.lowering.graph.all_variables}
         saver = Saver(run.folder.checkpoints, Retention(latest=1), masters, {})
+        saver.prepare(next(steps)[1])
         for number in (1, 2, 3):
             _, state = next(steps)
             start = time.perf_counter()

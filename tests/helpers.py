@@ -8,6 +8,7 @@ from etils import epath
 
 from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
+from meshtrain.data.paths import absolute
 from meshtrain.lowering.collectives import collectives as read_collectives
 from meshtrain.training.run import Run
 
@@ -27,7 +28,7 @@ def write_lines(path, lines):
 
 
 def metrics(run_folder, split="train"):
-    lines = (pathlib.Path(run_folder) / "metrics.jsonl").read_text().splitlines()
+    lines = (epath.Path(run_folder) / "metrics.jsonl").read_text().splitlines()
     return [row for row in map(json.loads, lines) if row["split"] == split]
 
 
@@ -39,7 +40,7 @@ def saved_arrays(run_folder, step):
     """The variables and the slots, as Orbax alone reads them."""
     handler, arrays = ocp.PyTreeCheckpointHandler(), {}
     for item in ("variables", "optimizer"):
-        folder = epath.Path(run_folder).resolve() / "checkpoints" / str(step) / item
+        folder = epath.Path(absolute(str(run_folder))) / "checkpoints" / str(step) / item
         as_numpy = {k: ocp.RestoreArgs(np.ndarray) for k in handler.metadata(folder).tree}
         arrays |= handler.restore(folder, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     return arrays
@@ -98,3 +99,11 @@ def tpu_devices(topology, **options):
     from jax.experimental import topologies
 
     return list(topologies.get_topology_desc(topology, "tpu", **options).devices)
+
+
+def saved_steps(run_folder):
+    return sorted(int(path.name) for path in (epath.Path(run_folder) / "checkpoints").iterdir())
+
+
+def cut(path, size):
+    pathlib.Path(path).write_bytes(pathlib.Path(path).read_bytes()[:size])

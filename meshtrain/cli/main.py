@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import re
 import signal
 import sys
 import traceback
@@ -14,7 +13,9 @@ import jax
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
 from meshtrain.data.buckets import disable_listing_cache, explained_bucket_errors
-from meshtrain.language.errors import Terminated, TrainingFailed, UserError
+from meshtrain.language.errors import TrainingFailed, UserError
+from meshtrain.training.device_errors import explained_device_errors
+from meshtrain.training.failures import Terminated
 
 _HOST_TIMEOUT = 120
 _WEIGHTLESS_MODES = ("check", "inspect_data", "plan")
@@ -40,38 +41,41 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _status(error: BaseException) -> int:
-    signals = {Terminated: signal.SIGTERM, KeyboardInterrupt: signal.SIGINT}
-    if type(error) in signals:
-        return 128 + signals[type(error)]
+    if isinstance(error, Terminated):
+        return 128 + error.signal
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
     return 2 if isinstance(error, UserError) else 1
 
 
 def _run_on_several_hosts(flags: argparse.Namespace) -> None:
+    from meshtrain.cli.compile_cache import configure_compile_cache
     from meshtrain.training import hosts
 
-    # That service takes SIGTERM over, and only training has anything to save.
-    jax.config.update("jax_enable_preemption_service", flags.mode == "train")
     cluster = flags.coordinator_address, flags.process_count, flags.process_index
     hosts.join(*cluster, flags.host_timeout or _HOST_TIMEOUT)
     try:
         if not hosts.is_first():
             logging.getLogger("meshtrain").setLevel(logging.ERROR)
             sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        configure_compile_cache()
         _run_mode(flags, jax.devices())
         hosts.wait()
     except Terminated:
         raise
     except BaseException as error:
         reason = str(error) or "interrupted"
-        if not isinstance(error, UserError):
-            if re.search("gloo|nccl|heartbeat|connection|unavailable", reason, re.IGNORECASE):
-                reason = f"another host has died or cannot be reached: {reason[:500]}"
-            elif not isinstance(error, TrainingFailed | KeyboardInterrupt):
-                traceback.print_exc()
-        hosts.abandon(f"on host {jax.process_index()}: {reason}", _status(error))
+        if hosts.is_about_a_lost_host(error):
+            reason = f"another host has died or cannot be reached: {reason[:500]}"
+        elif not isinstance(error, UserError | TrainingFailed | KeyboardInterrupt):
+            traceback.print_exc()
+        if not reason.startswith("on host "):  # It may be another host's, passed on.
+            reason = f"on host {jax.process_index()}: {reason}"
+        hosts.abandon(reason, _status(error))
 
 
 @explained_bucket_errors()
+@explained_device_errors()
 def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
     # Imported here so that --help and a mistyped flag need not wait for Orbax.
     from meshtrain.cli.config import load_experiment

@@ -105,6 +105,15 @@ class Corpus:
         logger.info("Training a SentencePiece vocabulary of %d pieces.", self.token_ids.size)
         return train_sentencepiece(self._training_texts(), self.token_ids.size, self._symbols)
 
+    @property
+    def trains_vocabulary(self) -> bool:
+        """Whether the model reads tokens, and nothing gives a vocabulary for them."""
+        return bool(self._tokens) and self._existing_vocabulary is None
+
+    def vocabulary_files(self) -> dict[str, bytes]:
+        """What a run's folder keeps of the vocabulary."""
+        return self.vocabulary.files() if self._tokens else {}
+
     def check_files(self, training: bool) -> None:
         if training and self._train_files:
             self._train_files.paths()

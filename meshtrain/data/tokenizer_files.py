@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import sentencepiece
 import tokenizers
 from etils import epath
 
@@ -62,6 +63,18 @@ class JsonTokenizer(Vocabulary):
             if settings.get(f"{role}_token_id") not in (None, []):
                 found = settings[f"{role}_token_id"]
         return found if isinstance(found, list) else [found]
+
+
+def pieces_of(vocabulary: Vocabulary) -> list[str]:
+    """Each id's token, as the vocabulary's files spell it; or nothing if it has no files."""
+    files = vocabulary.files()
+    if SENTENCEPIECE_FILE in files:
+        processor = sentencepiece.SentencePieceProcessor(model_proto=files[SENTENCEPIECE_FILE])
+        return list(processor.id_to_piece(list(range(len(processor)))))
+    if TOKENIZER_FILE in files:
+        tokenizer = tokenizers.Tokenizer.from_buffer(files[TOKENIZER_FILE])
+        return [tokenizer.id_to_token(i) or "" for i in range(tokenizer.get_vocab_size())]
+    return []
 
 
 def load_vocabulary(path: epath.Path) -> Vocabulary:

@@ -69,6 +69,12 @@ class SentencePiece(Vocabulary):
         self.token_ids = TokenIds(len(self._processor), bos, eos, self.id_of(MASK))
         self.prefix, self.suffix = [] if bos is None else [bos], [] if eos is None else [eos]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the model has its last part, which a file that was cut short lacks."""
+        proto = sentencepiece_model_pb2.ModelProto.FromString(self.model)  # type: ignore[attr-defined]
+        return bool(proto.HasField("normalizer_spec"))
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._processor.encode(list(texts))
 

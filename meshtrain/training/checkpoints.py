@@ -1,148 +1,220 @@
-"""A run's Orbax checkpoints: variables, optimizer state, data position and metadata."""
+"""Finds a run's Orbax checkpoints, and reads them with their checksums verified.
+
+    checkpoints/<step>/variables/          the weights
+                       optimizer/          the optimizer state and the step
+                       data/shard_<i>.npz  each data shard's position
+                       metadata/metadata   JSON: the model, the scores, the checksums
+
+Format 1 has the same files, and no checksums.
+"""
 
 import contextlib
-import dataclasses
+import functools
+import glob
 import io
 import json
 import math
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
-import gin
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
-from pydantic import PositiveFloat, PositiveInt
+from etils.epath.gpath import PosixGPath
 
-from meshtrain.language.errors import TrainingFailed, UserError
-from meshtrain.training.step import Arrays, State
+from meshtrain.data.buckets import is_bucket_error, is_in_bucket
+from meshtrain.language.errors import UserError, abridge
+from meshtrain.training.checksums import array_checksums, json_checksum
+from meshtrain.training.step import Arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _READ_AHEAD_BYTES = 2**26  # More would show as a second copy of the state.
-# Replicas share the writing of a large array. For a small one, compiling the slices costs more.
-_LEAST_SLICE = 2**22
-
-Scores = Mapping[str, float]
-
-
-@gin.register
-@dataclasses.dataclass(frozen=True)
-class Retention:
-    """Which checkpoints stay: the latest few, one every few hours, and the best.
-
-    With no `best_metric`, the best is the least loss among the steps both evaluated and saved.
-    Naming one also saves each evaluated step that improves on it.
-    """
-
-    latest: PositiveInt = 10
-    every_hours: PositiveFloat | None = 2.0
-    best_metric: str | None = None
-    best_mode: Literal["min", "max"] | None = None  # By default, min for a loss or a perplexity.
-
-    def merit(self, scores: Scores) -> float:
-        name = self.best_metric or "loss"
-        mode = self.best_mode or ("min" if re.search("loss|perplexity|entropy", name) else "max")
-        value = scores.get(name, math.nan)
-        return -math.inf if math.isnan(value) else value if mode == "max" else -value
-
-    def policy(self) -> Any:
-        managers = ocp.checkpoint_managers
-        best = managers.BestN(get_metric_fn=self.merit, n=1, keep_checkpoints_without_metrics=False)
-        timed = [managers.EveryNSeconds(round(3600 * self.every_hours))] if self.every_hours else []
-        return managers.AnyPreservationPolicy([managers.LatestN(self.latest), best, *timed])
+_STEP_NAME = re.compile(r"[1-9][0-9]*")
+# Orbax finishes a checkpoint on a disk by renaming it, and one in a bucket by adding a file.
+_UNFINISHED_SUFFIX, _COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
+_NO_ACCESS = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|ABORTED|Permission denied")
 
 
-class Checkpoints:
-    """Reads the finished checkpoints in a folder."""
+class DamagedCheckpoint(UserError):
+    """A file of a checkpoint is missing, cut short or changed."""
 
-    def __init__(self, path: epath.Path) -> None:
-        self.path = path
-        self.steps = sorted(ocp.utils.checkpoint_steps(path)) if path.is_dir() else []
 
-    def choose(self, wanted: int | str | None, retention: Retention) -> list[int]:
-        """The steps that `CHECKPOINT_STEP` stands for."""
-        if not self.steps:
-            raise UserError(
-                f"{self.path.parent} has no checkpoint. Train, or name a run with --model_dir."
-            )
-        if wanted == "best":
-            merit, step = self.best(retention)
-            if merit == -math.inf:
+class RemovedCheckpoint(UserError):
+    """A checkpoint went away after it was listed, as when a running trainer prunes it."""
+
+
+class Checkpoint:
+    """One checkpoint's folder. `earlier_step` is what to go back to, should this one be damaged."""
+
+    def __init__(self, path: epath.Path, earlier_step: int | None = None) -> None:
+        self.path, self._earlier_step = path, earlier_step
+
+    def exists(self) -> bool:
+        """Whether the folder holds a finished checkpoint, whatever its name."""
+        return (self.path / "metadata" / "metadata").exists() and _is_finished(self.path)
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, Any]:
+        with self._reading():
+            metadata = dict(json.loads((self.path / "metadata" / "metadata").read_bytes()))
+            version, checksum = metadata["format_version"], metadata.pop("checksum", None)
+            if version > FORMAT_VERSION:
                 raise UserError(
-                    f"CHECKPOINT_STEP = 'best', but no checkpoint in {self.path} was evaluated "
-                    f"for {retention.best_metric or 'loss'} as it was trained"
+                    f"{self.path} has format version {version}, and this meshtrain reads up to "
+                    f"{FORMAT_VERSION}; upgrade it"
                 )
-            return [step]
-        if isinstance(wanted, int) and wanted not in self.steps:
-            raise UserError(f"CHECKPOINT_STEP = {wanted}, but {self.path} has steps {self.steps}")
-        return [wanted] if isinstance(wanted, int) else self.steps if wanted else self.steps[-1:]
+            if (version > 1 or checksum is not None) and checksum != json_checksum(metadata):
+                raise ValueError("its metadata does not match its checksum")
+        return metadata
 
-    def best(self, retention: Retention) -> tuple[float, int]:
-        merits = [(-math.inf, 0)]
-        for step in self.steps:
-            with contextlib.suppress(UserError):  # A kill may have cut its removal short.
-                merits.append((retention.merit(self.metadata(step)["scores"]), step))
-        return max(merits)
+    @property
+    def saved_at(self) -> float:
+        """Seconds since the epoch, as Orbax recorded them."""
+        with self._reading():
+            record = json.loads((self.path / "_CHECKPOINT_METADATA").read_bytes())
+            return float(record["init_timestamp_nsecs"]) / 1e9
 
-    def metadata(self, step: int) -> dict[str, Any]:
-        with self._reading(step) as folder:
-            metadata = json.loads((folder / "metadata" / "metadata").read_text())
-        if metadata["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {metadata['format_version']}, and this meshtrain "
-                f"reads up to {FORMAT_VERSION}; upgrade it"
-            )
-        return dict(metadata)
-
-    def restore_variables(self, step: int, abstract: Mapping[str, Any]) -> Arrays:
-        """Reads only the variables named, each part straight onto its device."""
-        return self._restore(step, "variables", abstract)
-
-    def restore_state(self, step: int, abstract: State) -> State:
-        slots = self._restore(step, "optimizer", {"step": abstract.step, **abstract.slots})
-        return State(slots.pop("step"), self.restore_variables(step, abstract.variables), slots)
-
-    def restore_positions(self, step: int, shards: Iterable[int]) -> dict[int, bytes]:
-        with self._reading(step) as folder:
-            states = {i: _position_file(folder / "data", i).read_bytes() for i in shards}
-            if not all(zipfile.is_zipfile(io.BytesIO(state)) for state in states.values()):
-                raise ValueError("a data position is cut short")
-        return states
-
-    def _restore(self, step: int, item: str, abstract: Mapping[str, Any]) -> Arrays:
-        handler = ocp.PyTreeCheckpointHandler()
-        restored: Arrays = {}
-        with self._reading(step) as folder:
-            for group in _groups(abstract):
-                places = ocp.checkpoint_utils.construct_restore_args(group)
-                args = ocp.args.PyTreeRestore(group, places, partial_restore=True)
-                arrays = handler.restore(folder / item, args=args)
-                # On a CPU they borrow the reader's memory, which a step could not reuse.
-                restored |= jax.block_until_ready({k: x.copy() for k, x in arrays.items()})
+    def restore(self, item: str, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+        """Reads the named arrays of "variables" or "optimizer", each part onto its own device."""
+        handler, restored = ocp.PyTreeCheckpointHandler(), {}
+        records = self.metadata.get("arrays", {}).get(item, {})
+        # A checksum is of an array in the type that it had then.
+        as_saved = {
+            name: x.update(dtype=records[name]["dtype"]) if records else x
+            for name, x in abstract.items()
+        }
+        with self._reading():
+            for group in _in_groups(as_saved):
+                shardings = ocp.checkpoint_utils.construct_restore_args(group)
+                args = ocp.args.PyTreeRestore(group, shardings, partial_restore=True)
+                arrays = handler.restore(for_orbax(self.path / item), args=args)
+                if records:
+                    _verify(arrays, records)
+                # Always a copy: on a CPU they borrow the reader's memory, which a step can't reuse.
+                restored |= jax.block_until_ready(
+                    {name: x.astype(abstract[name].dtype, copy=True) for name, x in arrays.items()}
+                )
         return restored
 
+    def restore_positions(self, shards: Iterable[int]) -> dict[int, bytes]:
+        advice = " With --gin.RESTART_DATA=True the weights go on, and the data starts again."
+        with self._reading(advice):
+            return {shard: _read_npz(position_file(self.path / "data", shard)) for shard in shards}
+
+    def remove(self) -> None:
+        """Marks it unfinished first, so that neither a reader nor a kill finds half of it."""
+        if is_in_bucket(self.path):
+            (self.path / _COMMIT_FILE).unlink(missing_ok=True)
+            self.path.rmtree(missing_ok=True)
+        else:
+            self.path.rename(f"{self.path}{_UNFINISHED_SUFFIX}-removed").rmtree()
+
     @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[epath.Path]:
-        folder = self.path / str(step)
+    def _reading(self, advice: str = "") -> Iterator[None]:
         try:
-            yield folder
-        except jax.errors.JaxRuntimeError:
+            yield
+        except (UserError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax wraps what TensorStore raises in a bare Exception.
-            earlier = [other for other in self.steps if other < step]
-            fix = (
-                f" Move it out of {self.path} to go on from step {earlier[-1]}." if earlier else ""
-            )
-            raise UserError(
-                f"the checkpoint {folder} is damaged or cannot be read: {_cause(error)}\n"
-                f"Nothing was changed.{fix}"
+            if is_bucket_error(error) and not isinstance(error, FileNotFoundError):
+                raise
+            cause = storage_cause(error)
+            if _NO_ACCESS.search(cause):
+                raise UserError(f"cannot read the checkpoint {self.path}: {cause}") from error
+            if not _is_finished(self.path):
+                raise RemovedCheckpoint(
+                    f"the checkpoint {self.path} was removed or renamed as it was about to be "
+                    "read. A running trainer keeps only the latest few (KEEP_CHECKPOINTS)."
+                ) from error
+            if self._earlier_step:
+                advice += (
+                    f" Move it out of {self.path.parent} to go on from step {self._earlier_step}."
+                )
+            raise DamagedCheckpoint(
+                f"the checkpoint {self.path} is damaged or cannot be read: {cause}\n"
+                f"Nothing was changed.{advice}"
             ) from error
 
 
-def _groups(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+class Checkpoints:
+    """The finished checkpoints of a folder, as they were when this was made."""
+
+    def __init__(self, path: epath.Path) -> None:
+        self.path = path
+        self._names = names_in(path)
+        numbered = [name for name in self._names if _STEP_NAME.fullmatch(name)]
+        self.steps = sorted(int(name) for name in numbered if _is_finished(path / name))
+        self._opened: dict[int, Checkpoint] = {}
+
+    def __getitem__(self, step: int) -> Checkpoint:
+        earlier = max((other for other in self.steps if other < step), default=None)
+        return self._opened.setdefault(step, Checkpoint(self.path / str(step), earlier))
+
+    def renamed(self) -> list[str]:
+        """The names of the checkpoints here that are not a step's number, and so are not used."""
+        others = [name for name in self._names if not _STEP_NAME.fullmatch(name)]
+        return [name for name in others if Checkpoint(self.path / name).exists()]
+
+    def remove_unfinished(self) -> None:
+        """Removes what a kill left of a save or of a removal."""
+        for name in self._names:
+            number = name.partition(_UNFINISHED_SUFFIX)[0]
+            if _STEP_NAME.fullmatch(number) and not _is_finished(self.path / name):
+                (self.path / name).rmtree()
+
+    def remove_all(self) -> None:
+        self.remove_unfinished()
+        for step in self.steps:
+            self[step].remove()
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """A folder's entries, or none if there is no such folder.
+
+    `is_dir` and `glob` would not do: one is false for a bucket that refuses us, and the other reads
+    the folder's own name as a pattern.
+    """
+    try:
+        return sorted({entry.name for entry in folder.iterdir() if entry != folder})
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except PermissionError as error:
+        raise UserError(f"cannot list {folder}: {error.strerror}") from error
+
+
+def position_file(folder: epath.Path, shard: int) -> epath.Path:
+    return folder / f"shard_{shard}.npz"
+
+
+def for_orbax(path: epath.Path) -> epath.Path:
+    """The same path, safe for Orbax, which finds a checkpoint's parts with `glob`."""
+    return _LiteralPath(path)
+
+
+class _LiteralPath(PosixGPath):
+    def glob(self, pattern: str) -> Iterator[Any]:
+        return epath.Path(glob.escape(str(self))).glob(pattern)
+
+
+def storage_cause(error: BaseException) -> str:
+    """The reason for a failed read or write, in a line."""
+    while error.__cause__:
+        error = error.__cause__
+    # TensorStore's text is a page long, with the operating system's reason near its end.
+    system = re.search(r": ([^:\[]*) \[os_error_code", str(error))
+    return system[1] if system else str(error).partition(" [source locations")[0][:400]
+
+
+def _is_finished(path: epath.Path) -> bool:
+    if is_in_bucket(path):
+        return (path / _COMMIT_FILE).exists()
+    return path.is_dir() and _UNFINISHED_SUFFIX not in path.name
+
+
+def _in_groups(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The arrays, a few at a time."""
     group, size = {}, 0
     for name, x in abstract.items():
@@ -151,97 +223,20 @@ def _groups(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         if size >= _READ_AHEAD_BYTES:
             yield group
             group, size = {}, 0
-    yield from [group] if group else []
+    if group:
+        yield group
 
 
-def _cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    # TensorStore's text is a page long, with the operating system's reason near its end.
-    system = re.search(r": ([^:\[]*) \[os_error_code", str(error))
-    return system[1] if system else str(error).partition(" [source locations")[0][:400]
+def _verify(arrays: Arrays, records: Mapping[str, Any]) -> None:
+    found = array_checksums(arrays)
+    if changed := [name for name in found if found[name] != records[name]["checksum"]]:
+        raise ValueError(f"the checksum of {abridge(changed)} is not the one that was saved")
 
 
-def _position_file(folder: epath.Path, shard: int) -> epath.Path:
-    return folder / f"shard_{shard}.npz"
-
-
-class _PositionHandler(ocp.CheckpointHandler):
-    """Keeps each data shard's position in a file of its own, which any host can write."""
-
-    def save(self, directory: epath.Path, args: "_Positions") -> None:
-        for shard, state in args.states.items():
-            _position_file(directory, shard).write_bytes(state)
-
-    def restore(self, directory: epath.Path, args: "_Positions") -> dict[int, bytes]:
-        return {shard: _position_file(directory, shard).read_bytes() for shard in args.states}
-
-
-@ocp.args.register_with_handler(_PositionHandler, for_save=True, for_restore=True)
-@dataclasses.dataclass
-class _Positions(ocp.args.CheckpointArgs):
-    states: Mapping[int, bytes]
-
-
-class Saver:
-    """Writes checkpoints in the background. An old one goes only once a new one is whole."""
-
-    def __init__(
-        self,
-        path: epath.Path,
-        retention: Retention,
-        master_dtypes: Mapping[str, Any],
-        metadata: Mapping[str, Any],
-    ) -> None:
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=retention.policy(), cleanup_tmp_directories=True
-        )
-        arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=_LEAST_SLICE)
-        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
-        handlers = {
-            item: ocp.PyTreeCheckpointHandler(type_handler_registry=types)
-            for item in ("variables", "optimizer")
-        }
-        handlers |= {"data": _PositionHandler(), "metadata": ocp.JsonCheckpointHandler()}
-        self._manager = ocp.CheckpointManager(path, options=options, item_handlers=handlers)
-        self._casts = {name: ocp.SaveArgs(dtype=dtype) for name, dtype in master_dtypes.items()}
-        self._metadata = {"format_version": FORMAT_VERSION, **metadata}
-        self._step = 0
-
-    def save(self, step: int, state: State, positions: Mapping[int, bytes], scores: Scores) -> None:
-        """Returns once the state is copied to the host."""
-        self.wait()
-        items = ocp.args.Composite(
-            variables=ocp.args.PyTreeSave(state.variables, self._casts),
-            optimizer=ocp.args.PyTreeSave({"step": state.step, **state.slots}),
-            data=_Positions(positions),
-            metadata=ocp.args.JsonSave(self._metadata | {"scores": scores}),
-        )
-        self._step = step
-        with self._writing():
-            self._manager.save(step, args=items, metrics=scores, force=True)
-
-    def check(self) -> None:
-        """Raises if the last save has failed."""
-        if not self._manager.is_saving_in_progress():
-            self.wait()
-
-    def wait(self) -> None:
-        with self._writing():
-            self._manager.wait_until_finished()
-
-    def close(self) -> None:
-        with self._writing():
-            self._manager.close()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except jax.errors.JaxRuntimeError:
-            raise
-        except Exception as error:
-            raise TrainingFailed(
-                f"cannot save step {self._step}: {_cause(error)}\nThe earlier checkpoints are "
-                "whole. Once there is room to write, the same command goes on from the latest."
-            ) from error
+def _read_npz(path: epath.Path) -> bytes:
+    """The file's bytes, once the checksums that every zip file holds are verified."""
+    content = path.read_bytes()
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if archive.testzip() is None:
+            return content
+    raise ValueError(f"the data position {path.name} is cut short or changed")

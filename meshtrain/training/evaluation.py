@@ -2,18 +2,21 @@
 
 import functools
 import logging
+import math
 
 import jax
 import numpy as np
 
+from meshtrain.data.buckets import explained_bucket_errors
 from meshtrain.data.corpus import EvalSet
 from meshtrain.data.packing import is_truncated
 from meshtrain.language import Tensor, UserError
+from meshtrain.language.errors import TrainingFailed
 from meshtrain.models import Batch
 from meshtrain.training import hosts, reporting
 from meshtrain.training.inference import Inference
+from meshtrain.training.journal import Row, json_line, open_journal
 from meshtrain.training.run import Run
-from meshtrain.training.run_folder import Row, json_line
 from meshtrain.training.step import Arrays
 from meshtrain.training.task_metrics import TaskMetrics
 from meshtrain.training.terms import Terms, scalars, terms_of
@@ -71,11 +74,21 @@ def evaluate(run: Run) -> None:
 
 
 def _record(run: Run, row: Row) -> None:
-    """Adds the row to the metrics, in place of any other for the same step and task."""
+    """Adds the row to the run's metrics, unless they have it already. None is ever replaced."""
     try:
-        with run.folder.open_journal() as journal:
-            journal.start(lambda old: any(old.get(k) != row[k] for k in ("step", "split", "task")))
-            journal.append(row)
-            journal.publish()
-    except (OSError, UserError) as error:
+        with explained_bucket_errors(), open_journal(run.folder) as journal:
+            if not any(_is_same_result(old, row) for old in journal.resume()):
+                journal.append(row)
+    except (OSError, UserError, TrainingFailed) as error:
         logger.warning("The result is not recorded in the run's metrics: %s", error)
+
+
+def _is_same_result(old: Row, new: Row) -> bool:
+    """Whether two rows agree, up to the rounding that another mesh brings."""
+
+    def agree(first: object, second: object) -> bool:
+        if isinstance(first, float) and isinstance(second, float):
+            return math.isclose(first, second, rel_tol=1e-4)
+        return first == second
+
+    return old.keys() == new.keys() and all(agree(old[name], new[name]) for name in new)

@@ -8,6 +8,7 @@ import gin
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from meshtrain.data import Data
+from meshtrain.data.buckets import is_in_bucket
 from meshtrain.data.paths import Location
 from meshtrain.language import UserError
 from meshtrain.lowering.attention import KernelName
@@ -17,8 +18,8 @@ from meshtrain.planning.hardware import Chip
 from meshtrain.planning.plans import Choices
 from meshtrain.planning.search import Objective
 from meshtrain.pretrained.reading import resolve_name
-from meshtrain.training.checkpoints import Retention
 from meshtrain.training.optimizers import Pattern
+from meshtrain.training.retention import Retention
 from meshtrain.training.step import Update
 from meshtrain.training.submeshes import DeviceNumbers, PairsSetting, Submesh
 
@@ -116,6 +117,11 @@ class Experiment:
             raise UserError(
                 f"PROFILE_STEPS = {self.profile_steps} must be a first and a last step, "
                 f"up to TRAIN_STEPS = {self.train_steps}"
+            )
+        if is_in_bucket(self.model_dir) and not self.model_dir.startswith("gs://"):
+            raise UserError(
+                f"--model_dir={self.model_dir}: checkpoints can go to a folder or to a gs:// "
+                "bucket. Mount any other kind of bucket as a folder."
             )
         if self.pretrained and self.initial_checkpoint_path:
             raise UserError(

@@ -8,26 +8,28 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
-from jax.experimental import multihost_utils
 
 from meshtrain.language.errors import UserError, differences
+from meshtrain.training.signals import on_sigterm
 
 _FAILURES = "meshtrain/failures/"
 _POLL_SECONDS = 0.5
 # A host may be slow to read its data. One that has died is found by its heartbeat, not by this.
-_PATIENCE_MS = 24 * 3600 * 1000
+_PATIENCE_SECONDS = 24 * 3600
+_LOST_HOST = re.compile("gloo|nccl|heartbeat|connection|unavailable", re.IGNORECASE)
 _rounds = itertools.count()
 
 
@@ -37,6 +39,8 @@ def join(address: str | None, count: int | None, index: int | None, timeout: int
     # Left to itself, XLA aborts at its own deadline, with a stack trace for a reason.
     deadline = threading.Timer(timeout, _exit, [f"{reason} (--host_timeout)", 1])
     deadline.start()
+    # That service would take SIGTERM over, and swallow one that comes before the first step.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
             address,
@@ -56,6 +60,7 @@ def join(address: str | None, count: int | None, index: int | None, timeout: int
     finally:
         deadline.cancel()
     threading.Thread(target=_watch_for_failures, args=[_store()], daemon=True).start()
+    on_sigterm(lambda: abandon("stopped on SIGTERM, with nothing to save", 128 + signal.SIGTERM))
 
 
 def is_first() -> bool:
@@ -63,14 +68,19 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def gather(value: Any) -> list[Any]:
-    """Waits for every host, and returns the JSON value that each one gave."""
+def gather(value: Any, patience_seconds: int = _PATIENCE_SECONDS) -> list[Any]:
+    """Waits for every host, and returns the JSON value that each one gave.
+
+    None is not sent, so hosts that meet at every step with nothing to say leave nothing behind.
+    """
     if jax.process_count() == 1:
         return [value]
-    key, store = f"meshtrain/{next(_rounds)}", _store()
-    store.key_value_set(f"{key}/{jax.process_index():06}", json.dumps(value))
-    store.wait_at_barrier(key, _PATIENCE_MS)
-    return [json.loads(text) for _, text in sorted(store.key_value_dir_get(key))]
+    folder, store = f"meshtrain/{next(_rounds)}/", _store()
+    if value is not None:
+        store.key_value_set(f"{folder}{jax.process_index()}", json.dumps(value))
+    store.wait_at_barrier("meshtrain", 1000 * patience_seconds)
+    given = {int(key.rpartition("/")[2]): text for key, text in store.key_value_dir_get(folder)}
+    return [json.loads(given.get(host, "null")) for host in range(jax.process_count())]
 
 
 def wait() -> None:
@@ -109,18 +119,10 @@ def place(arrays: Mapping[str, np.ndarray], shardings: Mapping[str, Any]) -> dic
     }
 
 
-@contextlib.contextmanager
-def termination() -> Iterator[Callable[[int], bool]]:
-    """Gives a function of the step that, after SIGTERM on any host, is true on all at one step."""
-    if jax.process_count() > 1:
-        yield multihost_utils.reached_preemption_sync_point
-        return
-    asked = threading.Event()
-    before = signal.signal(signal.SIGTERM, lambda *_: asked.set())
-    try:
-        yield lambda _: asked.is_set()
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def is_about_a_lost_host(error: BaseException) -> bool:
+    # Outside `jit`, JAX reports a failed collective as a plain ValueError.
+    is_from_xla = type(error) in (jax.errors.JaxRuntimeError, ValueError)
+    return is_from_xla and jax.process_count() > 1 and bool(_LOST_HOST.search(str(error)))
 
 
 def abandon(reason: str, status: int) -> NoReturn:

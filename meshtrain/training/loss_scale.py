@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from meshtrain.language import Graph
 
 _SCALE, _FINITE_STEPS = "loss_scale/scale", "loss_scale/finite_steps"
+LOSS_SCALE_SLOTS = (_SCALE, _FINITE_STEPS)
 _FIRST_SCALE = 2.0**15
 _LARGEST_SCALE = 2.0**30
 _GROWTH_PERIOD = 1000

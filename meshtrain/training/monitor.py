@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import jax
 
-from meshtrain.language.errors import TrainingFailed
-from meshtrain.training.prefetch import Prefetcher
-from meshtrain.training.run_folder import Row
+from meshtrain.training.failures import Diverged
+from meshtrain.training.journal import Row
+from meshtrain.training.prefetch import Fetched, Prefetcher
 from meshtrain.training.step import Arrays, State
 
 # The devices always have the next step waiting, and SIGTERM is still acted on within seconds.
@@ -25,9 +25,11 @@ class Outcomes:
         self._pending: collections.deque[tuple[int, Arrays]] = collections.deque()
         self.skipped_in_a_row = 0
 
-    def add(self, step: int, metrics: Arrays, wait: bool) -> Iterator[Row]:
-        """Yields the rows of the steps that have ended, and of this one too if asked to `wait`."""
+    def add(self, step: int, metrics: Arrays) -> None:
         self._pending.append((step, jax.copy_to_host_async(metrics)))
+
+    def ended(self, wait: bool) -> Iterator[Row]:
+        """Yields the rows of all but the last few steps, or of those too if asked to `wait`."""
         while len(self._pending) > (0 if wait else _STEPS_AHEAD):
             step, metrics = self._pending.popleft()
             row: Row = {"step": step, "split": "train"}
@@ -41,10 +43,10 @@ class Outcomes:
             self.skipped_in_a_row += row.get("loss_scale", 1) <= 1
             if self.skipped_in_a_row >= self._max_skipped:
                 first = step - self._max_skipped + 1
-                raise TrainingFailed(
+                raise Diverged(
                     f"the loss or its gradient is not finite at step {first}, "
-                    f"nor at any step up to {step}, and nothing more is saved. Try a lower "
-                    "LEARNING_RATE, or find the first NaN with --gin.DEBUG_NANS=True."
+                    f"nor at any step up to {step}. Try a lower LEARNING_RATE, "
+                    "or find the first NaN with --gin.DEBUG_NANS=True."
                 )
 
 
@@ -57,12 +59,15 @@ class Meter:
         self._steps, self._tokens, self._waited = 0, 0.0, 0.0
         self._started = time.perf_counter()
 
-    def fetch(self, batches: Prefetcher, state: State) -> Arrays:
+    def wait_for(self, batches: Prefetcher, state: State) -> None:
+        """Waits for the next batch, and counts the time if that left the devices idle."""
         asked = time.perf_counter()
-        fetched = batches.next()
-        # A wait costs nothing if the devices are still at work when it ends.
+        batches.wait()
         if state.step.is_ready():
             self._waited += time.perf_counter() - asked
+
+    def count(self, fetched: Fetched) -> Arrays:
+        """Counts one more step, and returns its batch."""
         self._steps += 1
         self._tokens += fetched.tokens_per_row * self._batch_size
         return fetched.batch

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -17,8 +18,9 @@ from meshtrain.language.errors import located
 from meshtrain.language.features import Features
 from meshtrain.training import hosts
 from meshtrain.training.inference import Inference
+from meshtrain.training.journal import json_line
 from meshtrain.training.run import Run
-from meshtrain.training.run_folder import json_line
+from meshtrain.training.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE
 from meshtrain.training.step import Arrays
 from meshtrain.training.weights import trained_variables
 
@@ -56,6 +58,7 @@ class Scorer:
 
 
 def predict(run: Run, input_file: str, output_file: str | None) -> None:
+    _check_replaces_nothing(run, input_file, output_file)
     _, variables = trained_variables(run)
     rows, prompts = _read(run, input_file, run.model.prompt_features(), with_targets=False)
     _write(
@@ -67,9 +70,34 @@ def predict(run: Run, input_file: str, output_file: str | None) -> None:
 
 
 def score(run: Run, input_file: str, output_file: str | None) -> None:
+    _check_replaces_nothing(run, input_file, output_file)
     _, variables = trained_variables(run)
     rows, examples = _read(run, input_file, run.features, with_targets=True)
     _write(output_file, rows, "score", Scorer(run, examples)(variables) if rows else ())
+
+
+def _check_replaces_nothing(run: Run, input_file: str, output_file: str | None) -> None:
+    """Refuses an output file that is one of the inputs, of the data, or of the run's own files."""
+    if output_file is None or not epath.Path(output_file).exists():
+        return
+    needed = {
+        "--input_file": find_files(input_file, "--input_file"),
+        "the run": [run.folder.path / name for name in (CONFIG_FILE, METRICS_FILE, LOG_FILE)],
+    }
+    data = run.experiment.data
+    for setting, patterns in {"TRAIN_FILE": data.train_file, "EVAL_FILE": data.eval_file}.items():
+        with contextlib.suppress(UserError):  # Prediction does not need them to be there.
+            needed[setting] = find_files(patterns or (), setting)
+    for owner, paths in needed.items():
+        if any(_is_same_file(path, epath.Path(output_file)) for path in paths):
+            raise UserError(
+                f"--output_file {output_file} would replace a file of {owner}; choose another name"
+            )
+
+
+def _is_same_file(first: epath.Path, second: epath.Path) -> bool:
+    are_local = os.path.exists(first) and os.path.exists(second)
+    return os.path.samefile(first, second) if are_local else first == second
 
 
 def _read(

@@ -51,7 +51,8 @@ class Prefetcher:
 
     def positions(self) -> dict[int, bytes]:
         """Where each shard stands after the last batch handed out, not the last one read."""
-        return self._stream.state([future.result().by_shard for future in self._ahead])
+        read_ahead = [future.result() for future in self._ahead if not future.exception()]
+        return self._stream.state([fetched.by_shard for fetched in read_ahead])
 
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)

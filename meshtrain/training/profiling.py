@@ -1,24 +1,37 @@
 """A profiler trace of chosen steps, for TensorBoard's profile page or Perfetto."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import logging
+from collections.abc import Sequence
 
 import jax
+from etils import epath
 
-from meshtrain.training import hosts
-from meshtrain.training.run import Run
+from meshtrain.training.step import State
+
+logger = logging.getLogger(__name__)
 
 
-def profiled(steps: range, run: Run, state: Callable[[], Any]) -> Iterator[int]:
-    """The steps, with a trace running from the first of `PROFILE_STEPS` to the end of the last."""
-    first, last = run.experiment.profile_steps or (0, 0)
-    with contextlib.ExitStack() as trace:
-        for step in steps:
-            if hosts.is_first() and step == max(first, steps[0]) <= last:
-                jax.block_until_ready(state())
-                trace.enter_context(jax.profiler.trace(str(run.folder.path / "tensorboard")))
-            yield step
-            if step == last:
-                jax.block_until_ready(state())
-                trace.close()
+class Profiler(contextlib.ExitStack):
+    """Traces `PROFILE_STEPS` into `folder`, as far as they come after the step `start`."""
+
+    def __init__(self, steps: Sequence[int] | None, start: int, folder: epath.Path) -> None:
+        super().__init__()
+        first, self._last = steps or (0, 0)
+        self._first, self._folder = max(first, start + 1), folder
+        # Not an error: the command that asked for the trace must also resume the run.
+        if steps and first <= start:
+            effect = "nothing is traced" if self._last <= start else "only the rest is traced"
+            logger.warning(
+                "PROFILE_STEPS = %s, but the run is at step %d, so %s.", steps, start, effect
+            )
+
+    def before(self, step: int, state: State) -> None:
+        if step == self._first <= self._last:
+            jax.block_until_ready(state)
+            self.enter_context(jax.profiler.trace(str(self._folder)))
+
+    def after(self, step: int, state: State) -> None:
+        if step == self._last:
+            jax.block_until_ready(state)
+            self.close()

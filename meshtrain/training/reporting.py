@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import logging
+import logging.handlers
 import math
 import time
 from collections.abc import Iterator
@@ -17,12 +18,12 @@ from tensorboardX.proto.event_pb2 import Event
 
 from meshtrain.lowering import Lowering
 from meshtrain.lowering.checks import dimension_names
+from meshtrain.training.journal import Journal, Row
 from meshtrain.training.run import Run
-from meshtrain.training.run_folder import LOG_FILE, Journal, Row
+from meshtrain.training.run_folder import LOG_FILE
 
 logger = logging.getLogger(__name__)
 
-_PUBLISH_SECONDS = 60
 _THROUGHPUTS = {"tokens_per_second": "tokens/s", "examples_per_second": "examples/s"}
 
 
@@ -96,40 +97,41 @@ class Reporter:
     def record(self, row: Row) -> None:
         """Writes a row to the metrics, TensorBoard and the log."""
 
-    def publish(self) -> None:
-        """Makes sure that what is recorded is in the run's folder."""
+    def check(self) -> None:
+        """Raises if a row could not be written. It waits till asked, so that all hosts can stop."""
 
 
 class _Recorder(Reporter):
     def __init__(self, journal: Journal, board: Any, bar: progress.Progress, total: int) -> None:
         self._journal, self._board, self._bar, self._total = journal, board, bar, total
-        self._published = time.monotonic()
+        self._failure: OSError | None = None
 
     def advance(self) -> None:
         self._bar.advance(self._bar.task_ids[0])
 
     def record(self, row: Row) -> None:
-        self._journal.append(row)
-        prefix = "/".join(row[key] for key in ("split", "task") if key in row)
-        for name, value in row.items():
-            if isinstance(value, float):
-                _add_event(
-                    self._board,
-                    row["step"],
-                    summary=board_summary.scalar(f"{prefix}/{name}", value),
-                )
+        try:
+            self._write(row)
+        except OSError as error:
+            self._failure = error
         if row["split"] == "eval":
             logger.info(describe_evaluation(row))
         elif "skipped" in row:
             logger.warning("step %d is skipped: its loss or gradient is not finite", row["step"])
         else:
             self._show_speed(row)
-        if time.monotonic() - self._published > _PUBLISH_SECONDS:
-            self.publish()
 
-    def publish(self) -> None:
-        self._journal.publish()
-        self._published = time.monotonic()
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _write(self, row: Row) -> None:
+        self._journal.append(row)
+        prefix = "/".join(row[key] for key in ("split", "task") if key in row)
+        for name, value in row.items():
+            if isinstance(value, float):
+                scalar = board_summary.scalar(f"{prefix}/{name}", value)
+                _add_event(self._board, row["step"], summary=scalar)
 
     def _show_speed(self, row: Row) -> None:
         left = datetime.timedelta(seconds=round((self._total - row["step"]) * row["step_seconds"]))
@@ -148,8 +150,10 @@ def reporter(run: Run, journal: Journal | None, start: int, config_text: str) ->
         yield Reporter()
         return
     with contextlib.ExitStack() as stack:
-        stack.callback(journal.publish)
-        handler = logging.FileHandler(journal.local.path / LOG_FILE, encoding="utf-8")
+        # This kind of handler starts a new log if the old one is moved away.
+        handler = logging.handlers.WatchedFileHandler(
+            journal.local.path / LOG_FILE, encoding="utf-8"
+        )
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logging.getLogger("meshtrain").addHandler(handler)
         stack.callback(handler.close)
@@ -157,8 +161,8 @@ def reporter(run: Run, journal: Journal | None, start: int, config_text: str) ->
         logger.info(summary(run))
 
         # It writes in this thread. `SummaryWriter` has its own, and waits for ever on a full disk.
-        (journal.local.path / "tensorboard").mkdir(exist_ok=True)
-        board = EventsWriter(str(journal.local.path / "tensorboard" / "events"))
+        journal.local.tensorboard.mkdir(exist_ok=True)
+        board = EventsWriter(str(journal.local.tensorboard / "events"))
         stack.callback(board.close)
         # TensorBoard forgets what an earlier start logged from this step on.
         _add_event(board, start + 1, session_log={"status": "START"})

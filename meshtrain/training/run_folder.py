@@ -1,25 +1,23 @@
-"""The files of a run, apart from its checkpoints."""
+"""Where everything lies in a run's folder, and the files that are written whole."""
 
 import contextlib
 import dataclasses
-import json
-import math
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from etils import epath
 
+from meshtrain.data.buckets import is_bucket_error, is_in_bucket
 from meshtrain.data.tokenizer_files import VOCABULARY_FILES
 from meshtrain.language.errors import UserError
-from meshtrain.training import locks
+from meshtrain.training.checkpoints import Checkpoints, names_in
 
 CONFIG_FILE, MODEL_INFO_FILE = "config.gin", "model-info.txt"
 METRICS_FILE, LOG_FILE = "metrics.jsonl", "log.txt"
 SAVED_HEADER = "# The whole configuration of a meshtrain run."
 
-Row = dict[str, Any]
+# gcsfs deletes by pattern, and Orbax parses a bucket's path as a URL.
+_NOT_FOR_BUCKETS = re.compile(r"[\[\]*?#]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,21 +29,31 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def diverged(self) -> epath.Path:
+        """Holds the last state of a run whose loss stopped being finite. No resume reads it."""
+        return self.path / "diverged"
+
+    @property
     def vocabulary(self) -> epath.Path:
         return self.path / "vocabulary"
 
     @property
-    def is_bucket(self) -> bool:
-        return "://" in str(self.path)
+    def tensorboard(self) -> epath.Path:
+        return self.path / "tensorboard"
 
     def write(self, name: str, text: str) -> None:
         """Replaces a file so that a kill leaves the old one or the new, as a bucket always does."""
-        target = self.path / name
-        first = target if self.is_bucket else self.path / f"{name}.partial"
-        with self._writing():
-            first.write_text(text, encoding="utf-8")
-            if first != target:
-                first.replace(target)
+        with self.writing():
+            if is_in_bucket(self.path):
+                (self.path / name).write_bytes(text.encode())
+            else:
+                partial = self.path / f"{name}.partial"
+                partial.write_bytes(text.encode())
+                partial.replace(self.path / name)
+
+    def read_vocabulary(self) -> dict[str, bytes]:
+        names = [name for name in names_in(self.vocabulary) if name in VOCABULARY_FILES]
+        return {name: (self.vocabulary / name).read_bytes() for name in names}
 
     def write_vocabulary(self, files: Mapping[str, bytes]) -> None:
         for name in VOCABULARY_FILES:
@@ -56,8 +64,9 @@ class RunFolder:
                 (self.vocabulary / name).unlink(missing_ok=True)
 
     def check_is_ours(self) -> None:
-        config = self.path / CONFIG_FILE
-        if config.exists() and not config.read_bytes().startswith(SAVED_HEADER.encode()):
+        config, header = self.path / CONFIG_FILE, SAVED_HEADER.encode()
+        # One of ours may have been cut short, even within its header.
+        if config.exists() and not header.startswith(config.read_bytes()[: len(header)]):
             raise UserError(
                 f"{config} was not written by meshtrain, and a run would replace it. "
                 "Choose another folder with --model_dir."
@@ -65,73 +74,29 @@ class RunFolder:
 
     def remove_run(self) -> None:
         """Removes what training wrote and would not replace, and nothing else."""
-        for step in self.checkpoints.glob("*"):
-            if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", step.name):
-                step.rmtree()
-        for events in self.path.glob("tensorboard/events.out.tfevents.*"):
-            events.unlink()
+        Checkpoints(self.checkpoints).remove_all()
+        Checkpoints(self.diverged).remove_all()
+        for name in names_in(self.tensorboard):
+            if name.startswith("events.out.tfevents."):
+                (self.tensorboard / name).unlink()
         (self.path / METRICS_FILE).unlink(missing_ok=True)
         (self.path / LOG_FILE).write_text("")
 
     @contextlib.contextmanager
-    def open_journal(self) -> Iterator["Journal"]:
-        """Makes the folder, and takes the sole right to write to it."""
-        with contextlib.ExitStack() as stack:
-            lock, name = (locks.lease, "lock") if self.is_bucket else (locks.file_lock, LOG_FILE)
-            with self._writing():
-                check = stack.enter_context(lock(self.path / name))
-            local = (
-                stack.enter_context(tempfile.TemporaryDirectory()) if self.is_bucket else self.path
+    def writing(self) -> Iterator[None]:
+        """Makes the folder, and explains a failure to write to it."""
+        if is_in_bucket(self.path) and (found := _NOT_FOR_BUCKETS.search(str(self.path))):
+            raise UserError(
+                f"the run folder {self.path} has {found[0]} in its name, which the libraries for "
+                "buckets do not take as it is. Choose a --model_dir with none of [ ] * ? #"
             )
-            yield Journal(self, RunFolder(epath.Path(local)), check)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:
+            if is_bucket_error(error):
+                raise
             raise UserError(
                 f"cannot write to the run folder {self.path}: {error.strerror or error}. "
                 "Choose another with --model_dir."
             ) from error
-
-
-@dataclasses.dataclass
-class Journal:
-    """The files that grow. A bucket has no append, so they grow in `local` and are copied whole."""
-
-    folder: RunFolder
-    local: RunFolder
-    check_lock: Callable[[], None]
-
-    def start(self, keep: Callable[[Row], bool]) -> None:
-        """Goes on from the folder's files, less the other rows and any that a kill cut short."""
-        log, metrics = self.folder.path / LOG_FILE, self.folder.path / METRICS_FILE
-        if self.local != self.folder and log.exists():
-            (self.local.path / LOG_FILE).write_bytes(log.read_bytes())
-        kept = []
-        for line in metrics.read_text().splitlines() if metrics.exists() else ():
-            with contextlib.suppress(json.JSONDecodeError):
-                kept += [f"{line}\n"] * keep(json.loads(line))
-        self.local.write(METRICS_FILE, "".join(kept))
-
-    def append(self, row: Row) -> None:
-        with (self.local.path / METRICS_FILE).open("a") as file:
-            file.write(json_line(row) + "\n")
-
-    def publish(self) -> None:
-        self.check_lock()
-        if self.local != self.folder:
-            for file in [*self.local.path.glob("*.*"), *self.local.path.glob("*/*")]:
-                (self.folder.path / file.relative_to(self.local.path)).write_bytes(
-                    file.read_bytes()
-                )
-
-
-def json_line(row: Row) -> str:
-    """JSON has no NaN or infinity, so those are null."""
-    finite = {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
-    }
-    return json.dumps(finite, ensure_ascii=False)

@@ -20,9 +20,10 @@ from meshtrain.lowering.mesh import device_count_faults, parse_mesh_shape
 from meshtrain.models import Batch
 from meshtrain.models.interface import architecture
 from meshtrain.pretrained.reading import PublicCheckpoint
-from meshtrain.training.checkpoints import Checkpoints
+from meshtrain.training.checkpoints import Checkpoint, Checkpoints
 from meshtrain.training.experiment import Experiment
 from meshtrain.training.run_folder import RunFolder
+from meshtrain.training.saved_vocabulary import check_same_vocabulary, saved_vocabulary
 
 _MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more than this.
 
@@ -43,6 +44,8 @@ class Setup:
         self.corpus = Corpus(
             experiment.data, self.features, self._given_vocabulary(), experiment.seed
         )
+        if self._own_checkpoint:
+            check_same_vocabulary(self._own_checkpoint, self.corpus)
         if experiment.pretrained:
             self._check_tokenizer_fills_the_model()
 
@@ -102,28 +105,31 @@ class Setup:
         return PublicCheckpoint(self.experiment.pretrained)
 
     @functools.cached_property
-    def initial_checkpoint(self) -> tuple[Checkpoints, int]:
-        """`INITIAL_CHECKPOINT_PATH` is a run, its `checkpoints` folder or one step in that."""
-        path = given = epath.Path(self.experiment.initial_checkpoint_path or "")
-        step = None
-        if path.name.isdecimal() and path.parent.name == "checkpoints":
-            step, path = int(path.name), path.parent
-        checkpoints = Checkpoints(
-            path if path.name == "checkpoints" else RunFolder(path).checkpoints
+    def initial_checkpoint(self) -> Checkpoint:
+        """`INITIAL_CHECKPOINT_PATH` is one checkpoint, a folder of them, or a run."""
+        path = epath.Path(self.experiment.initial_checkpoint_path or "")
+        if Checkpoint(path).exists():
+            return Checkpoint(path)
+        for checkpoints in map(Checkpoints, (RunFolder(path).checkpoints, path)):
+            if checkpoints.steps:
+                return checkpoints[checkpoints.steps[-1]]
+        raise UserError(
+            f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {path}. Name a run's folder "
+            "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
         )
-        if not checkpoints.steps or (step and step not in checkpoints.steps):
-            raise UserError(
-                f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {given}. Name a run's folder "
-                "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
-            )
-        return checkpoints, step or checkpoints.steps[-1]
 
-    @functools.cached_property
-    def _saved(self) -> dict[str, Any]:
-        """What the checkpoint to be read says of its run, if there is one."""
+    @property
+    def _own_checkpoint(self) -> Checkpoint | None:
+        """The one that `CHECKPOINT_STEP` numbers, or else the latest, if the run has any."""
         steps, wanted = self.checkpoints.steps, self.experiment.checkpoint_step
-        step = wanted if isinstance(wanted, int) and wanted in steps else max(steps, default=0)
-        return self.checkpoints.metadata(step) if step else {}
+        if isinstance(wanted, int) and wanted in steps:
+            return self.checkpoints[wanted]
+        return self.checkpoints[steps[-1]] if steps else None
+
+    @property
+    def _saved(self) -> dict[str, Any]:
+        """What that checkpoint says of its run."""
+        return self._own_checkpoint.metadata if self._own_checkpoint else {}
 
     def check_unchanged(self, part: str, now: dict[str, str]) -> None:
         """Refuses a folder whose checkpoints are of another model."""
@@ -137,17 +143,15 @@ class Setup:
     def _given_vocabulary(self) -> Vocabulary | None:
         """The tokenizer goes with the weights, unless VOCABULARY names one."""
         experiment = self.experiment
-        if self.checkpoints.steps:
-            folder = self.folder.vocabulary
-        elif experiment.data.vocabulary:
+        if self._own_checkpoint and (saved := saved_vocabulary(self._own_checkpoint)):
+            return saved
+        if experiment.data.vocabulary:
             return load_vocabulary(epath.Path(experiment.data.vocabulary))
-        elif experiment.pretrained:
+        if experiment.pretrained:
             return load_vocabulary(self.public_checkpoint.folder)
-        elif experiment.initial_checkpoint_path:
-            folder = RunFolder(self.initial_checkpoint[0].path.parent).vocabulary
-        else:
-            return None
-        return load_vocabulary(folder) if folder.exists() else None
+        if experiment.initial_checkpoint_path and not self._own_checkpoint:
+            return saved_vocabulary(self.initial_checkpoint)
+        return None
 
     def _check_tokenizer_fills_the_model(self) -> None:
         size, rows = self.corpus.vocabulary.token_ids.size, self.experiment.data.vocab_size or 0

@@ -4,10 +4,15 @@ import logging
 import re
 from collections.abc import Iterator
 
+import jax
+
 from meshtrain.language import UserError
 from meshtrain.language.errors import abridge, differences
 from meshtrain.models.interface import architecture
+from meshtrain.training.checkpoints import RemovedCheckpoint
+from meshtrain.training.retention import saves_in
 from meshtrain.training.run import Run
+from meshtrain.training.saved_vocabulary import has_same_ids
 from meshtrain.training.step import Arrays
 
 logger = logging.getLogger(__name__)
@@ -59,23 +64,72 @@ def chosen_variables(run: Run) -> Iterator[tuple[int, Arrays]]:
     if has_start and not run.checkpoints.steps and not experiment.checkpoint_step:
         yield 0, initial_variables(run, training=False)
         return
-    for step in run.checkpoints.choose(experiment.checkpoint_step, experiment.retention):
+    for step in _chosen_steps(run):
+        try:
+            variables = run.checkpoints[step].restore("variables", run.lowering.abstract_variables)
+        except RemovedCheckpoint:
+            # Hosts may differ in what they found, so only a host that is alone goes on.
+            if experiment.checkpoint_step != "all" or jax.process_count() > 1:
+                raise
+            logger.warning("Step %d was removed or renamed in the meantime, and is left out.", step)
+            continue
         logger.info("The weights come from step %d of %s.", step, run.folder.path)
-        yield step, run.checkpoints.restore_variables(step, run.lowering.abstract_variables)
+        yield step, variables
+        del variables  # Or two checkpoints would be in memory at once.
+
+
+def _chosen_steps(run: Run) -> list[int]:
+    checkpoints, wanted = run.checkpoints, run.experiment.checkpoint_step
+    if checkpoints.steps and wanted == "best":
+        return [_best_step(run)]
+    if isinstance(wanted, int) and wanted in checkpoints.steps:
+        return [wanted]
+    if checkpoints.steps and wanted in ("all", None):
+        return checkpoints.steps if wanted == "all" else checkpoints.steps[-1:]
+    if checkpoints.steps:
+        fault = f"CHECKPOINT_STEP = {wanted}, but {checkpoints.path} has steps {checkpoints.steps}."
+    else:
+        fault = f"{run.folder.path} has no checkpoint. Train, or name a run with --model_dir."
+    if renamed := checkpoints.renamed():
+        fault += f" To use {abridge(renamed)}, rename it to its step's number."
+    raise UserError(fault)
+
+
+def _best_step(run: Run) -> int:
+    retention = run.experiment.retention
+    if best := retention.best(saves_in(run.checkpoints)):
+        return best.step
+    raise UserError(
+        f"CHECKPOINT_STEP = 'best', but no checkpoint in {run.checkpoints.path} was evaluated "
+        f"for {retention.best_metric or 'loss'} as it was trained"
+    )
 
 
 def _from_other_run(run: Run) -> tuple[Arrays, dict[str, str]]:
-    checkpoints, step = run.initial_checkpoint
-    saved, shapes = checkpoints.metadata(step), run.variable_shapes
+    """The variables that the initial checkpoint can give, and why it cannot give each other one."""
+    checkpoint = run.initial_checkpoint
+    saved, shapes = checkpoint.metadata, run.variable_shapes
     faults = {
         name: f"it is saved as {saved['variables'].get(name, 'absent')}, and wanted as {shape}"
         for name, shape in shapes.items()
         if saved["variables"].get(name) != shape
     }
+    if run.corpus.token_ids and not has_same_ids(checkpoint, run.corpus):
+        fault = "it was trained with another vocabulary; name that one with VOCABULARY"
+        faults |= dict.fromkeys(_indexed_by_token(run), fault)
     if unused := [name for name in saved["variables"] if name not in shapes]:
         logger.warning("These variables of the checkpoint are not used: %s.", abridge(unused, 20))
     before = {name: value for name, value in saved["model"].items() if not name.isupper()}
     if changes := differences(before, architecture(run.model, before), limit=20):
         logger.warning("The checkpoint's model has other settings:\n%s", changes)
     wanted = {name: x for name, x in run.lowering.abstract_variables.items() if name not in faults}
-    return checkpoints.restore_variables(step, wanted) if wanted else {}, faults
+    return checkpoint.restore("variables", wanted), faults
+
+
+def _indexed_by_token(run: Run) -> list[str]:
+    """The variables with an entry for each token. A user's model may name that dimension freely."""
+    assert run.corpus.token_ids
+    size = run.corpus.token_ids.size
+    variables = run.lowering.graph.all_variables
+    named = [v.name for v in variables if any("vocab" in name for name in v.shape.names)]
+    return named or [v.name for v in variables if size in v.shape.sizes]

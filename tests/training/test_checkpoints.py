@@ -1,19 +1,15 @@
 import collections
 import pathlib
 import shutil
-import time
 from unittest import mock
 
-import fsspec
 import numpy as np
 import pytest
 from etils import epath
-from fsspec.implementations.memory import MemoryFileSystem
 
 import meshtrain as mt
-from meshtrain.language.errors import TrainingFailed
 from meshtrain.lowering.mesh import across_islands
-from meshtrain.training import locks
+from meshtrain.training.journal import open_journal
 from meshtrain.training.prefetch import shard_readers
 from meshtrain.training.run_folder import RunFolder
 from tests.helpers import assert_same_run, losses, metrics, snapshot
@@ -87,8 +83,11 @@ def test_starting_over_removes_only_the_run(cli):
     assert "not written by meshtrain" in cli(TOY, "--model_dir=.", "--start_over", status=2).err
 
 
-def test_two_trainers_cannot_write_one_folder(cli):
-    with RunFolder(epath.Path("runs/toy")).open_journal():
+@pytest.mark.parametrize("moved", ["log.txt", "lock"])
+def test_two_trainers_cannot_write_one_folder_whatever_is_moved(cli, moved):
+    with open_journal(RunFolder(epath.Path("runs/toy"))):
+        pathlib.Path("runs/toy/log.txt").touch()
+        shutil.move(f"runs/toy/{moved}", "elsewhere")
         assert "another process is writing" in cli(TOY, status=2).err
 
 
@@ -104,52 +103,7 @@ def test_bad_steps_are_skipped_and_several_in_a_row_stop_the_run(cli):
     settings = {"LEARNING_RATE": 1e30, "CHECKPOINT_PERIOD": 2}
     assert "not finite at step 2" in cli(TOY, "--start_over", **settings, status=1).err
     assert steps() == []
-
-
-class Bucket(MemoryFileSystem):
-    """It has no append and no rename."""
-
-    protocol = ("az",)
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("az://"))
-
-    def _open(self, path, mode="rb", **options):
-        assert "a" not in mode
-        return super()._open(path, mode, **options)
-
-    mv = rename = None
-
-
-@pytest.fixture
-def bucket(monkeypatch, tmp_path):
-    fsspec.register_implementation("az", Bucket, clobber=True)
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.2)
-    return RunFolder(epath.Path(f"az://bucket/{tmp_path.name}"))
-
-
-def test_a_bucket_gets_whole_files(bucket):
-    for step in (1, 2):
-        with bucket.open_journal() as journal:
-            bucket.write("config.gin", f"A = {step}")
-            journal.start(lambda row: True)
-            journal.append({"step": step})
-            journal.publish()
-    assert (bucket.path / "metrics.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n'
-    assert sorted(path.name for path in bucket.path.iterdir()) == ["config.gin", "metrics.jsonl"]
-
-
-def test_a_buckets_lease_is_refused_while_live_and_taken_once_stale(bucket):
-    (bucket.path / "lock").write_text("a process that was killed")
-    with bucket.open_journal() as journal:
-        with pytest.raises(mt.UserError, match="another process"), bucket.open_journal():
-            pass
-        for _ in range(3):  # A renewal that is under way may undo one write.
-            (bucket.path / "lock").write_text("a successor")
-            time.sleep(0.01)
-        with pytest.raises(TrainingFailed, match="taken"):
-            journal.publish()
+    assert [path.name for path in pathlib.Path("runs/toy/diverged").iterdir()] == ["4"]
 
 
 def test_the_slow_link_goes_on_the_outermost_axes():
