@@ -9,7 +9,15 @@ import signal
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.helpers import TINY, assert_same_run, losses, metrics, sentences, write_lines
+from tests.helpers import (
+    TINY,
+    assert_same_run,
+    losses,
+    metrics,
+    saved_steps,
+    sentences,
+    write_lines,
+)
 from tests.kills import kill_repeatedly
 from tests.processes import finish, hosts
 
@@ -24,6 +32,18 @@ for name in ("first", "second"):
     texts = [{"text": line} for line in open(f"{name}.txt")]
     seqio.TaskRegistry.add_provider(name, example_task(name, {"train": texts.copy}))
 seqio.MixtureRegistry.add("both", [("first", 3), ("second", 1)])
+"""
+FAILING = """
+import itertools, jax, meshtrain as mt
+from meshtrain.data.synthetic import SyntheticReader
+
+def read(self, rng, real=SyntheticReader.read, reads=itertools.count()):
+    # The host reads its four shards for each step, and the evaluation set once.
+    if jax.process_index() == 1 and next(reads) > 4 * 7:
+        raise mt.UserError("the disk is gone")
+    return real(self, rng)
+
+SyntheticReader.read = read
 """
 
 
@@ -91,6 +111,29 @@ def test_sigterm_on_any_host_saves_on_all(cli, count):
             host.ends_with(143, "on SIGTERM")
     (step,) = (int(path.name) for path in pathlib.Path("runs/toy/checkpoints").iterdir())
     assert f"Resuming from step {step}" in cli(TOY, TRAIN_STEPS=step + 1).err
+
+
+@pytest.mark.parametrize("moment", ["Resuming from", "run folder"])
+def test_sigterm_on_one_host_as_a_run_resumes_ends_both(cli, moment):
+    cli(TOY, TRAIN_STEPS=200)
+    with hosts(2, TOY, TRAIN_STEPS=10**7) as every:
+        every[0].wait_for(moment)
+        every[1].process.send_signal(signal.SIGTERM)
+        for host in every:
+            host.ends_with(143, "on SIGTERM", seconds=60)
+    assert saved_steps("runs/toy")[0] == 200
+
+
+def test_data_that_fails_on_one_host_is_saved_by_both(cli):
+    pathlib.Path("failing.py").write_text(FAILING)
+    settings = {"TRAIN_STEPS": 12, "LOG_PERIOD": 1}
+    with hosts(2, TOY, "--module_import=failing", **settings) as every:
+        for host in every:
+            host.ends_with(2, "on host 1: the disk is gone")
+    assert saved_steps("runs/toy") == [7]
+    cli(TOY, **settings)
+    cli(TOY, "--model_dir=unbroken", **settings)
+    assert_allclose(losses("runs/toy"), losses("unbroken"), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
