@@ -10,7 +10,7 @@ from meshtrain.training.run_folder import RunFolder
 
 _ADVICE = (
     "The weights mean nothing with another vocabulary, so none is trained in its place. Put the "
-    "original back, or remove that folder and name the original with VOCABULARY."
+    "original back. If it came from VOCABULARY or PRETRAINED, remove the folder to copy it again."
 )
 
 

@@ -172,8 +172,14 @@ def test_weights_never_meet_another_vocabulary(cli):
     assert "vocabulary, is gone" in cli(*score, status=2).err
     assert "vocabulary, is gone" in cli("--model_dir=runs/lm", TRAIN_STEPS=2, status=2).err
     assert "another vocabulary" in cli(lm, "--model_dir=next", **other, status=2).err
-    cli("--model_dir=runs/lm", TRAIN_STEPS=2, VOCABULARY=original)
-    assert pathlib.Path(file).read_bytes() == pathlib.Path(original).read_bytes()
+
+    cli(lm, "--model_dir=given", **text, TRAIN_FILE="a.txt", VOCABULARY=original)
+    shutil.rmtree("given/vocabulary")
+    cli("--model_dir=given", TRAIN_STEPS=2)
+    assert snapshot("given/vocabulary").popitem()[1] == pathlib.Path(original).read_bytes()
+    shutil.rmtree("given/vocabulary")
+    shutil.copy("other.model", original)
+    assert "vocabulary, is gone" in cli("--model_dir=given", TRAIN_STEPS=3, status=2).err
 
 
 def test_a_run_of_format_1_is_refused_a_cut_or_missing_vocabulary(cli):
