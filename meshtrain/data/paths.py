@@ -15,6 +15,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from meshtrain.language.errors import UserError, suggest
 
+_MAX_COMMAS_IN_A_NAME = 16  # Keeps the reading of a long list from taking quadratic time.
+
 
 def absolute(path: str) -> str:
     if path.startswith("gs://") and not importlib.util.find_spec("gcsfs"):
@@ -25,36 +27,40 @@ def absolute(path: str) -> str:
 def split_list(text: str) -> list[str]:
     """The items of `a,b` or `[a, b]`. Commas and brackets in a name that exists are kept."""
     items = rejoined(text.split(","))
-    if text.startswith("[") and text.endswith("]") and not _is_there(items[0]):
+    is_bracketed = text.startswith("[") and text.endswith("]")
+    if is_bracketed and not os.path.exists(items[0].partition("/")[0]):
         return rejoined(text[1:-1].split(","))
     return items
 
 
 def rejoined(pieces: Sequence[str]) -> list[str]:
     """Undoes a split at commas wherever the comma is in the name of a file or a folder."""
-    items, start = [], 0
-    while start < len(pieces):
-        # The longest run of pieces whose last comma is in a name that exists, or else one piece.
-        ends = range(len(pieces), start + 1, -1)
-        end = next((end for end in ends if _last_comma_is_in_a_name(pieces[start:end])), start + 1)
-        item = ",".join(pieces[start:end])
-        items.append(item if _is_there(item) else item.strip())
-        start = end
+    items, rest = [], list(pieces)
+    while rest:
+        item = rest.pop(0)
+        while count := _pieces_that_complete_a_name(item.lstrip(), rest):
+            item, rest = ",".join([item, *rest[:count]]), rest[count:]
+        items.append(item.strip())
     return items
 
 
-def _last_comma_is_in_a_name(pieces: Sequence[str]) -> bool:
-    rest_of_name = pieces[-1].partition("/")[0]
-    return bool(rest_of_name) and _is_there(",".join([*pieces[:-1], rest_of_name]).lstrip())
+def _pieces_that_complete_a_name(start: str, pieces: Sequence[str]) -> int:
+    """How many pieces must follow `start` to spell a name that exists, or 0 if none do."""
+    for count, piece in enumerate(pieces[:_MAX_COMMAS_IN_A_NAME], 1):
+        end_of_name, slash, _ = piece.partition("/")
+        start = f"{start},{end_of_name}"
+        if "://" not in piece and _is_there(start):
+            return count
+        if slash:
+            break
+    return 0
 
 
 def _is_there(pattern: str) -> bool:
-    """Whether a local file or folder matches. Reading a setting never reaches for a bucket."""
-    if not pattern or "://" in pattern:
-        return False
+    """Whether a file or folder matches."""
     try:
         return any(_matches(epath.Path(os.path.expanduser(pattern))))
-    except OSError:
+    except (OSError, ImportError):  # Without gcsfs, `absolute` says what to install.
         return False
 
 

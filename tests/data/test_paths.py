@@ -8,6 +8,7 @@ import tempfile
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from etils import epath
 
 from meshtrain import UserError
 from meshtrain.cli import gin_reader
@@ -57,12 +58,22 @@ def test_a_folder_that_exists_is_no_pattern_and_no_list(name):
 
 
 def test_globs_and_lists():
-    make_files("a1/x.txt", "a2/x.txt", "a2/y.txt", "a3/x.txt/folder", "b[1]", "b[2]")
+    make_files("a1/x.txt", "a2/x.txt", "a2/y.txt", "a3/x.txt/folder", "b[1]", "b[2]", "x")
     assert train_files("a[123]/x.txt") == ["a1/x.txt", "a2/x.txt"]
     assert train_files("[a2/*, a1/x.txt]") == ["a2/x.txt", "a2/y.txt", "a1/x.txt"]
     assert train_files("b[2],b[1]") == ["b[2]", "b[1]"]
     with pytest.raises(UserError, match="not supported"):
         train_files("**/x.txt")
+
+
+@pytest.mark.parametrize("name", ["a[1]", "a*", "a,b", "a #é%20"])
+def test_a_folder_in_a_bucket_is_no_pattern_and_no_list(bucket, name):
+    files = [f"{bucket}/{name}/{name}.txt", f"{bucket}/{name}/z.txt"]
+    for file in (*files, f"{bucket}/a1/a1.txt"):
+        epath.Path(file).write_text("Text.")
+    for given in (f"{bucket}/{name}/*.txt", ",".join(files)):
+        data = make_experiment("configs/lm.gin", MIXTURE_OR_TASK_NAME=None, TRAIN_FILE=given).data
+        assert list(map(str, find_files(data.train_file, "TRAIN_FILE"))) == files
 
 
 @pytest.mark.parametrize("name", ["a[1]", EVERY_CHARACTER])

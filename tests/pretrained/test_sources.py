@@ -9,6 +9,7 @@ import sys
 import threading
 import urllib.parse
 
+import gcsfs
 import numpy as np
 import pytest
 import safetensors.torch
@@ -148,3 +149,35 @@ def test_a_cut_file_and_a_quantised_tensor_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(UserError, match=r"is damaged: it has \d+ bytes"):
         stored_tensors(path)
+
+
+def upload(folder, destination):
+    for file in folder.iterdir():
+        epath.Path(destination, file.name).write_bytes(file.read_bytes())
+
+
+def test_a_model_is_read_from_a_bucket(tmp_path, bucket):
+    config, model, _ = save_model(tmp_path, "llama", max_shard_size="10KB")
+    upload(tmp_path, name := f"{bucket}/x[1] #é@v1")
+    assert relative_error(our_logits(config, name, IDS), their_logits(model, IDS)) < 1e-5
+    with pytest.raises(UserError, match=f"cannot read {bucket}/absent/config.json"):
+        our_logits(config, f"{bucket}/absent", IDS)
+
+
+@pytest.mark.slow
+def test_a_tensor_is_read_from_a_bucket_without_the_rest_of_its_file(tmp_path, bucket, monkeypatch):
+    tensors = {str(i): torch.full([2**18], float(i)) for i in range(64)}  # 1 MiB each.
+    safetensors.torch.save_file(tensors, tmp_path / "file")
+    upload(tmp_path, bucket)
+    sizes, request = [], gcsfs.GCSFileSystem._request
+
+    async def measured(*arguments, **options):
+        response = await request(*arguments, **options)
+        sizes.append(len(response[-1]))
+        return response
+
+    monkeypatch.setattr(gcsfs.GCSFileSystem, "_request", measured)
+    (tensor,) = (x for x in stored_tensors(epath.Path(bucket, "file")) if x.name == "40")
+    assert (tensor.read() == 40).all()
+    print(f"Reading a header and one tensor fetched {sum(sizes):,} bytes")
+    assert 2**20 < sum(sizes) < 16 * 2**20
