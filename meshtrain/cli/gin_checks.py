@@ -190,7 +190,10 @@ def _settle_type(key: Key, binding: Binding, annotation: Any) -> list[str]:
         return []
     adapter = pydantic.TypeAdapter(tuple[annotation], config=_STRICT)
     causes = []
-    for reading in (binding.value, *binding.alternatives):
+    readings = [binding.value, *binding.alternatives]
+    if isinstance(binding.value, float) and binding.value.is_integer():
+        readings.append(int(binding.value))  # As in TRAIN_STEPS = 1e5.
+    for reading in readings:
         try:
             (binding.value,) = adapter.validate_python((reading,))
             return []

@@ -24,6 +24,8 @@ from meshtrain.language.shapes import (
 if TYPE_CHECKING:
     from meshtrain.language.variables import Variable
 
+_MAX_ELEMENTS = 2**56  # XLA aborts the process when a size in bytes overflows 64 bits.
+
 
 def _operator(function: Callable[..., jax.Array], reflected: bool = False) -> Callable[..., Tensor]:
     def method(*operands: Operand) -> Tensor:
@@ -88,6 +90,12 @@ def emit(
     operation.outputs = tuple(
         Tensor(operation, shape, jax.dtypes.canonicalize_dtype(dtype)) for shape, dtype in types
     )
+    for x in operation.outputs:
+        if x.shape.size > _MAX_ELEMENTS:
+            raise UserError(
+                f"{x.name} {x.shape} ({operation.source}) has more elements than any machine can "
+                "hold. Lower the settings that give these sizes."
+            )
     return operation.outputs
 
 

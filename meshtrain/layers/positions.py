@@ -37,6 +37,11 @@ def relative_position_bucket(
     """T5's bucket for a key's position minus a query's: exact when near, logarithmic when far."""
     per_side = num_buckets // 2 if bidirectional else num_buckets
     exact = per_side // 2
+    if not 0 < exact < max_distance:
+        raise mt.UserError(
+            f"relative positions need at least {4 if bidirectional else 2} buckets and a maximum "
+            f"distance above {exact}, not {num_buckets} and {max_distance}"
+        )
 
     def bucket(offset: jax.Array) -> jax.Array:
         distance = jnp.abs(offset) if bidirectional else jnp.maximum(-offset, 0)

@@ -9,7 +9,7 @@ from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Feature, Tensor
 from meshtrain.language.features import Features
-from meshtrain.models.interface import Batch, Model
+from meshtrain.models.interface import Batch, Depth, Model
 
 
 @gin.register
@@ -19,7 +19,7 @@ class Autoencoder(Model):
 
     io_size: PositiveInt = 16
     hidden_size: PositiveInt = 64
-    num_hidden_layers: PositiveInt = 2
+    num_hidden_layers: Depth = 2
 
     def features(self) -> Features:
         return {"x": Feature({"io": self.io_size})}

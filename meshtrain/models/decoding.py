@@ -47,7 +47,7 @@ class Decoding:
     top_k: PositiveInt | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     beam_size: PositiveInt = 1
-    length_penalty: float = 1.0
+    length_penalty: Annotated[float, Field(ge=-8, le=8)] = 1.0  # A higher power overflows float32.
 
     def __post_init__(self) -> None:
         if self.temperature and self.beam_size > 1:

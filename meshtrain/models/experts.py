@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Tensor, UserError
-from meshtrain.models.interface import Tokens, adjustable
+from meshtrain.models.interface import Depth, Tokens, adjustable
 
 # From an input, a multiple of the base hidden size and the experts' dimension, to an output.
 FeedForward = Callable[[Tensor, float, str], Tensor]
@@ -30,7 +30,7 @@ class ExpertGroup:
     """
 
     experts: PositiveFloat = 1
-    depth: PositiveInt = 1
+    depth: Depth = 1
     width: PositiveFloat = 1
 
     def apply(self, feed_forward: FeedForward, name: str, x: Tensor) -> Tensor:

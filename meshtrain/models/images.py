@@ -14,7 +14,7 @@ from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Feature, Tensor
 from meshtrain.language.features import Features
-from meshtrain.models.interface import Batch, Model, Rate, adjustable
+from meshtrain.models.interface import Batch, Depth, Model, Rate, adjustable
 
 _HE_NORMAL = jax.nn.initializers.he_normal()
 _PADDED_MULTIPLE = 32
@@ -124,7 +124,7 @@ class ResNet(ImageClassifier):
     """He et al. (2016), in the form for small images. Each later stage halves rows and columns."""
 
     widths: Annotated[Sequence[PositiveInt], Field(min_length=1)] = (16, 32, 64)
-    blocks_per_stage: PositiveInt = 1
+    blocks_per_stage: Depth = 1
 
     def summarize(self, image: Tensor, training: bool) -> Tensor:
         x = mt.relu(_normed_convolution(_padded(image), self.widths[0], training, "stem"))

@@ -14,6 +14,7 @@ from meshtrain.language.features import Features, TokenIds, row_arrays
 from meshtrain.language.graph import BATCH
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
+Depth = Annotated[int, Field(gt=0, le=10_000)]  # Of layers that a Python loop builds one by one.
 
 
 class Tokens(NamedTuple):

@@ -3,6 +3,7 @@ import pathlib
 import gin
 import pytest
 
+from meshtrain import UserError
 from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
 from meshtrain.training.optimizers import sgd
@@ -21,8 +22,10 @@ def load(*arguments):
         (["--gin.TRAIN_STEP=5"], "nothing reads TRAIN_STEP. Did you mean TRAIN_STEPS?"),
         (["--gin.TRAIN_STEPS=many"], "TRAIN_STEPS takes a whole number, not 'many'"),
         (["--gin.TRAIN_STEPS=2.5"], "TRAIN_STEPS takes a whole number, not 2.5"),
-        (["--gin.WARMUP_STEPS=3000000000"], "WARMUP_STEPS should be at most 2,147,483,647"),
+        (["--gin.WARMUP_STEPS=3e9"], "WARMUP_STEPS should be at most 2,147,483,647"),
         (["--gin.TASK_FEATURE_LENGTHS={'targets':2147483648}"], "should be at most"),
+        (["--gin.D_MODEL=1e9", "--gin.D_FF=2e9"], "more elements than any machine can hold"),
+        (["--gin.POSITIONS=relative", "--gin.Transformer.relative_buckets=1"], "4 buckets"),
         (["--gin.LEARNING_RATE=1e999"], "LEARNING_RATE should be finite, not inf"),
         (["--gin.LEARNING_RATE=nan"], "LEARNING_RATE takes a number, not 'nan'"),
         (["--gin.CLIP_NORM=1e39"], "CLIP_NORM should be between 1.2e-38 and 3.4e+38"),
@@ -78,6 +81,7 @@ def test_a_flag_is_read_as_the_type_that_its_setting_takes(tmp_path, monkeypatch
         "--gin.LAYOUT=batch:x",
         '--gin.STORAGE_LAYOUT="d_model:x"',
         "--gin.LEARNING_RATE=1",
+        "--gin.TRAIN_STEPS=1e5",
         "--gin.Data.pack=false",
         "--gin.INPUTS_PREFIX=it's #1: ",
         "--gin.TRAIN_FILE=a,b.txt",
@@ -88,8 +92,17 @@ def test_a_flag_is_read_as_the_type_that_its_setting_takes(tmp_path, monkeypatch
         "d_model:x",
     )
     assert (experiment.update.optimizer.schedule.peak, experiment.data.pack) == (1.0, False)
+    assert repr(experiment.train_steps) == "100000"
     assert experiment.data.files.inputs_prefix == "it's #1: "
     assert experiment.data.train_file == str(tmp_path / "a,b.txt")
+
+
+@pytest.mark.parametrize(
+    ("config", "setting"), [("toy", "NUM_LAYERS=1e9"), ("lm", "LENGTH_PENALTY=100")]
+)
+def test_a_number_that_would_hang_or_overflow_later_is_refused(config, setting):
+    with pytest.raises(UserError, match="should be less than or equal to"):
+        load(f"--gin_file=configs/{config}.gin", f"--gin.{setting}")
 
 
 def test_numbers_that_are_not_ours_to_compute_with_may_be_large():
