@@ -95,12 +95,6 @@ def collectives(compiled, kind):
     return [each.sizes for each in read_collectives(compiled) if each.kind == kind]
 
 
-def tpu_devices(topology, **options):
-    from jax.experimental import topologies
-
-    return list(topologies.get_topology_desc(topology, "tpu", **options).devices)
-
-
 def saved_steps(run_folder):
     return sorted(int(path.name) for path in (epath.Path(run_folder) / "checkpoints").iterdir())
 

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
         if flags.multihost:
             _run_on_several_hosts(flags)
         else:
-            _run_mode(flags, jax.devices()[: flags.cpu_devices])
+            _run_mode(flags)
     except (UserError, TrainingFailed, Terminated, KeyboardInterrupt) as error:
         print(f"meshtrain: {str(error) or 'interrupted'}", file=sys.stderr)
         return _status(error)
@@ -59,7 +59,7 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
             logging.getLogger("meshtrain").setLevel(logging.ERROR)
             sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         configure_compile_cache()
-        _run_mode(flags, jax.devices())
+        _run_mode(flags)
         hosts.wait()
     except Terminated:
         raise
@@ -76,7 +76,7 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
 
 @explained_bucket_errors()
 @explained_device_errors()
-def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
+def _run_mode(flags: argparse.Namespace) -> None:
     # Imported here so that --help and a mistyped flag need not wait for Orbax.
     from meshtrain.cli.config import load_experiment
     from meshtrain.training import (
@@ -94,6 +94,9 @@ def _run_mode(flags: argparse.Namespace, devices: Sequence[jax.Device]) -> None:
 
     experiment, config_text = load_experiment(flags)
     check_mode_settings(flags.mode, vars(experiment))
+    if experiment.hardware:  # Stand-ins need only a compiler, so no accelerator is looked for.
+        jax.config.update("jax_platforms", "cpu")
+    devices = jax.devices() if flags.multihost else jax.devices()[: flags.cpu_devices]
     # A mode that reads no weights has no use for the run that a config's folder may hold.
     is_fresh = bool(flags.start_over or (flags.gin_file and flags.mode in _WEIGHTLESS_MODES))
     if flags.mode == "plan":

@@ -71,8 +71,9 @@ class Shard:
             "_chunks": self._chunks,
             "_chunks_to_skip": self._chunks - self._chunks_at_good_state,
         }
+        arrays |= join_rows([*unused, self._waiting])
         file = io.BytesIO()
-        np.savez(file, **arrays, **join_rows([*unused, self._waiting]))
+        np.savez(file, **arrays)
         return file.getvalue()
 
     def restore(self, state: bytes) -> None:

@@ -79,7 +79,8 @@ class Checkpoint:
 
     def restore(self, item: str, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
         """Reads the named arrays of "variables" or "optimizer", each part onto its own device."""
-        handler, restored = ocp.PyTreeCheckpointHandler(), {}
+        handler = ocp.PyTreeCheckpointHandler()
+        restored: Arrays = {}
         records = self.metadata.get("arrays", {}).get(item, {})
         # A checksum is of an array in the type that it had then.
         as_saved = {

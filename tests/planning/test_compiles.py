@@ -76,9 +76,10 @@ def test_cudnn_compiles_in_a_pipeline():
 
 
 @pytest.mark.cuda
-def test_the_command_proves_a_plan_for_gpus(tmp_path):
+def test_the_command_proves_a_plan_for_gpus(tmp_path, monkeypatch):
     flags = ["--mode=plan", "--gin_file=configs/toy.gin", "--gin.HARDWARE=h200-16"]
     command = [sys.executable, "-m", "meshtrain", *flags]
+    monkeypatch.delenv("JAX_PLATFORMS")
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr

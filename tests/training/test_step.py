@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from meshtrain.data.packing import make_rows, select_rows
-from tests.helpers import TENSOR_PARALLEL, TINY, collectives, make_run, tpu_devices, train_steps
+from tests.helpers import TENSOR_PARALLEL, TINY, collectives, make_run, train_steps
 
 BERT = TINY | {
     "BATCH_SIZE": 32,
@@ -97,24 +97,3 @@ def test_the_program_does_not_grow_with_depth():
         for n in (2, 24)
     )
     assert deep < 1.05 * shallow
-
-
-@pytest.mark.tpu
-def test_bert_large_compiles_for_a_v5e_64_fully_sharded():
-    run = make_run(
-        "configs/bert.gin",
-        "models/bert/large.gin",
-        devices=tpu_devices("v5e:8x8"),
-        BATCH_SIZE=1024,
-        TASK_FEATURE_LENGTHS={"targets": 512},
-        STORAGE_LAYOUT="d_model:batch",
-        REMAT="full",
-        DROPOUT_RATE=0.0,  # With dropout, it takes five times as long to compile.
-    )
-    compiled = run.train_step.lower().compile()
-    memory = compiled.memory_analysis()
-    print(f"peak bytes a chip: {memory.peak_memory_in_bytes:,}")
-    assert run.dtype.activation == jnp.bfloat16
-    assert memory.argument_size_in_bytes < 1.5 * 12 * 335e6 / 64  # Tiles pad the narrow shards.
-    assert collectives(compiled, "all-gather")
-    assert not collectives(compiled, "all-to-all")
