@@ -7,6 +7,7 @@ from typing import Any
 
 from etils import epath
 
+from meshtrain.data.buckets import is_in_bucket
 from meshtrain.data.corpus import Corpus
 from meshtrain.data.tokenizer_files import load_vocabulary
 from meshtrain.data.vocabulary import Vocabulary
@@ -96,7 +97,7 @@ class Setup:
         }
         origins = {name: value for name, value in (saved or {}).items() if name in starts}
         origins |= {name: epath.Path(path).name for name, path in starts.items() if path}
-        origins["PRETRAINED"] = epath.Path(e.pretrained or "None").name
+        origins["PRETRAINED"] = _last_name(e.pretrained or "None")
         return origins | architecture(self.model, saved)
 
     @functools.cached_property
@@ -160,6 +161,14 @@ class Setup:
                 f"the tokenizer has {size} tokens, but {self.experiment.pretrained} has a "
                 f"vocabulary of {rows}. Use the model's own tokenizer."
             )
+
+
+def _last_name(pretrained: str) -> str:
+    """A folder's last name, or a hub model's with its revision, which may have slashes too."""
+    if pretrained.startswith("/") or is_in_bucket(pretrained):
+        return epath.Path(pretrained).name
+    model, at, revision = pretrained.partition("@")
+    return epath.Path(model).name + at + revision
 
 
 def round_up(size: int, multiple: int) -> int:
