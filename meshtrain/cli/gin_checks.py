@@ -28,6 +28,19 @@ _PLAIN_TYPES = (bool, int, float, str, type(None), list, tuple, dict)
 
 # Devices count steps and sizes in int32, and compute with rates in float32.
 _INT32, _FLOAT32 = np.iinfo(np.int32), np.finfo(np.float32)
+# These parameters are XLA's or stay on the host, where a huge count is a way to say "never".
+_UNBOUNDED = {
+    "checkpoint_period",
+    "compiler_options",
+    "eval_period",
+    "latest",
+    "log_period",
+    "max_compiles",
+    "max_eval_examples",
+    "max_skipped_steps",
+    "total_steps",
+    "train_steps",
+}
 
 
 def checked(bindings: Bindings, root: Reference) -> Bindings:
@@ -211,7 +224,7 @@ def _settle_type(key: Key, binding: Binding, annotation: Any) -> list[str]:
 
 def _number_faults(key: Key, binding: Binding, reader: Key) -> list[str]:
     """Refuses numbers that 32 bits cannot hold, if it is our own code that computes with them."""
-    is_bounded = is_ours(reader.selector) and reader.name != "compiler_options"  # Those are XLA's.
+    is_bounded = is_ours(reader.selector) and reader.name not in _UNBOUNDED and not binding.is_saved
     for number in _numbers(binding.value):
         if isinstance(number, float) and not math.isfinite(number):
             wanted = "finite"  # For any reader, as gin cannot read inf from the saved config.

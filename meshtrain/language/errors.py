@@ -14,10 +14,6 @@ class TrainingFailed(RuntimeError):
     """A run cannot go on, for a reason that its text gives and that no check could foresee."""
 
 
-class Terminated(Exception):
-    """A run was asked to stop, and has saved its place."""
-
-
 @contextlib.contextmanager
 def located(where: object) -> Iterator[None]:
     """Puts a place before the text of any mistake that is found inside."""

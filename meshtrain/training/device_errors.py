@@ -9,7 +9,7 @@ import jax
 
 from meshtrain.language.errors import TrainingFailed, UserError
 
-_LOST_HOST = re.compile("gloo|nccl|heartbeat|connection|unavailable", re.IGNORECASE)
+LOST_HOST = re.compile("gloo|nccl|heartbeat|connection|unavailable", re.IGNORECASE)
 _KERNEL = re.compile("mosaic|pallas|splash|cudnn|memory space vmem", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 _OPTION = re.compile(r"compile option|\bxla_[a-z]+_\w+\b(?![./:])|continuation fusion", re.I)
@@ -49,9 +49,14 @@ def explained_device_errors() -> Iterator[None]:
         yield
     except jax.errors.JaxRuntimeError as error:
         # A report on memory quotes the names of operations, which may have any word in them.
-        if _LOST_HOST.search(str(error)) and not str(error).startswith("RESOURCE_EXHAUSTED"):
+        if LOST_HOST.search(str(error)) and not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
         raise _explained(error) from error
+    except MemoryError as error:
+        raise UserError(
+            f"the work does not fit in the host's memory: {_quoted(error)}\n"
+            "Lower BATCH_SIZE, the sequence length or MAX_EVAL_EXAMPLES."
+        ) from error
     except Exception as error:
         if _is_from_a_kernel(error):
             raise _kernel_refusal(error) from error

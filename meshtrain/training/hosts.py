@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import os
-import re
 import signal
 import sys
 import threading
@@ -23,13 +22,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from meshtrain.language.errors import UserError, differences
+from meshtrain.training.device_errors import LOST_HOST
 from meshtrain.training.signals import on_sigterm
 
 _FAILURES = "meshtrain/failures/"
 _POLL_SECONDS = 0.5
 # A host may be slow to read its data. One that has died is found by its heartbeat, not by this.
 _PATIENCE_SECONDS = 24 * 3600
-_LOST_HOST = re.compile("gloo|nccl|heartbeat|connection|unavailable", re.IGNORECASE)
 _rounds = itertools.count()
 
 
@@ -122,7 +121,7 @@ def place(arrays: Mapping[str, np.ndarray], shardings: Mapping[str, Any]) -> dic
 def is_about_a_lost_host(error: BaseException) -> bool:
     # Outside `jit`, JAX reports a failed collective as a plain ValueError.
     is_from_xla = type(error) in (jax.errors.JaxRuntimeError, ValueError)
-    return is_from_xla and jax.process_count() > 1 and bool(_LOST_HOST.search(str(error)))
+    return is_from_xla and jax.process_count() > 1 and bool(LOST_HOST.search(str(error)))
 
 
 def abandon(reason: str, status: int) -> NoReturn:

@@ -133,8 +133,12 @@ class Schedule:
     final_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     def __post_init__(self) -> None:
-        if self.decay in ("linear", "cosine") and self.total_steps is None:
+        if self.decay in ("constant", "rsqrt"):
+            return
+        if self.total_steps is None:
             raise UserError(f"a {self.decay} decay needs Schedule.total_steps")
+        if self.total_steps >= 2**31:
+            raise UserError(f"a {self.decay} decay needs TRAIN_STEPS of at most {2**31 - 1:,}")
 
     def __call__(self, step: jax.Array) -> jax.Array:
         """The rate of the update that follows `step` earlier ones."""

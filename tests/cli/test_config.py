@@ -7,7 +7,7 @@ from meshtrain import UserError
 from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
 from meshtrain.training.optimizers import sgd
-from tests.helpers import write_lines
+from tests.helpers import make_experiment, write_lines
 
 CONFIG = "--gin_file=configs/bert.gin"
 
@@ -23,6 +23,7 @@ def load(*arguments):
         (["--gin.TRAIN_STEPS=many"], "TRAIN_STEPS takes a whole number, not 'many'"),
         (["--gin.TRAIN_STEPS=2.5"], "TRAIN_STEPS takes a whole number, not 2.5"),
         (["--gin.WARMUP_STEPS=3e9"], "WARMUP_STEPS should be at most 2,147,483,647"),
+        (["--gin.TRAIN_STEPS=3e9", "--gin.LEARNING_RATE_DECAY=cosine"], "at most 2,147,483,647"),
         (["--gin.TASK_FEATURE_LENGTHS={'targets':2147483648}"], "should be at most"),
         (["--gin.D_MODEL=1e9", "--gin.D_FF=2e9"], "more elements than any machine can hold"),
         (["--gin.POSITIONS=relative", "--gin.Transformer.relative_buckets=1"], "4 buckets"),
@@ -153,3 +154,14 @@ def test_a_users_bare_list_may_hold_references():
     flags = "--gin.OPTIMIZER=@first_of()", "--gin.first_of.rules=[@sgd()]"
     experiment, _ = load(CONFIG, *flags)
     assert type(experiment.update.optimizer.rule).__name__ == "Rule"
+
+
+def test_a_count_that_means_never_may_be_huge(cli):
+    never = dict.fromkeys(["EVAL_PERIOD", "CHECKPOINT_PERIOD", "KEEP_CHECKPOINTS"], 10**12)
+    assert "Trained to step 1" in cli("--gin_file=configs/toy.gin", TRAIN_STEPS=1, **never).err
+    assert make_experiment("configs/toy.gin", TRAIN_STEPS=10**12).train_steps == 10**12
+
+
+def test_a_host_out_of_memory_gets_a_message(cli):
+    error = cli("--gin_file=configs/toy.gin", status=2, MAX_EVAL_EXAMPLES=10**15).err
+    assert "does not fit in the host's memory" in error
