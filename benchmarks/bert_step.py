@@ -11,7 +11,7 @@ import jax
 from settings import experiment_of, first_batch, stepper, timed_steps
 
 from meshtrain.cli.environment import prepare_process
-from meshtrain.training.run import Run
+from meshtrain.training.run.run import Run
 
 ROUNDS = 60
 

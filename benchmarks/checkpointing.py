@@ -13,9 +13,9 @@ import jax
 from settings import experiment_of, stepper
 
 from meshtrain.cli.environment import prepare_process
-from meshtrain.training.retention import Retention
-from meshtrain.training.run import Run
-from meshtrain.training.saving import Saver
+from meshtrain.training.run.run import Run
+from meshtrain.training.storage.retention import Retention
+from meshtrain.training.storage.saving import Saver
 
 SIZES = "HIDDEN_SIZE=4096 NUM_LAYERS=6 BATCH_SIZE=8"
 

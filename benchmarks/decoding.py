@@ -10,12 +10,12 @@ import time
 import torch
 import transformers
 
-from meshtrain.cli.config import load_experiment
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import parse_flags
-from meshtrain.training.prediction import Predictor
-from meshtrain.training.run import Run
-from meshtrain.training.weights import trained_variables
+from meshtrain.cli.settings.config import load_experiment
+from meshtrain.training.inference.prediction import Predictor
+from meshtrain.training.run.run import Run
+from meshtrain.training.run.weights import trained_variables
 
 MODEL, PROMPT, NEW_TOKENS, ROUNDS = (
     "openai-community/gpt2",

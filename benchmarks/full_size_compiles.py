@@ -17,9 +17,9 @@ from planner_memory import BERT, FSDP, LM, MOE, SEQUENCE, rows
 from settings import experiment_of
 
 from meshtrain.lowering.collectives import collectives
-from meshtrain.planning.compiler import compile_step, target_devices
-from meshtrain.planning.hardware import Hardware
-from meshtrain.training.run import Run
+from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.compiler import compile_step, target_devices
+from meshtrain.training.run.run import Run
 
 LLAMA = f"{LM}llama2_7b.gin {FSDP}"
 KERNELS = {"tpu": "splash_mha_fwd", "gpu": "__cudnn$fmha"}

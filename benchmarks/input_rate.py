@@ -10,10 +10,10 @@ import time
 
 import numpy as np
 
-from meshtrain.cli.config import load_experiment
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import parse_flags
-from meshtrain.training.run import Run
+from meshtrain.cli.settings.config import load_experiment
+from meshtrain.training.run.run import Run
 
 SECONDS, BATCH_SIZE, SHARDS, DOCUMENT_TOKENS = 10, 64, 8, 700
 

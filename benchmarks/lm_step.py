@@ -42,10 +42,10 @@ class Case:
 def meshtrain_run() -> Any:
     import jax
 
-    from meshtrain.cli.config import load_experiment
     from meshtrain.cli.environment import prepare_process
     from meshtrain.cli.flags import parse_flags
-    from meshtrain.training.run import Run
+    from meshtrain.cli.settings.config import load_experiment
+    from meshtrain.training.run.run import Run
 
     prepare_process(parse_flags(sys.argv[1:]).cpu_devices)
     large = ["--gin_file=models/lm/benchmark_1b.gin"] * (jax.default_backend() != "cpu")
@@ -57,7 +57,7 @@ def describe() -> tuple[Case, str, float]:
     """The case, the devices, and one device's rate at a large product."""
     import jax
 
-    from meshtrain.planning.flops import training_flops
+    from meshtrain.planning.cost.flops import training_flops
 
     run = meshtrain_run()
     stack, graph, layout = run.model.transformer, run.lowering.graph, run.lowering.layout

@@ -14,9 +14,9 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 from settings import experiment_of
 
-from meshtrain.planning.compiler import target_devices
-from meshtrain.planning.hardware import Hardware
-from meshtrain.training.solving import Solver
+from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.compiler import target_devices
+from meshtrain.training.run.solving import Solver
 
 BERT, T5 = "configs/bert.gin models/bert/", "configs/t5.gin models/t5/"
 LM, MOE = "configs/lm.gin models/lm/", "configs/moe.gin models/lm/"

@@ -12,8 +12,8 @@ import jax
 from settings import experiment_of, stepper
 
 from meshtrain.cli.environment import prepare_process
-from meshtrain.planning.plans import Choices
-from meshtrain.training.solving import Solver, hardware_at_hand
+from meshtrain.planning.search.plans import Choices
+from meshtrain.training.run.solving import Solver, hardware_at_hand
 
 DEVICES, ROUNDS = 4, 15
 MODELS = {

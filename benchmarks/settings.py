@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
-from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
+from meshtrain.cli.settings.config import load_experiment
 from meshtrain.training import hosts
-from meshtrain.training.experiment import Experiment
-from meshtrain.training.run import Run
-from meshtrain.training.step import Arrays
+from meshtrain.training.run.experiment import Experiment
+from meshtrain.training.run.run import Run
+from meshtrain.training.step.train_step import Arrays
 
 
 def experiment_of(line: str) -> Experiment:

@@ -16,17 +16,17 @@ from typing import TYPE_CHECKING
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
-from meshtrain.data.paths import find_files
+from meshtrain.data.files.paths import find_files
 from meshtrain.language.errors import UserError
 
 if TYPE_CHECKING:
-    from meshtrain.training.experiment import Experiment
+    from meshtrain.training.run.experiment import Experiment
 
 
 def check(hardware: str, arguments: Sequence[str]) -> str:
     """Raises a `UserError`, or returns the run's folder if gin files are given."""
     # Imported here, since `prepare_process` must come before TensorFlow's import.
-    from meshtrain.cli.config import load_experiment
+    from meshtrain.cli.settings.config import load_experiment
 
     flags = parse_flags(["--multihost", *arguments])
     if flags.input_file:
@@ -69,8 +69,8 @@ def _check_is_copied(setting: str, path: str) -> None:
 
 def _check_plan(experiment: "Experiment", name: str) -> None:
     """Checks the mesh, layout and batch as `--mode=plan` does, with nothing compiled."""
-    from meshtrain.planning.hardware import Hardware
-    from meshtrain.training.solving import Solver
+    from meshtrain.planning.hardware.chips import Hardware
+    from meshtrain.training.run.solving import Solver
 
     given = experiment.parallelism
     if given.submeshes or given.placement or given.devices:

@@ -1,6 +1,6 @@
 """The shipped seqio tasks. Importing this package registers them."""
 
-from meshtrain.data.seqio_tasks import example_task
+from meshtrain.data.tf.seqio_tasks import example_task
 from meshtrain_tasks import c4, glue, images, python_reference, spheres, wmt
 
 __all__ = ["c4", "example_task", "glue", "images", "python_reference", "spheres", "wmt"]

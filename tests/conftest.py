@@ -21,7 +21,7 @@ import pytest
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.main import main
-from meshtrain.data.buckets import disable_listing_cache
+from meshtrain.data.files.buckets import disable_listing_cache
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

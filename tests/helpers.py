@@ -6,11 +6,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from meshtrain.cli.config import load_experiment
 from meshtrain.cli.flags import parse_flags
-from meshtrain.data.paths import absolute
+from meshtrain.cli.settings.config import load_experiment
+from meshtrain.data.files.paths import absolute
 from meshtrain.lowering.collectives import collectives as read_collectives
-from meshtrain.training.run import Run
+from meshtrain.training.run.run import Run
 
 TINY = {"NUM_LAYERS": 2, "D_MODEL": 16, "NUM_HEADS": 4, "D_FF": 32, "BATCH_SIZE": 8}
 TENSOR_PARALLEL = "heads:model,kv_heads:model,d_ff:model,vocab:model"

@@ -16,7 +16,7 @@ from tests.helpers import TINY, assert_same_run, sentences, write_lines
 
 # Each start is forked from a process that has done the imports, which are most of its time.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["meshtrain.training.train", "meshtrain.data.seqio_tasks"])
+CONTEXT.set_forkserver_preload(["meshtrain.training.loop.train", "meshtrain.data.tf.seqio_tasks"])
 
 
 def train_quietly(flags, environment):

@@ -7,10 +7,10 @@ import re
 import seqio
 
 import meshtrain as mt
-import meshtrain.cli.config
+import meshtrain.cli.settings.config
 import meshtrain_tasks
 from meshtrain.cli import flags
-from meshtrain.cli.bindings import _REGISTRY, is_ours
+from meshtrain.cli.settings.bindings import _REGISTRY, is_ours
 
 ROOT = pathlib.Path(__file__).parents[1]
 MODULES = mt, mt.layers, meshtrain.models, meshtrain.data

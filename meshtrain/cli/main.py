@@ -12,7 +12,7 @@ import jax
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
-from meshtrain.data.buckets import disable_listing_cache, explained_bucket_errors
+from meshtrain.data.files.buckets import disable_listing_cache, explained_bucket_errors
 from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.training.device_errors import explained_device_errors
 from meshtrain.training.failures import Terminated
@@ -78,19 +78,13 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
 @explained_device_errors()
 def _run_mode(flags: argparse.Namespace) -> None:
     # Imported here so that --help and a mistyped flag need not wait for Orbax.
-    from meshtrain.cli.config import load_experiment
-    from meshtrain.training import (
-        check,
-        evaluation,
-        export,
-        hosts,
-        inspection,
-        place,
-        plan,
-        prediction,
-        train,
-    )
-    from meshtrain.training.solving import solved_run
+    from meshtrain.cli.settings.config import load_experiment
+    from meshtrain.modes import check, export, place, plan
+    from meshtrain.modes import inspect_data as inspection
+    from meshtrain.training import hosts
+    from meshtrain.training.inference import evaluation, prediction
+    from meshtrain.training.loop import train
+    from meshtrain.training.run.solving import solved_run
 
     experiment, config_text = load_experiment(flags)
     check_mode_settings(flags.mode, vars(experiment))

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from meshtrain.data import packing
-from meshtrain.data.example_files import ExampleFiles, batched
-from meshtrain.data.formats import Example
-from meshtrain.data.records import Records
+from meshtrain.data.files.example_files import ExampleFiles, batched
+from meshtrain.data.files.formats import Example
+from meshtrain.data.files.records import Records
 from meshtrain.data.settings import Data
 from meshtrain.data.stream import Reader, Shard, Stream
 from meshtrain.data.synthetic import SYNTHETIC, SyntheticReader
-from meshtrain.data.vocabulary import (
+from meshtrain.data.text import packing
+from meshtrain.data.text.vocabulary import (
     MASK,
     Numerals,
     Vocabulary,
@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 def _seqio() -> ModuleType:
     """Imported on first use, as TensorFlow takes ten seconds and 800 MB."""
-    from meshtrain.data import seqio_tasks
+    from meshtrain.data.tf import seqio_tasks
 
     return seqio_tasks
 

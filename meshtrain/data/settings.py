@@ -7,10 +7,10 @@ from typing import Any
 import gin
 from pydantic import PositiveInt
 
-from meshtrain.data.array_files import ArrayFiles
-from meshtrain.data.formats import FileFormat
-from meshtrain.data.objectives import Objective
-from meshtrain.data.paths import Location, Locations
+from meshtrain.data.files.array_files import ArrayFiles
+from meshtrain.data.files.formats import FileFormat
+from meshtrain.data.files.paths import Location, Locations
+from meshtrain.data.text.objectives import Objective
 from meshtrain.language.errors import UserError
 
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from meshtrain.data.formats import Example
-from meshtrain.data.packing import Rows, join_rows, row_count, select_rows
+from meshtrain.data.files.formats import Example
+from meshtrain.data.text.packing import Rows, join_rows, row_count, select_rows
 from meshtrain.language.errors import UserError
 
 _MAX_EMPTY_CHUNKS = 100

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from meshtrain.data.formats import Example
+from meshtrain.data.files.formats import Example
 from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds
 from meshtrain.language.shapes import Shape
 

@@ -1,15 +1,15 @@
 """The language of named dimensions in which models are written."""
 
-from meshtrain.language.control import recompute_grad, repeat, scan, while_loop
-from meshtrain.language.convolution import convolution
-from meshtrain.language.differentiation import gradients
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import Feature, TokenFeature
-from meshtrain.language.fused_attention import attention
 from meshtrain.language.graph import Graph, VariableDType
-from meshtrain.language.indexing import gather, one_hot, update_slice
-from meshtrain.language.meshes import move, on_mesh
-from meshtrain.language.pointwise import (
+from meshtrain.language.operations.control import recompute_grad, repeat, scan, while_loop
+from meshtrain.language.operations.convolution import convolution
+from meshtrain.language.operations.differentiation import gradients
+from meshtrain.language.operations.fused_attention import attention
+from meshtrain.language.operations.indexing import gather, one_hot, update_slice
+from meshtrain.language.operations.meshes import move, on_mesh
+from meshtrain.language.operations.pointwise import (
     abs,
     add,
     cast,
@@ -56,8 +56,8 @@ from meshtrain.language.pointwise import (
     tanh,
     where,
 )
-from meshtrain.language.randomness import dropout, random_normal, random_uniform
-from meshtrain.language.reductions import (
+from meshtrain.language.operations.randomness import dropout, random_normal, random_uniform
+from meshtrain.language.operations.reductions import (
     argmax,
     cumsum,
     einsum,
@@ -74,8 +74,7 @@ from meshtrain.language.reductions import (
     softmax,
     top_k,
 )
-from meshtrain.language.shapes import Dimension, Shape
-from meshtrain.language.shaping import (
+from meshtrain.language.operations.shaping import (
     anonymize,
     broadcast,
     concat,
@@ -91,7 +90,7 @@ from meshtrain.language.shaping import (
     transpose,
     unstack,
 )
-from meshtrain.language.sources import (
+from meshtrain.language.operations.sources import (
     constant,
     ones,
     ones_like,
@@ -100,8 +99,9 @@ from meshtrain.language.sources import (
     zeros,
     zeros_like,
 )
+from meshtrain.language.operations.terms import add_loss, summary
+from meshtrain.language.shapes import Dimension, Shape
 from meshtrain.language.tensor import Tensor, jax_operation
-from meshtrain.language.terms import add_loss, summary
 from meshtrain.language.variables import assign, get_variable, variable_scope
 
 __all__ = [

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Block, Operation, VariableDType, current_graph
+from meshtrain.language.operations.shaping import transpose
 from meshtrain.language.shapes import Dimensions, Shape, ShapeLike
-from meshtrain.language.shaping import transpose
 from meshtrain.language.tensor import Tensor, emit
 
 # As in `jax.nn.initializers`: (key, sizes, dtype) -> array.

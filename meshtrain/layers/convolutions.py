@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Shape, Tensor, UserError, VariableDType
-from meshtrain.language.convolution import Padding
+from meshtrain.language.operations.convolution import Padding
 from meshtrain.language.shapes import DimensionLike
 from meshtrain.language.variables import Initializer
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor
 from meshtrain.language.graph import BATCH
+from meshtrain.language.operations.shaping import rename_dimensions
 from meshtrain.language.shapes import DimensionLike
-from meshtrain.language.shaping import rename_dimensions
 
 # Tokens are split by `batch` and weights by `experts`, perhaps on one axis. No tensor may have
 # both, so each side of the exchange has its own names, and the renaming is the all-to-all.

@@ -12,19 +12,19 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from meshtrain.language.control import Loop, Subgraph, While
-from meshtrain.language.differentiation import Gradients
 from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Block, Operation, ancestors
-from meshtrain.language.randomness import Random
+from meshtrain.language.operations.control import Loop, Subgraph, While
+from meshtrain.language.operations.differentiation import Gradients
+from meshtrain.language.operations.randomness import Random
 from meshtrain.language.shapes import Shape
 from meshtrain.language.tensor import Tensor
 from meshtrain.lowering import nans
-from meshtrain.lowering.attention import KernelName, fused_attention
-from meshtrain.lowering.halos import split_convolution
+from meshtrain.lowering.kernels.attention import KernelName, fused_attention
+from meshtrain.lowering.kernels.halos import split_convolution
 from meshtrain.lowering.pipeline import Pipeline
 from meshtrain.lowering.remat import kept_tensors
-from meshtrain.lowering.sharder import Sharder
+from meshtrain.lowering.sharding.sharder import Sharder
 
 Values = dict[Tensor, jax.Array]
 

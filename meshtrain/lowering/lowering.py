@@ -11,20 +11,20 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from meshtrain.language.control import Loop
 from meshtrain.language.errors import UserError, check_choice, refuse, suggest
 from meshtrain.language.graph import Graph, ancestors
+from meshtrain.language.operations.control import Loop
 from meshtrain.language.shapes import Pairs
 from meshtrain.language.tensor import Tensor
 from meshtrain.language.variables import Variable
-from meshtrain.lowering import checks
-from meshtrain.lowering.attention import FUSED_KERNELS, KernelName, choose
 from meshtrain.lowering.compiler_options import Option, with_defaults
 from meshtrain.lowering.interpreter import Interpreter, derived_key, root_key
-from meshtrain.lowering.layout import Layout, LayoutRules, Split
-from meshtrain.lowering.mesh import Mesh
+from meshtrain.lowering.kernels.attention import FUSED_KERNELS, KernelName, choose
 from meshtrain.lowering.remat import REMAT_POLICIES
-from meshtrain.lowering.sharder import Sharder
+from meshtrain.lowering.sharding import checks
+from meshtrain.lowering.sharding.layout import Layout, LayoutRules, Split
+from meshtrain.lowering.sharding.mesh import Mesh
+from meshtrain.lowering.sharding.sharder import Sharder
 
 Arrays = Mapping[str, ArrayLike]
 

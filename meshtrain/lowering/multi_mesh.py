@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 import jax
 from jax.typing import ArrayLike
 
-from meshtrain.language.control import Loop
 from meshtrain.language.errors import UserError, located
 from meshtrain.language.graph import Graph, Operation
+from meshtrain.language.operations.control import Loop
 from meshtrain.language.shapes import Pairs
 from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.lowering import Arrays, Lowering, fed_value
-from meshtrain.lowering.mesh import Mesh
 from meshtrain.lowering.segments import Program
+from meshtrain.lowering.sharding.mesh import Mesh
 
 
 class MeshLayout(NamedTuple):

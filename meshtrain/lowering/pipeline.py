@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshtrain.language.control import Loop
+from meshtrain.language.operations.control import Loop
 from meshtrain.language.tensor import Tensor
-from meshtrain.lowering.sharder import Sharder
+from meshtrain.lowering.sharding.sharder import Sharder
 
 Arrays = list[jax.Array]
 

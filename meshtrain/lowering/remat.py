@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from meshtrain.language.control import Loop
 from meshtrain.language.graph import Operation
+from meshtrain.language.operations.control import Loop
 from meshtrain.language.tensor import Tensor
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshtrain.language.differentiation import Gradients
 from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Operation, ancestors
-from meshtrain.language.meshes import is_move
+from meshtrain.language.operations.differentiation import Gradients
+from meshtrain.language.operations.meshes import is_move
 from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.interpreter import Values
 from meshtrain.lowering.lowering import Lowering

@@ -1,20 +1,20 @@
 """The model interface and the shipped models. Importing it registers them with gin."""
 
 from meshtrain.models.autoencoder import Autoencoder
-from meshtrain.models.bert import Classifier, MaskedLM
-from meshtrain.models.decoding import Decoding
-from meshtrain.models.experts import ExpertGroup, Experts
-from meshtrain.models.generative import EncoderDecoder, LanguageModel
-from meshtrain.models.heads import (
+from meshtrain.models.images import VGG, Perceptron, RecurrentNetwork, ResNet
+from meshtrain.models.interface import Batch, Model, adjustable
+from meshtrain.models.text.bert import Classifier, MaskedLM
+from meshtrain.models.text.decoding import Decoding
+from meshtrain.models.text.generative import EncoderDecoder, LanguageModel
+from meshtrain.models.text.heads import (
     AdaptiveEmbedding,
     Embedding,
     FactorizedEmbedding,
     Mixtape,
     MixtureOfSoftmaxes,
 )
-from meshtrain.models.images import VGG, Perceptron, RecurrentNetwork, ResNet
-from meshtrain.models.interface import Batch, Model, adjustable
-from meshtrain.models.transformer import Transformer
+from meshtrain.models.transformer.experts import ExpertGroup, Experts
+from meshtrain.models.transformer.stack import Transformer
 from meshtrain.models.unet import UNet3D
 from meshtrain.models.wide_deep import WideAndDeep
 

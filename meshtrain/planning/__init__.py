@@ -1,6 +1,6 @@
 """Finds the fastest layout that fits. It reads only the graph."""
 
-from meshtrain.planning.hardware import Chip
+from meshtrain.planning.hardware.chips import Chip
 from meshtrain.planning.library import (
     LayoutOptimizer,
     MemoryEstimator,

@@ -13,14 +13,14 @@ import jax
 from meshtrain.language import Graph, Shape, Tensor, UserError
 from meshtrain.language.errors import check_choice, refuse
 from meshtrain.language.shapes import Pairs
-from meshtrain.lowering.checks import split_faults
-from meshtrain.lowering.layout import Layout, LayoutRules
-from meshtrain.planning.hardware import Chip, Hardware, chip_of
-from meshtrain.planning.measuring import measure
-from meshtrain.planning.plans import Choices, Plan
-from meshtrain.planning.schedules import ScheduleName
-from meshtrain.planning.search import Objective, Planner
-from meshtrain.planning.workload import Workload
+from meshtrain.lowering.sharding.checks import split_faults
+from meshtrain.lowering.sharding.layout import Layout, LayoutRules
+from meshtrain.planning.cost.schedules import ScheduleName
+from meshtrain.planning.cost.workload import Workload
+from meshtrain.planning.hardware.chips import Chip, Hardware, chip_of
+from meshtrain.planning.hardware.measuring import measure
+from meshtrain.planning.search.planner import Objective, Planner
+from meshtrain.planning.search.plans import Choices, Plan
 
 _measured = functools.cache(lambda: measure(jax.local_devices()))
 

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from etils import epath
 
-from meshtrain.data.paths import absolute
-from meshtrain.data.tokenizer_files import SIDE_FILES, TOKENIZER_FILE
+from meshtrain.data.files.paths import absolute
+from meshtrain.data.text.tokenizer_files import SIDE_FILES, TOKENIZER_FILE
 from meshtrain.language.errors import UserError, abridge
 from meshtrain.language.variables import Variable
 from meshtrain.pretrained import hub, naming

@@ -7,9 +7,9 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from meshtrain.data.span_corruption import SENTINELS
-from meshtrain.data.tokenizer_files import TOKENIZER_FILE
-from meshtrain.data.vocabulary import MASK, SENTENCEPIECE_FILE, Vocabulary
+from meshtrain.data.text.span_corruption import SENTINELS
+from meshtrain.data.text.tokenizer_files import TOKENIZER_FILE
+from meshtrain.data.text.vocabulary import MASK, SENTENCEPIECE_FILE, Vocabulary
 from meshtrain.language.errors import UserError
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 
-from meshtrain.data.vocabulary import Vocabulary
+from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError
 from meshtrain.language.variables import Variable
 from meshtrain.models import Embedding, Model
-from meshtrain.models.text import TextModel
+from meshtrain.models.text.text_model import TextModel
 from meshtrain.pretrained import naming
 from meshtrain.pretrained.families import FAMILIES
 from meshtrain.pretrained.family import Config, Family, Settings

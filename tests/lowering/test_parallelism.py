@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import meshtrain as mt
 from meshtrain.lowering.compiler_options import with_defaults
-from meshtrain.planning.flops import training_flops
+from meshtrain.planning.cost.flops import training_flops
 from tests.helpers import (
     TENSOR_PARALLEL,
     TINY,

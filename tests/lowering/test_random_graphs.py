@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import meshtrain as mt
-from meshtrain.lowering.checks import dimension_names, split_faults
-from meshtrain.lowering.layout import Layout
+from meshtrain.lowering.sharding.checks import dimension_names, split_faults
+from meshtrain.lowering.sharding.layout import Layout
 from tests.random_graphs import random_graph
 
 

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from meshtrain.data.seqio_tasks import examples_of, find_task
+from meshtrain.data.tf.seqio_tasks import examples_of, find_task
 from meshtrain_tasks import glue
 
 

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 TOY = "--gin_file=configs/toy.gin"
 MIXTURE = """
 import seqio
-from meshtrain.data.seqio_tasks import example_task
+from meshtrain.data.tf.seqio_tasks import example_task
 
 for name in ("first", "second"):
     texts = [{"text": line} for line in open(f"{name}.txt")]

@@ -1,0 +1,164 @@
+"""Gathers bindings from gin files and from flags. A later binding replaces an earlier one."""
+
+import importlib
+import importlib.util
+import io
+import os
+import pathlib
+import tokenize
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from etils import epath
+from gin import config_parser
+
+from meshtrain.cli.settings.bindings import Binding, Bindings, Key, Macro, Reference, full_selector
+from meshtrain.data.files.lines import read_lines
+from meshtrain.data.files.paths import rejoined, split_list
+from meshtrain.language.errors import UserError, located, suggest
+from meshtrain.training.storage.run_folder import SAVED_HEADER
+
+MAX_INCLUDE_DEPTH = 32
+
+
+def shipped_folder() -> epath.Path:
+    spec = importlib.util.find_spec("meshtrain_gin")
+    assert spec
+    return epath.Path(next(iter(spec.submodule_search_locations or ()))).resolve()
+
+
+class _Delegate(config_parser.ParserDelegate):
+    def __init__(self, from_user: bool) -> None:
+        self._from_user = from_user
+
+    def configurable_reference(self, scoped_name: str, evaluate: bool) -> Reference:
+        scope, _, selector = scoped_name.rpartition("/")
+        return Reference(scope, full_selector(selector, self._from_user), evaluate)
+
+    def macro(self, name: str) -> Macro:
+        return Macro(name)
+
+
+class GinReader:
+    def __init__(self, search_paths: Sequence[str] = ()) -> None:
+        self.bindings: Bindings = {}
+        self.imports: list[str] = []
+        self._saved_configs: set[epath.Path] = set()
+        self._shipped = shipped_folder()
+        self._search_paths = [epath.Path(path).expanduser() for path in rejoined(search_paths)]
+        self._including: list[epath.Path] = []
+
+    def import_module(self, module: str) -> None:
+        if module.startswith("__gin__"):
+            raise UserError(
+                "dynamic registration is not supported; mark classes with @gin.register"
+            )
+        if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
+            raise UserError(
+                f"cannot import {module}: give a module's name, such as my_package.tasks"
+            )
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise UserError(
+                f"cannot import {module}: {error}. Run from the folder that holds it, "
+                "or add that folder to PYTHONPATH."
+            ) from error
+        if module not in self.imports:
+            self.imports.append(module)
+
+    def read_file(self, name: str) -> None:
+        path = self._find(os.path.expanduser(name))
+        if path in self._including or len(self._including) >= MAX_INCLUDE_DEPTH:
+            cause = "in a cycle" if path in self._including else f"over {MAX_INCLUDE_DEPTH} deep"
+            chain = " -> ".join(file.name for file in [*self._including, path])
+            raise UserError(f"gin files include each other {cause}: {chain}")
+        text = "".join(f"{line}\n" for _, line in read_lines(path, setting=None))
+        if text.startswith(SAVED_HEADER):
+            self._saved_configs.add(path)
+        self._including.append(path)
+        self.read_text(text, str(path), from_user=not path.is_relative_to(self._shipped))
+        self._including.pop()
+
+    def read_text(self, text: str, origin: str, from_user: bool = True) -> None:
+        for statement in _parse(text, origin, from_user):
+            where = f"{origin}:{statement.location.line_num}" if self._including else origin
+            try:
+                self._apply(statement, where, from_user)
+            except UserError as error:
+                if isinstance(statement, config_parser.IncludeStatement) and self._including:
+                    raise UserError(f"{error}\n  included from {where}") from error
+                raise UserError(f"{where}: {error}") from error
+
+    def read_flag(self, name: str, text: str) -> None:
+        """`--gin.NAME=text`, where `text` is a gin value or else stands for itself."""
+        where = f"--gin.{name}"
+        (statement,) = _parse(f"{name} = None", where, from_user=True)
+        readings: list[Any] = []
+        is_gin_only = text.lstrip().startswith(("@", "{", "%"))  # A reference, a dict or a macro.
+        is_path = is_gin_only and os.path.exists(text.partition("/")[0])
+        try:
+            if not is_path:
+                (parsed,) = _parse(f"{name} = {text}", where, from_user=True)
+                readings.append(parsed.value)
+        except ValueError:
+            if is_gin_only:
+                raise
+        if text.lower() in ("true", "false"):
+            readings.append(text.lower() == "true")
+        if is_path or not is_gin_only:
+            readings += [text, split_list(text)]
+        with located(where):
+            self.bind(_key(statement, True), Binding(readings[0], where, True, tuple(readings[1:])))
+
+    def bind(self, key: Key, binding: Binding) -> None:
+        if earlier := self.bindings.get(key):
+            binding.replaced = (*earlier.replaced, earlier.value)
+        self.bindings[key] = binding
+
+    def _apply(self, statement: Any, where: str, from_user: bool) -> None:
+        if isinstance(statement, config_parser.BindingStatement):
+            is_saved = not self._saved_configs.isdisjoint(self._including[-1:])
+            binding = Binding(statement.value, where, from_user, is_saved=is_saved)
+            self.bind(_key(statement, from_user), binding)
+        elif isinstance(statement, config_parser.IncludeStatement):
+            self.read_file(statement.filename)
+        elif isinstance(statement, config_parser.ImportStatement):
+            self.import_module(statement.module)
+
+    def _find(self, name: str) -> epath.Path:
+        beside = [path.parent for path in self._including[-1:]]
+        folders = [epath.Path(), *beside, *self._search_paths, self._shipped]
+        if beside and beside[0].is_relative_to(self._shipped):
+            folders = [self._shipped]  # A user's file of the same name must not stand in for ours.
+        for path in [epath.Path(name)] if "://" in name else [folder / name for folder in folders]:
+            if path.exists() and not path.is_dir():
+                return path if "://" in str(path) else path.resolve()
+        ours = pathlib.Path(self._shipped)  # Its glob, unlike epath's, takes the folder as it is.
+        shipped = [str(path.relative_to(ours)) for path in ours.glob("*/**/*.gin")]
+        searched = ", ".join(str(folder.resolve()) for folder in folders)
+        raise UserError(f"there is no gin file {name} in {searched}. {suggest(name, shipped)}")
+
+
+def _key(statement: Any, from_user: bool) -> Key:
+    if statement.arg_name:
+        return Key(
+            statement.arg_name, full_selector(statement.selector, from_user), statement.scope
+        )
+    return Key("/".join(filter(None, [statement.scope, statement.selector])))
+
+
+def _parse(text: str, origin: str, from_user: bool) -> Iterator[Any]:
+    """The statements one at a time, since an import may register what the next one names."""
+    parser = None
+    try:
+        parser = config_parser.ConfigParser(io.StringIO(text + "\n"), _Delegate(from_user))
+        yield from parser
+    except (SyntaxError, tokenize.TokenError, TypeError, ValueError) as error:
+        number = parser.current_token.start[0] if parser else 1
+        lines = text.splitlines() or [""]
+        where = f"{origin}:{number}" if "\n" in text else origin
+        cause = error if isinstance(error, UserError) else f"gin cannot read this ({error.args[0]})"
+        raise UserError(
+            f"{where}: {cause}\n  {lines[min(number, len(lines)) - 1].strip()[:200]}"
+        ) from error

@@ -1,0 +1,71 @@
+"""Examples spooled to a temporary file, so that any one can be read without holding them all."""
+
+import contextlib
+import os
+import pickle
+import struct
+import tempfile
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from meshtrain.data.files.formats import Example
+from meshtrain.language.errors import UserError
+
+_OFFSET = struct.Struct("q")
+
+
+class Records(Sequence[Example]):
+    def __init__(self, examples: Iterable[Example] = ()) -> None:
+        self._data, self._offsets = _temporary_file(self), _temporary_file(self)
+        self._count = self._end = 0
+        self._offsets.write(_OFFSET.pack(0))
+        for example in examples:
+            self.append(example)
+
+    def append(self, example: Example) -> None:
+        try:
+            self._end += self._data.write(pickle.dumps(example))
+            self._offsets.write(_OFFSET.pack(self._end))
+        except OSError as error:
+            raise _no_room(error) from error
+        self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Example:  # type: ignore[override]
+        if not 0 <= index < self._count:
+            raise IndexError(index)
+        try:
+            self._data.flush()
+            self._offsets.flush()
+        except OSError as error:
+            raise _no_room(error) from error
+        span = os.pread(self._offsets.fileno(), 2 * _OFFSET.size, index * _OFFSET.size)
+        (start,), (end,) = _OFFSET.iter_unpack(span)
+        return pickle.loads(os.pread(self._data.fileno(), end - start, start))
+
+
+def _temporary_file(owner: object) -> IO[bytes]:
+    """A file that closes with its owner. It has no name, so it vanishes with the process."""
+    try:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    except OSError as error:
+        raise _no_room(error) from error
+    weakref.finalize(owner, _discard, file)
+    return file
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # Closing writes the buffer, which a full disk refuses.
+        file.close()
+
+
+def _no_room(error: OSError) -> UserError:
+    # With no usable folder `tempdir` is unset, and the error lists those that were tried.
+    folder = f" {tempfile.tempdir}" if tempfile.tempdir else ""
+    return UserError(
+        f"cannot copy the examples to the temporary folder{folder}: {error.strerror or error}. "
+        "Make room there, or set the environment variable TMPDIR to a folder that has room."
+    )

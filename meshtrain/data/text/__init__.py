@@ -1,0 +1,1 @@
+"""From text to rows: vocabularies, objectives and packing."""

@@ -1,0 +1,1 @@
+"""The operations that a graph is made of."""

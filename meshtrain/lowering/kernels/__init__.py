@@ -1,0 +1,1 @@
+"""The operations that XLA is not left to partition by itself."""

@@ -1,0 +1,1 @@
+"""Meshes and layout rules, their checks, and the JAX shardings that they give."""

@@ -1,0 +1,1 @@
+"""Models of text, their output heads, and decoding."""

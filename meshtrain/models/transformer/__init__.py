@@ -1,0 +1,1 @@
+"""The Transformer stack, and its parts."""

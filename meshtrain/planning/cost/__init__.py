@@ -1,0 +1,1 @@
+"""What a plan costs in memory and time."""

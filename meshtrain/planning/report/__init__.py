@@ -1,0 +1,1 @@
+"""How plans are told to the user."""

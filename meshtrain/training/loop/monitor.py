@@ -1,0 +1,94 @@
+"""Follows the steps as they end: their speed, and any that were skipped."""
+
+import collections
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+
+import jax
+
+from meshtrain.training.failures import Diverged
+from meshtrain.training.loop.prefetch import Fetched, Prefetcher
+from meshtrain.training.step.train_step import Arrays, State
+from meshtrain.training.storage.journal import Row
+
+# The devices always have the next step waiting, and SIGTERM is still acted on within seconds.
+_STEPS_AHEAD = 2
+
+
+class Outcomes:
+    """Reads each step's metrics a little after it was started."""
+
+    def __init__(self, max_skipped: int) -> None:
+        self._max_skipped = max_skipped
+        self._pending: collections.deque[tuple[int, Arrays]] = collections.deque()
+        self.skipped_in_a_row = 0
+
+    def add(self, step: int, metrics: Arrays) -> None:
+        self._pending.append((step, jax.copy_to_host_async(metrics)))
+
+    def ended(self, wait: bool) -> Iterator[Row]:
+        """Yields the rows of all but the last few steps, or of those too if asked to `wait`."""
+        while len(self._pending) > (0 if wait else _STEPS_AHEAD):
+            step, metrics = self._pending.popleft()
+            row: Row = {"step": step, "split": "train"}
+            row |= {name: float(value) for name, value in jax.device_get(metrics).items()}
+            if math.isfinite(row["loss"] + row["gradient_norm"]):
+                self.skipped_in_a_row = 0
+                yield row
+                continue
+            yield row | {"skipped": True}
+            # While the loss scale can still fall, an overflow is part of finding it.
+            self.skipped_in_a_row += row.get("loss_scale", 1) <= 1
+            if self.skipped_in_a_row >= self._max_skipped:
+                first = step - self._max_skipped + 1
+                raise Diverged(
+                    f"the loss or its gradient is not finite at step {first}, "
+                    f"nor at any step up to {step}. Try a lower LEARNING_RATE, "
+                    "or find the first NaN with --gin.DEBUG_NANS=True."
+                )
+
+
+class Meter:
+    """Times the steps since it was last read."""
+
+    def __init__(self, batch_size: int, peak_seconds: float | None) -> None:
+        """`peak_seconds` is what a step would take at the hardware's peak rate, if known."""
+        self._batch_size, self._peak_seconds = batch_size, peak_seconds
+        self._steps, self._tokens, self._waited = 0, 0.0, 0.0
+        self._started = time.perf_counter()
+
+    def wait_for(self, batches: Prefetcher, state: State) -> None:
+        """Waits for the next batch, and counts the time if that left the devices idle."""
+        asked = time.perf_counter()
+        batches.wait()
+        if state.step.is_ready():
+            self._waited += time.perf_counter() - asked
+
+    def count(self, fetched: Fetched) -> Arrays:
+        """Counts one more step, and returns its batch."""
+        self._steps += 1
+        self._tokens += fetched.tokens_per_row * self._batch_size
+        return fetched.batch
+
+    def read(self) -> Row:
+        seconds = time.perf_counter() - self._started
+        row = {
+            "step_seconds": seconds / self._steps,
+            "input_wait_seconds": self._waited / self._steps,
+            "examples_per_second": self._steps * self._batch_size / seconds,
+        }
+        if self._tokens:
+            row["tokens_per_second"] = self._tokens / seconds
+        if self._peak_seconds:
+            row["mfu"] = self._peak_seconds / row["step_seconds"]
+        self._started += seconds
+        self._steps, self._tokens, self._waited = 0, 0.0, 0.0
+        return row
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        pause = time.perf_counter()
+        yield
+        self._started += time.perf_counter() - pause

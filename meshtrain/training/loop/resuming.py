@@ -1,0 +1,121 @@
+"""What a checkpoint says of its run, and the state and the stream that go on from it."""
+
+import logging
+import math
+from typing import Any
+
+import jax
+
+from meshtrain.data.stream import Stream
+from meshtrain.language.errors import UserError, abridge, differences
+from meshtrain.training import hosts
+from meshtrain.training.loop.prefetch import shard_readers
+from meshtrain.training.run.run import Run
+from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS, LossScale
+from meshtrain.training.step.train_step import State
+from meshtrain.training.storage.checkpoints import DamagedCheckpoint
+from meshtrain.training.storage.checksums import file_checksums
+
+_LEAST_SHARDS = 8
+
+logger = logging.getLogger(__name__)
+
+
+def check_renamed_checkpoints(run: Run) -> None:
+    """A checkpoint is found by its step's number. Says so of any that has another name."""
+    if run.starts_over or not (names := run.checkpoints.renamed()):
+        return
+    fact = f"{abridge(names)} in {run.folder.checkpoints} is not named by a step's number"
+    if not run.checkpoints.steps:
+        raise UserError(
+            f"the checkpoint {fact}, so the run would begin again and replace its vocabulary and "
+            "metrics. Give it its number back, or train with --start_over."
+        )
+    logger.warning("The checkpoint %s, so it is left as it is.", fact)
+
+
+def run_metadata(run: Run, start: int) -> dict[str, Any]:
+    """What a checkpoint must say of this run, once that is checked against the latest one."""
+    saved = run.checkpoints[start].metadata if start else {}
+    slots = {name: str(slot.shape) for name, slot in run.train_step.abstract_state.slots.items()}
+    if start and (changes := differences(_of_optimizers(saved["slots"]), _of_optimizers(slots))):
+        raise UserError(
+            f"{run.folder.path} was trained with another optimizer:\n{changes}\n"
+            "Go back to that one, or start a new run from here with INITIAL_CHECKPOINT_PATH."
+        )
+    data = {"BATCH_SIZE": run.experiment.batch_size, "DATA_SHARDS": _data_shards(run, saved)}
+    data |= run.corpus.identity()
+    in_use = run.corpus.vocabulary_files()
+    hosts.agree("their data", data | file_checksums(in_use))
+    in_folder = run.folder.read_vocabulary() if start else {}  # A resume does not replace them.
+    return {
+        "model": run.identity(saved.get("model")),
+        "variables": run.variable_shapes,
+        "slots": slots,
+        "data": data,
+        "vocabulary": file_checksums(in_folder or in_use),
+    }
+
+
+def restored_state(run: Run, start: int) -> State:
+    """The state after `start` steps. A run that has just turned to float16 starts a loss scale."""
+    checkpoint, abstract = run.checkpoints[start], run.train_step.abstract_state
+    saved = {name: x for name, x in abstract.slots.items() if name in checkpoint.metadata["slots"]}
+    slots = checkpoint.restore("optimizer", {"step": abstract.step, **saved})
+    step = slots.pop("step")
+    if int(step) != start:
+        raise UserError(f"{checkpoint.path} holds step {int(step)}; give it that name back")
+    new = {name: x.sharding for name, x in abstract.slots.items() if name not in saved}
+    slots |= hosts.place(jax.device_get(LossScale(run.lowering.graph).initial_slots()), new)
+    return State(step, checkpoint.restore("variables", abstract.variables), slots)
+
+
+def own_stream(run: Run, start: int, identity: dict[str, Any]) -> tuple[Stream, list[int]]:
+    """The shards that this host's rows need, and those whose positions it is to save."""
+    shards, host = identity["DATA_SHARDS"], jax.process_index()
+    readers = shard_readers(run.train_step.abstract_batch, shards)
+    wanted = [shard for shard in range(shards) if host in readers[shard]]
+    positions = _saved_positions(run, start, identity, wanted) if start else None
+    stream = run.corpus.stream(identity["BATCH_SIZE"], shards, wanted)
+    if positions:
+        stream.restore(positions)
+    return stream, [shard for shard in wanted if host == min(readers[shard])]
+
+
+def _saved_positions(
+    run: Run, start: int, identity: dict[str, Any], shards: list[int]
+) -> dict[int, bytes] | None:
+    """Where these shards stood, or None if the place is lost and `RESTART_DATA` allows that."""
+    checkpoint, may_restart = run.checkpoints[start], run.experiment.restart_data
+    if changes := differences(checkpoint.metadata["data"], identity):
+        if not may_restart:
+            raise UserError(
+                f"the data has changed since step {start}, so the run has lost its place in it:\n"
+                f"{changes}\nUndo the change, or keep the weights and read the data from its start "
+                "with --gin.RESTART_DATA=True."
+            )
+        logger.warning("The data has changed, and is read from its start:\n%s", changes)
+        return None
+    try:
+        positions = checkpoint.restore_positions(shards)
+    except DamagedCheckpoint:
+        if not may_restart:
+            raise
+        positions = None
+    if not all(hosts.gather(positions is not None)):
+        logger.warning("The saved place in the data is damaged, so it is read from its start.")
+        return None
+    return positions
+
+
+def _data_shards(run: Run, saved: dict[str, Any]) -> int:
+    batch_size = run.experiment.batch_size
+    usual = saved["data"]["DATA_SHARDS"] if saved else math.lcm(_LEAST_SHARDS, jax.process_count())
+    shards = run.experiment.data.shards or math.gcd(batch_size, usual)
+    if batch_size % shards:
+        raise UserError(f"DATA_SHARDS = {shards} must divide BATCH_SIZE = {batch_size}")
+    return shards
+
+
+def _of_optimizers(slots: dict[str, str]) -> dict[str, str]:
+    return {name: shape for name, shape in slots.items() if name not in LOSS_SCALE_SLOTS}

@@ -1,0 +1,129 @@
+"""The settings of a run: the root of what gin binds. docs/configuration.md describes each."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
+
+import gin
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from meshtrain.data import Data
+from meshtrain.data.files.buckets import is_in_bucket
+from meshtrain.data.files.paths import Location
+from meshtrain.language import UserError
+from meshtrain.lowering.compiler_options import Option
+from meshtrain.lowering.kernels.attention import KernelName
+from meshtrain.models import Model
+from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
+from meshtrain.planning.hardware.chips import Chip
+from meshtrain.planning.search.planner import Objective
+from meshtrain.planning.search.plans import Choices
+from meshtrain.pretrained.reading import resolve_name
+from meshtrain.training.step.optimizers import Pattern
+from meshtrain.training.step.train_step import Update
+from meshtrain.training.storage.retention import Retention
+
+AUTO = "auto"
+
+FloatType = Literal["float32", "bfloat16", "float16"]
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class Parallelism:
+    """Settings that change speed and memory, and results only by rounding."""
+
+    mesh_shape: PairsSetting = "batch:-1,model:1"
+    layout: PairsSetting | None = None
+    # Used if `layout` is None, less the rules whose dimension or axis is absent.
+    default_layout: PairsSetting = "batch:batch"
+    storage_layout: PairsSetting = ""
+    microbatches: PositiveInt | Literal["auto"] = 1
+    remat: str = "none"
+    unroll: bool | None = None
+    attention: KernelName = "auto"
+    compiler_options: Mapping[str, Option | None] = dataclasses.field(default_factory=dict)
+    objective: Objective = "time"
+    max_mesh_axes: Annotated[int, Field(ge=1, le=5)] = 3
+    max_compiles: NonNegativeInt = 4
+    devices: DeviceNumbers | None = None  # Those of the main mesh; by default, all.
+    submeshes: Sequence[Submesh] = ()
+    placement: Location | None = None
+
+    def __post_init__(self) -> None:
+        if self.free and (self.submeshes or self.devices):
+            raise UserError(
+                "the planner solves one mesh over all devices, "
+                "so 'auto' cannot go with SUBMESHES or MESH_DEVICES"
+            )
+        if self.placement:
+            self.check_is_for_placement()
+
+    def check_is_for_placement(self) -> None:
+        names = "mesh_shape", "layout", "storage_layout", "submeshes", "devices"
+        made = [
+            name
+            for name in names
+            if (getattr(self, name) or None) != (getattr(Parallelism, name) or None)
+        ]
+        if clashes := made + self.free:
+            raise UserError(
+                f"a placement puts each operation whole on one device, so {clashes[0].upper()} "
+                "would have no effect; leave it unset"
+            )
+
+    @property
+    def free(self) -> list[str]:
+        """The settings that are left to the planner. Default rules need a mesh of known axes."""
+        free = [name for name in vars(Choices()) if getattr(self, name) == AUTO]
+        return free + ["layout"] * ("mesh_shape" in free and self.layout is None)
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    model: Model
+    data: Data
+    update: Update
+    parallelism: Parallelism = dataclasses.field(default_factory=Parallelism)
+    model_dir: Location
+    batch_size: PositiveInt
+    eval_batch_size: PositiveInt | None = None
+    train_steps: PositiveInt
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    activation_dtype: FloatType | None = None
+    master_dtype: FloatType = "float32"
+    slice_dtype: FloatType = "float32"
+    log_period: NonNegativeInt = 100
+    eval_period: NonNegativeInt = 1000
+    checkpoint_period: NonNegativeInt = 1000
+    checkpoint_step: NonNegativeInt | Literal["best", "all"] | None = None
+    retention: Retention = dataclasses.field(default_factory=Retention)
+    max_skipped_steps: PositiveInt = 3
+    profile_steps: Annotated[Sequence[PositiveInt], Field(min_length=2, max_length=2)] | None = None
+    hardware: str | None = None
+    chips: Sequence[Chip] = ()
+    device_memory_bytes: PositiveFloat | None = None
+    placement_seconds: PositiveFloat = 60.0
+    restart_data: bool = False
+    debug_nans: bool = False
+    pretrained: Annotated[str, Field(min_length=1), AfterValidator(resolve_name)] | None = None
+    initial_checkpoint_path: Location | None = None
+    new_variables: Sequence[Pattern] = ()
+
+    def __post_init__(self) -> None:
+        first, last = self.profile_steps or (1, 1)
+        if not first <= last <= self.train_steps:
+            raise UserError(
+                f"PROFILE_STEPS = {self.profile_steps} must be a first and a last step, "
+                f"up to TRAIN_STEPS = {self.train_steps}"
+            )
+        if is_in_bucket(self.model_dir) and not self.model_dir.startswith("gs://"):
+            raise UserError(
+                f"--model_dir={self.model_dir}: checkpoints can go to a folder or to a gs:// "
+                "bucket. Mount any other kind of bucket as a folder."
+            )
+        if self.pretrained and self.initial_checkpoint_path:
+            raise UserError(
+                "PRETRAINED and INITIAL_CHECKPOINT_PATH both give the first weights; set one"
+            )

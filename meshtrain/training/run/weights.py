@@ -1,0 +1,135 @@
+"""Where a run's variables come from: its own checkpoints, another's, or their initializers."""
+
+import logging
+import re
+from collections.abc import Iterator
+
+import jax
+
+from meshtrain.language import UserError
+from meshtrain.language.errors import abridge, differences
+from meshtrain.models.interface import architecture
+from meshtrain.training.run.run import Run
+from meshtrain.training.step.train_step import Arrays
+from meshtrain.training.storage.checkpoints import RemovedCheckpoint
+from meshtrain.training.storage.retention import saves_in
+from meshtrain.training.storage.saved_vocabulary import has_same_ids
+
+logger = logging.getLogger(__name__)
+
+
+def initial_variables(run: Run, training: bool = True) -> Arrays:
+    """Those of `PRETRAINED` or `INITIAL_CHECKPOINT_PATH`. Only `NEW_VARIABLES` may be missing."""
+    experiment, lowering = run.experiment, run.lowering
+    if experiment.pretrained:
+        source = experiment.pretrained
+        found, faults = run.public_checkpoint.read(
+            lowering.graph.all_variables, lowering.abstract_variables
+        )
+    elif experiment.initial_checkpoint_path:
+        source = experiment.initial_checkpoint_path
+        found, faults = _from_other_run(run)
+    else:
+        return lowering.initialize(experiment.seed)
+    allowed = experiment.new_variables if training else ()
+    if refused := [name for name in faults if not any(re.fullmatch(p, name) for p in allowed)]:
+        lines = [f"  {name}: {faults[name]}" for name in refused[:20]]
+        fix = "To train them from scratch, match their names with NEW_VARIABLES."
+        raise UserError(
+            f"{source} cannot give {len(refused)} of the model's variables:\n"
+            + "\n".join([*lines, fix if training else "Fine-tune the model first."])
+        )
+    if faults:
+        logger.warning(
+            "These variables are not in %s, and start from scratch: %s.",
+            source,
+            abridge(list(faults), 20),
+        )
+        found |= lowering.initialize(experiment.seed, only=faults)
+    logger.info("The weights come from %s.", source)
+    return found
+
+
+def trained_variables(run: Run) -> tuple[int, Arrays]:
+    """The step and the variables to predict, score or export."""
+    if run.experiment.checkpoint_step == "all":
+        raise UserError("CHECKPOINT_STEP = 'all' is for --mode=eval; give a step or 'best'")
+    return next(chosen_variables(run))
+
+
+def chosen_variables(run: Run) -> Iterator[tuple[int, Arrays]]:
+    """Those of each step that `CHECKPOINT_STEP` stands for."""
+    experiment = run.experiment
+    has_start = experiment.pretrained or experiment.initial_checkpoint_path
+    if has_start and not run.checkpoints.steps and not experiment.checkpoint_step:
+        yield 0, initial_variables(run, training=False)
+        return
+    for step in _chosen_steps(run):
+        try:
+            variables = run.checkpoints[step].restore("variables", run.lowering.abstract_variables)
+        except RemovedCheckpoint:
+            # Hosts may differ in what they found, so only a host that is alone goes on.
+            if experiment.checkpoint_step != "all" or jax.process_count() > 1:
+                raise
+            logger.warning("Step %d was removed or renamed in the meantime, and is left out.", step)
+            continue
+        logger.info("The weights come from step %d of %s.", step, run.folder.path)
+        yield step, variables
+        del variables  # Or two checkpoints would be in memory at once.
+
+
+def _chosen_steps(run: Run) -> list[int]:
+    checkpoints, wanted = run.checkpoints, run.experiment.checkpoint_step
+    if checkpoints.steps and wanted == "best":
+        return [_best_step(run)]
+    if isinstance(wanted, int) and wanted in checkpoints.steps:
+        return [wanted]
+    if checkpoints.steps and wanted in ("all", None):
+        return checkpoints.steps if wanted == "all" else checkpoints.steps[-1:]
+    if checkpoints.steps:
+        fault = f"CHECKPOINT_STEP = {wanted}, but {checkpoints.path} has steps {checkpoints.steps}."
+    else:
+        fault = f"{run.folder.path} has no checkpoint. Train, or name a run with --model_dir."
+    if renamed := checkpoints.renamed():
+        fault += f" To use {abridge(renamed)}, rename it to its step's number."
+    raise UserError(fault)
+
+
+def _best_step(run: Run) -> int:
+    retention = run.experiment.retention
+    if best := retention.best(saves_in(run.checkpoints)):
+        return best.step
+    raise UserError(
+        f"CHECKPOINT_STEP = 'best', but no checkpoint in {run.checkpoints.path} was evaluated "
+        f"for {retention.best_metric or 'loss'} as it was trained"
+    )
+
+
+def _from_other_run(run: Run) -> tuple[Arrays, dict[str, str]]:
+    """The variables that the initial checkpoint can give, and why it cannot give each other one."""
+    checkpoint = run.initial_checkpoint
+    saved, shapes = checkpoint.metadata, run.variable_shapes
+    faults = {
+        name: f"it is saved as {saved['variables'].get(name, 'absent')}, and wanted as {shape}"
+        for name, shape in shapes.items()
+        if saved["variables"].get(name) != shape
+    }
+    if run.corpus.token_ids and not has_same_ids(checkpoint, run.corpus):
+        fault = "it was trained with another vocabulary; name that one with VOCABULARY"
+        faults |= dict.fromkeys(_indexed_by_token(run), fault)
+    if unused := [name for name in saved["variables"] if name not in shapes]:
+        logger.warning("These variables of the checkpoint are not used: %s.", abridge(unused, 20))
+    before = {name: value for name, value in saved["model"].items() if not name.isupper()}
+    if changes := differences(before, architecture(run.model, before), limit=20):
+        logger.warning("The checkpoint's model has other settings:\n%s", changes)
+    wanted = {name: x for name, x in run.lowering.abstract_variables.items() if name not in faults}
+    return checkpoint.restore("variables", wanted), faults
+
+
+def _indexed_by_token(run: Run) -> list[str]:
+    """The variables with an entry for each token. A user's model may name that dimension freely."""
+    assert run.corpus.token_ids
+    size = run.corpus.token_ids.size
+    variables = run.lowering.graph.all_variables
+    named = [v.name for v in variables if any("vocab" in name for name in v.shape.names)]
+    return named or [v.name for v in variables if size in v.shape.sizes]

@@ -1,0 +1,1 @@
+"""One update: loss terms, optimizers, their state and the loss scale."""

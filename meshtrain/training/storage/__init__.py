@@ -1,0 +1,1 @@
+"""All that touches a run's folder."""

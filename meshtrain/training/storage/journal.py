@@ -1,0 +1,123 @@
+"""The files of a run that grow: its metrics, its log and TensorBoard's events."""
+
+import contextlib
+import json
+import logging
+import math
+import pathlib
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from meshtrain.data.files.buckets import is_in_bucket
+from meshtrain.training.storage import locks
+from meshtrain.training.storage.run_folder import LOG_FILE, METRICS_FILE, RunFolder
+
+Row = dict[str, Any]
+
+PUBLISH_SECONDS = 60.0
+
+logger = logging.getLogger(__name__)
+
+
+class Journal:
+    """The files grow in `local`, which is the run's folder unless that is in a bucket.
+
+    A bucket has no append. So for one they grow in a temporary folder, and `publish` copies them.
+    """
+
+    def __init__(self, folder: RunFolder, local: RunFolder, check_lock: locks.Check) -> None:
+        self._folder, self.local, self._check_lock = folder, local, check_lock
+        self._publishing = threading.Lock()
+        self._published_sizes: dict[pathlib.Path, int] = {}
+
+    def resume(self, last_step: float = math.inf) -> list[Row]:
+        """Goes on from the folder's files, less the rows after a step. Returns the rows kept."""
+        log, metrics = self._folder.path / LOG_FILE, self._folder.path / METRICS_FILE
+        lines = metrics.read_bytes().splitlines() if metrics.exists() else []
+        rows = [row for row in map(_parsed, lines) if row]
+        if cut := len(lines) - len(rows):
+            logger.warning(
+                "%d line(s) of %s were cut short or damaged, and are dropped.", cut, metrics
+            )
+        rows = [row for row in rows if row["step"] <= last_step]
+        with self._publishing:
+            if self.local != self._folder and log.exists():
+                (self.local.path / LOG_FILE).write_bytes(log.read_bytes())
+            self.local.write(METRICS_FILE, "".join(f"{json_line(row)}\n" for row in rows))
+        return rows
+
+    def append(self, row: Row) -> None:
+        with (self.local.path / METRICS_FILE).open("ab") as file:
+            file.write(f"{json_line(row)}\n".encode())
+
+    def publish(self) -> None:
+        """Uploads the files that have grown. It may be called from any thread."""
+        if self.local == self._folder:
+            return
+        with self._publishing:
+            self._check_lock()
+            root = pathlib.Path(self.local.path)
+            for file in filter(pathlib.Path.is_file, sorted(root.rglob("*"))):
+                if file.stat().st_size != self._published_sizes.get(file):
+                    content = file.read_bytes()
+                    (self._folder.path / file.relative_to(root)).write_bytes(content)
+                    self._published_sizes[file] = len(content)
+
+
+@contextlib.contextmanager
+def open_journal(folder: RunFolder) -> Iterator[Journal]:
+    """Makes the run's folder, and takes the sole right to write to it."""
+    with contextlib.ExitStack() as stack:
+        with folder.writing():
+            check_lock = stack.enter_context(locks.folder_lock(folder.path))
+        if not is_in_bucket(folder.path):
+            yield Journal(folder, folder, check_lock)
+            return
+        local = RunFolder(epath.Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        journal = Journal(folder, local, check_lock)
+        with _published_in_the_background(journal):
+            yield journal
+
+
+@contextlib.contextmanager
+def _published_in_the_background(journal: Journal) -> Iterator[None]:
+    """Publishes once a minute and at the end. A failed upload is never a reason to stop."""
+    is_closing = threading.Event()
+
+    def publish_until_closed() -> None:
+        was_last = False
+        while not was_last:
+            was_last = is_closing.wait(PUBLISH_SECONDS)
+            try:
+                journal.publish()
+            except Exception as error:  # gcsfs's have no common base.
+                logger.warning("The metrics and the log were not uploaded: %s", error)
+
+    publisher = threading.Thread(target=publish_until_closed, name="publisher", daemon=True)
+    publisher.start()
+    try:
+        yield
+    finally:
+        is_closing.set()
+        publisher.join()
+
+
+def json_line(row: Row) -> str:
+    """The row as JSON, which has no NaN or infinity: those become null."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in row.items()
+    }
+    return json.dumps(finite, ensure_ascii=False)
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None

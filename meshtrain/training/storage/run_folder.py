@@ -1,0 +1,102 @@
+"""Where everything lies in a run's folder, and the files that are written whole."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+
+from etils import epath
+
+from meshtrain.data.files.buckets import is_bucket_error, is_in_bucket
+from meshtrain.data.text.tokenizer_files import VOCABULARY_FILES
+from meshtrain.language.errors import UserError
+from meshtrain.training.storage.checkpoints import Checkpoints, names_in
+
+CONFIG_FILE, MODEL_INFO_FILE = "config.gin", "model-info.txt"
+METRICS_FILE, LOG_FILE = "metrics.jsonl", "log.txt"
+SAVED_HEADER = "# The whole configuration of a meshtrain run."
+
+# gcsfs deletes by pattern, and Orbax parses a bucket's path as a URL.
+_NOT_FOR_BUCKETS = re.compile(r"[\[\]*?#]")
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: epath.Path
+
+    @property
+    def checkpoints(self) -> epath.Path:
+        return self.path / "checkpoints"
+
+    @property
+    def diverged(self) -> epath.Path:
+        """Holds the last state of a run whose loss stopped being finite. No resume reads it."""
+        return self.path / "diverged"
+
+    @property
+    def vocabulary(self) -> epath.Path:
+        return self.path / "vocabulary"
+
+    @property
+    def tensorboard(self) -> epath.Path:
+        return self.path / "tensorboard"
+
+    def write(self, name: str, text: str) -> None:
+        """Replaces a file so that a kill leaves the old one or the new, as a bucket always does."""
+        with self.writing():
+            if is_in_bucket(self.path):
+                (self.path / name).write_bytes(text.encode())
+            else:
+                partial = self.path / f"{name}.partial"
+                partial.write_bytes(text.encode())
+                partial.replace(self.path / name)
+
+    def read_vocabulary(self) -> dict[str, bytes]:
+        names = [name for name in names_in(self.vocabulary) if name in VOCABULARY_FILES]
+        return {name: (self.vocabulary / name).read_bytes() for name in names}
+
+    def write_vocabulary(self, files: Mapping[str, bytes]) -> None:
+        for name in VOCABULARY_FILES:
+            if name in files:
+                self.vocabulary.mkdir(exist_ok=True)
+                (self.vocabulary / name).write_bytes(files[name])
+            else:
+                (self.vocabulary / name).unlink(missing_ok=True)
+
+    def check_is_ours(self) -> None:
+        config, header = self.path / CONFIG_FILE, SAVED_HEADER.encode()
+        # One of ours may have been cut short, even within its header.
+        if config.exists() and not header.startswith(config.read_bytes()[: len(header)]):
+            raise UserError(
+                f"{config} was not written by meshtrain, and a run would replace it. "
+                "Choose another folder with --model_dir."
+            )
+
+    def remove_run(self) -> None:
+        """Removes what training wrote and would not replace, and nothing else."""
+        Checkpoints(self.checkpoints).remove_all()
+        Checkpoints(self.diverged).remove_all()
+        for name in names_in(self.tensorboard):
+            if name.startswith("events.out.tfevents."):
+                (self.tensorboard / name).unlink()
+        (self.path / METRICS_FILE).unlink(missing_ok=True)
+        (self.path / LOG_FILE).write_text("")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Makes the folder, and explains a failure to write to it."""
+        if is_in_bucket(self.path) and (found := _NOT_FOR_BUCKETS.search(str(self.path))):
+            raise UserError(
+                f"the run folder {self.path} has {found[0]} in its name, which the libraries for "
+                "buckets do not take as it is. Choose a --model_dir with none of [ ] * ? #"
+            )
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            if is_bucket_error(error):
+                raise
+            raise UserError(
+                f"cannot write to the run folder {self.path}: {error.strerror or error}. "
+                "Choose another with --model_dir."
+            ) from error

@@ -1,0 +1,178 @@
+import dataclasses
+import itertools
+import math
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+
+import meshtrain as mt
+from meshtrain.lowering.remat import REMAT_POLICIES
+from meshtrain.lowering.sharding.checks import split_faults
+from meshtrain.lowering.sharding.layout import Layout
+from meshtrain.planning.cost.workload import Workload
+from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.search.planner import Planner
+from meshtrain.planning.search.plans import Choices
+from meshtrain.training.run.solving import Solver
+from tests.helpers import make_experiment
+
+V5E = Hardware.named("v5e-1").chip
+LLAMA = ["configs/lm.gin", "models/lm/llama2_7b.gin"]
+LONG = {"TASK_FEATURE_LENGTHS": {"targets": 2048}}
+
+
+def perceptron(sizes, batch):
+    with mt.Graph() as graph:
+        x = mt.placeholder("x", {"batch": batch, "d0": sizes[0]})
+        for index, size in enumerate(sizes[1:], 1):
+            x = mt.layers.dense(x, {f"d{index}": size}, activation=mt.tanh)
+        return graph, mt.reduce_mean(mt.square(x))
+
+
+def every_plan(graph, devices):
+    """Every legal mesh of two axes and layout of it, found with the lowering's own checks."""
+    names = sorted({name for x in graph.tensors for name in x.shape.names})
+    for x in (n for n in range(1, math.isqrt(devices) + 1) if devices % n == 0):
+        mesh = mt.Shape({"x": x, "y": devices // x})
+        options = ["", "y", "x", "x+y"] if x > 1 else ["", "y"]
+        for axes in itertools.product(options, repeat=len(names)):
+            rules = mt.LayoutRules({name: on for name, on in zip(names, axes, strict=True) if on})
+            uses_all = all(axis.size == 1 or axis.name in "".join(axes) for axis in mesh)
+            if uses_all and not any(split_faults(graph, Layout(mesh, rules, mt.LayoutRules()))):
+                yield Choices(mesh, rules, "", "none", 1)
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(st.integers(0, 1000), st.sampled_from([6, 12, 24, 8]))
+def test_the_search_finds_the_optimum_of_brute_force(seed, devices):
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([6, 96, 1000, 3072, 49152], 3).tolist()
+    graph, loss = perceptron(sizes, batch=int(rng.choice([24, 384, 24576])))
+    planner = Planner(Workload.of(graph, [loss], slots=2), Hardware(V5E, devices))
+    every = [planner.estimate(choices) for choices in every_plan(graph, devices)]
+    fixed = Choices(None, None, "", "none", 1)
+    least = min(plan.estimated_peak_bytes for plan in every)
+    assert planner.search(fixed, "memory", 2)[0].estimated_peak_bytes == pytest.approx(
+        least, rel=1e-3
+    )
+
+    # With little memory, the fastest plan of all may not fit.
+    limit = float(np.median([plan.estimated_peak_bytes for plan in every])) + 1e3
+    tight = planner.on(Hardware(dataclasses.replace(V5E, memory_bytes=limit), devices))
+    fastest = min(p.estimated_step_seconds for p in every if p.estimated_peak_bytes <= limit)
+    assert tight.search(fixed, "time", 2)[0].estimated_step_seconds == pytest.approx(
+        fastest, rel=1e-3
+    )
+
+
+def test_memory_and_time_by_hand():
+    with mt.Graph() as graph:
+        x = mt.placeholder("x", "batch:4096,inputs:2048")
+        y = mt.einsum([x, mt.get_variable("w", "inputs:2048,outputs:8192")])
+    chip = dataclasses.replace(V5E, network="switch", hop_seconds=0, kernel_seconds=0, efficiency=1)
+    estimator = mt.MemoryEstimator(graph, "a:4", [y], hardware=chip)
+    plan = estimator.estimate("inputs:a")
+    assert plan.estimated_peak_bytes == 4 * (4096 * 512 + 512 * 8192 + 4096 * 8192)
+    assert plan.seconds == pytest.approx(
+        {
+            "compute": max(2 * 4096 * 512 * 8192 / chip.flops, plan.estimated_peak_bytes / 8.1e11),
+            "all-reduce": 2 * 3 / 4 * (4 * 4096 * 8192) / chip.link_bandwidth,
+        }
+    )
+    with pytest.raises(mt.UserError, match="two dimensions"):
+        estimator.estimate("inputs:a,batch:a")
+
+
+def test_the_list_schedule_frees_memory_first():
+    with mt.Graph() as graph:
+        x = mt.placeholder("x", "a:8")
+        wide = [mt.layers.dense(x, "b:1000", use_bias=False, name="shared") for _ in range(10)]
+        total = sum(mt.reduce_sum(y, output_shape=[]) for y in wide)
+        output = mt.cast(total, "int32")
+    in_order, listed = (
+        mt.MemoryEstimator(graph, "", [output], hardware=V5E, schedule=name).estimate()
+        for name in ("creation", "list")
+    )
+    assert in_order.estimated_peak_bytes - listed.estimated_peak_bytes == pytest.approx(
+        9 * 4000, abs=50
+    )
+
+
+def test_the_library_calls():
+    graph, loss = perceptron([64, 64, 64], batch=98304)
+    assert str(mt.layout(graph, "all:4", [loss], hardware="v5e-4")) == "batch:all"
+    graph, loss = perceptron([8, 98304, 8], batch=8)
+    rules, mesh_shape = mt.layout_and_mesh_shape(graph, 6, [loss], 2, hardware=V5E)
+    assert (str(rules), mesh_shape) == ("d1:d1", mt.Shape("d1:6"))
+    optimizer = mt.LayoutOptimizer(mt.MemoryEstimator(graph, "x:2", [loss], hardware=V5E), "memory")
+    assert optimizer.evaluate_layout(optimizer.solve()) < optimizer.evaluate_layout("batch:x")
+    with pytest.raises(mt.UserError, match="no layout divides"):
+        mt.layout_and_mesh_shape(graph, 7, [loss], hardware=V5E)
+    with pytest.raises(mt.UserError, match="65,536"):
+        mt.layout_and_mesh_shape(graph, 10**18, [loss], hardware=V5E)
+
+
+def plans(hardware, *files, **settings):
+    return (
+        Solver(make_experiment(*files, **settings), Hardware.named(hardware), True).search().plans
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "split"),
+    [
+        ("wide_deep", {"VOCAB_SIZE": 3 * 10**7, "BATCH_SIZE": 4096}, {"vocab", "embedding"}),
+        ("resnet", {"IMAGE_SHAPE": [8192, 8192, 3], "BATCH_SIZE": 1}, {"rows", "cols"}),
+        ("mnist", {"HIDDEN_SIZE": 64, "BATCH_SIZE": 65536}, {"batch"}),
+    ],
+)
+def test_it_splits_what_is_large(config, settings, split):
+    best = plans("v5e-16", f"configs/{config}.gin", MESH_SHAPE="auto", **settings)[0]
+    layout = Layout(mt.Shape(best.mesh_shape), mt.LayoutRules(best.layout), mt.LayoutRules())
+    assert best.fits
+    assert math.prod(map(layout.ways_of, split)) == 16
+
+
+@pytest.mark.parametrize(("d_model", "rows", "published"), [(5120, 6, 10.7), (10240, 4, 12.5)])
+def test_maxtexts_published_step_times(d_model, rows, published):
+    sizes = {
+        "D_MODEL": d_model,
+        "D_KV": 256,
+        "D_FF": 32768,
+        "VOCAB_SIZE": 32768,
+        "BATCH_SIZE": 256 * rows,
+    }
+    options = {"Transformer.gated": False, "Transformer.activation": "relu", "Embedding.tied": True}
+    (plan,) = plans(
+        "v5e-256", *LLAMA, **LONG, **sizes, **options, REMAT="full", STORAGE_LAYOUT="d_model:batch"
+    )
+    print(f"estimated {plan.estimated_step_seconds:.2f} s, published {published} s")
+    assert plan.estimated_step_seconds == pytest.approx(published, rel=0.2)
+
+
+def test_what_the_user_has_set_stays():
+    small = {"BATCH_SIZE": 64, "NUM_LAYERS": 4}
+    found = plans(
+        "v5e-8", "configs/lm.gin", **small, MESH_SHAPE="a:2,b:-1", LAYOUT="auto", REMAT="qkv"
+    )
+    assert {(plan.mesh_shape, plan.remat) for plan in found} == {("a:2,b:4", "qkv")}
+    found = plans("v5e-8", "configs/lm.gin", **small, MESH_SHAPE="auto", LAYOUT="batch:x,d_ff:y")
+    assert {plan.layout for plan in found} == {"batch:x,d_ff:y"}
+    assert len({plan.mesh_shape for plan in found}) > 1
+    assert len({plan.remat for plan in found}) > 1
+
+
+def test_slow_links_between_nodes_carry_the_least():
+    best = plans("h100-64", *LLAMA, **LONG, BATCH_SIZE=8, MESH_SHAPE="auto")[0]
+    layout = Layout(mt.Shape(best.mesh_shape), mt.LayoutRules(best.layout), mt.LayoutRules())
+    assert best.fits
+    assert layout.ways_of("heads") <= 8
+
+
+def test_the_less_is_kept_the_more_is_computed():
+    settings = LONG | {"BATCH_SIZE": 64, "STORAGE_LAYOUT": "d_model:batch"}
+    every = [plans("v5p-128", *LLAMA, **settings, REMAT=name)[0] for name in REMAT_POLICIES]
+    assert np.all(np.diff([plan.seconds["compute"] for plan in every]) > 0)
+    assert np.all(np.diff([plan.estimated_peak_bytes for plan in every]) < 0)

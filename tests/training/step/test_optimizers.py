@@ -1,0 +1,103 @@
+import jax
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import meshtrain as mt
+from meshtrain.training.step import optimizers
+from meshtrain.training.step.optimizers import Optimizer, Schedule
+from meshtrain.training.step.slots import SlottedOptimizer
+from meshtrain.training.step.train_step import TrainStep, Update
+from tests.reference.cases import array, load
+
+
+def slotted(rule, shape, layers=None, mesh="", layout="", **options):
+    with mt.Graph() as graph:
+        if layers:
+            block = lambda x: x + mt.reduce_sum(mt.get_variable("w", shape, **options))  # noqa: E731
+            mt.repeat(block, mt.zeros([]), mt.Dimension("layers", layers))
+        else:
+            mt.get_variable("w", shape, **options)
+    lowering = mt.Lowering(graph, mt.Mesh(mesh), layout)
+    return SlottedOptimizer(Optimizer(rule, Schedule(1.0)), graph.variables["w"], lowering)
+
+
+def after(optimizer, weights, gradients, rate):
+    weights = np.float32(weights)
+    slots, update = optimizer.initial_slots(weights), jax.jit(optimizer.update)
+    for gradient in gradients:
+        weights, slots = update(weights, np.float32(gradient), slots, rate)
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("case", "rule", "rate"),
+    [
+        ("sgd", optimizers.sgd(), 0.1),
+        ("adafactor_default", optimizers.adafactor(), 0.01),
+        ("adafactor_factored", optimizers.adafactor(min_dim_size_to_factor=3), 0.1),
+    ],
+)
+def test_matches_mesh_tensorflow(case, rule, rate):
+    reference = load(f"optimizer_{case}")
+    for name, weights in reference["weights"].items():
+        gradients = [array(step["gradients"][name]) for step in reference["steps"]]
+        result = after(slotted(rule, weights["dims"]), array(weights), gradients, rate)
+        assert_allclose(
+            result, array(reference["steps"][-1]["weights_after"][name]), rtol=1e-4, atol=1e-7
+        )
+
+
+def test_momentum_and_adamw_by_hand():
+    assert_allclose(after(slotted(optimizers.momentum(0.5), []), 1, [2, 4], 0.1), 1 - 0.2 - 0.5)
+    rule = optimizers.adamw(weight_decay=0.5)
+    assert_allclose(after(slotted(rule, "a:1,b:1"), [[2]], [[[3]]], 0.1), 2 - 0.1 - 0.1, rtol=1e-5)
+    assert_allclose(
+        after(slotted(rule, "a:1,b:1", input_dims=()), [[2]], [[[3]]], 0.1), 1.9, rtol=1e-5
+    )
+
+
+def test_adafactor_sees_each_layer_alone_as_inputs_by_outputs():
+    rng = np.random.default_rng(0)
+    weights, *gradients = rng.normal(size=(3, 2, 8, 4, 2)) * np.reshape([1, 50], (2, 1, 1, 1))
+    rule = optimizers.adafactor(min_dim_size_to_factor=8, momentum=0.9)
+    optimizer = slotted(rule, "d:8,h:4,k:2", 2, "x:2", "h:x", input_dims="d")
+    assert optimizer.slots["w/v_row"].shape == optimizer.slots["w/v_col"].shape == (2, 8)
+    assert optimizer.slots["w/ema"].sharding.shard_shape((2, 8, 4, 2)) == (2, 8, 2, 2)
+    result, plain = after(optimizer, weights, gradients, 0.1), optax.adafactor(0.1, 8, momentum=0.9)
+    for layer in range(2):
+        matrix = np.float32(weights[layer].reshape(8, 8))
+        state = plain.init(matrix)
+        for gradient in gradients:
+            change, state = plain.update(np.float32(gradient[layer].reshape(8, 8)), state, matrix)
+            matrix = matrix + change
+        assert_allclose(result[layer].reshape(8, 8), matrix, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("decay", "expected"),
+    [
+        ("constant", [0.5, 2, 2, 2]),
+        ("rsqrt", [0.5, 2, 2 * (4 / 9) ** 0.5, 2 * (4 / 13) ** 0.5]),
+        ("linear", [0.5, 2, 1, 0.2]),
+        ("cosine", [0.5, 2, 1, 1 + np.cos(0.9 * np.pi)]),
+    ],
+)
+def test_schedules(decay, expected):
+    schedule = Schedule(peak=2.0, warmup_steps=4, decay=decay, total_steps=13)
+    assert_allclose([schedule(step) for step in (0, 3, 8, 12)], expected, rtol=1e-5)
+
+
+def test_clipping_is_by_the_norm_of_all_gradients_together():
+    with mt.Graph() as graph:
+        mt.add_loss("linear", 3 * mt.get_variable("a", []) + 4 * mt.get_variable("b", []))
+    step = TrainStep(
+        mt.Lowering(graph), Update(Optimizer(optimizers.sgd(), Schedule(1.0)), clip_norm=1.0)
+    )
+    state, logged = step(step.initial_state({"a": np.float32(0), "b": np.float32(0)}), {})
+    assert_allclose(
+        [state.variables["a"], state.variables["b"], logged["gradient_norm"]],
+        [-0.6, -0.8, 5],
+        rtol=1e-6,
+    )

@@ -1,0 +1,68 @@
+"""A run that is cut anywhere keeps the checkpoints of an unbroken one."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from meshtrain.training.loop.monitor import Outcomes
+from meshtrain.training.storage.retention import Retention, Save
+from tests.helpers import assert_same_run, losses, saved_steps
+
+TOY = "--gin_file=configs/toy.gin"
+# Sixteen examples are soon overfitted, so the best step comes early.
+OVERFITTING = {
+    "TRAIN_FILE": "train.npz",
+    "EVAL_FILE": "eval.npz",
+    "DATA_SHARDS": 1,
+    "LEARNING_RATE": 0.03,
+    "KEEP_CHECKPOINTS": 2,
+    "LOG_PERIOD": 5,
+    "EVAL_PERIOD": 5,
+    "CHECKPOINT_PERIOD": 5,
+}
+
+
+@pytest.mark.parametrize("metric", ["loss", pytest.param(None, marks=pytest.mark.slow)])
+def test_resumes_keep_the_best_checkpoint(cli, monkeypatch, metric):
+    rng = np.random.default_rng(0)
+    np.savez("train.npz", x=rng.normal(size=(16, 16)).astype("float32"))
+    np.savez("eval.npz", x=rng.normal(size=(64, 16)).astype("float32"))
+    settings = OVERFITTING | {"BEST_METRIC": metric}
+    cli(TOY, "--model_dir=whole", TRAIN_STEPS=35, **settings)
+    best = 5 * (1 + int(np.argmin(losses("whole", "eval"))))
+    assert 5 < best < 25
+    assert saved_steps("whole") == [5, best, 30, 35]
+
+    def add(self, step, metrics, real=Outcomes.add):
+        if step in (2, 33):
+            os.kill(os.getpid(), signal.SIGTERM)
+        real(self, step, metrics)
+
+    monkeypatch.setattr(Outcomes, "add", add)
+    for steps, status in [(25, 143), (25, 0), (35, 143), (35, 0)]:
+        cli(TOY, "--model_dir=cut", TRAIN_STEPS=steps, status=status, **settings)
+    assert saved_steps("cut") == saved_steps("whole")
+    assert_same_run("cut", "whole", 35)
+
+
+@given(
+    losses=st.lists(st.integers(0, 5), min_size=1, max_size=12),
+    stops=st.sets(st.integers(1, 120)),
+    latest=st.integers(1, 3),
+)
+def test_stops_at_any_steps_change_nothing_that_is_kept(losses, stops, latest):
+    retention, kept = Retention(latest, every_hours=0.5), []
+    regular = {10 * (index + 1): loss for index, loss in enumerate(losses)}
+    for step in sorted(regular.keys() | {stop for stop in stops if stop < max(regular)}):
+        scores = {"loss": regular[step]} if step in regular else {}
+        kept.append(Save(step, 60.0 * step, scores, is_interim=step not in regular))
+        kept = [save for save in kept if save.step in retention.kept_steps(kept)]
+        assert kept[-1].step == step
+
+    steps = list(regular)
+    best = max(step for step in steps if regular[step] == min(losses))
+    assert {save.step for save in kept} == {*steps[-latest:], *steps[::3], best}
