@@ -95,7 +95,7 @@ class Lowering:
         """One lowering for each mesh that the graph lies on."""
         return [self]
 
-    def holder(self, x: Tensor) -> "Lowering":
+    def part_of(self, x: Tensor) -> "Lowering":
         """The part whose mesh `x` is on."""
         return self
 
@@ -104,7 +104,7 @@ class Lowering:
         return any(self.layout.ways_of(loop.dim.name) > 1 for loop in self._loops)
 
     def sharding(self, x: Tensor) -> NamedSharding:
-        holder = self.holder(x)
+        holder = self.part_of(x)
         return holder.sharding_of_split(holder.layout.tensor_split(x))
 
     def sharding_of_split(self, split: Split) -> NamedSharding:

@@ -63,7 +63,7 @@ class MultiMeshLowering(Lowering):
     def parts(self) -> list[Lowering]:
         return list(self._parts.values())
 
-    def holder(self, x: Tensor) -> Lowering:
+    def part_of(self, x: Tensor) -> Lowering:
         return self._parts[self._mesh(x.operation)]
 
     def with_graph(self, graph: Graph) -> Self:

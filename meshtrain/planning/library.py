@@ -19,7 +19,7 @@ from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.chips import Chip, Hardware, chip_of
 from meshtrain.planning.hardware.measuring import measure
-from meshtrain.planning.search.planner import Objective, Planner
+from meshtrain.planning.search.planner import Planner, PlanObjective
 from meshtrain.planning.search.plans import Choices, Plan
 
 _measured = functools.cache(lambda: measure(jax.local_devices()))
@@ -84,8 +84,10 @@ class MemoryEstimator:
 class LayoutOptimizer:
     """Finds the layout with the least step time that fits or, if asked, the least peak memory."""
 
-    def __init__(self, memory_estimator: MemoryEstimator, objective: Objective = "time") -> None:
-        check_choice("objective", objective, get_args(Objective))
+    def __init__(
+        self, memory_estimator: MemoryEstimator, objective: PlanObjective = "time"
+    ) -> None:
+        check_choice("objective", objective, get_args(PlanObjective))
         self._estimator, self._objective = memory_estimator, objective
 
     def solve(self) -> LayoutRules:
@@ -107,7 +109,7 @@ def layout(
     mesh_shape: Pairs,
     outputs: Iterable[Tensor] = (),
     *,
-    objective: Objective = "time",
+    objective: PlanObjective = "time",
     hardware: str | Chip | None = None,
 ) -> LayoutRules:
     return LayoutOptimizer(
@@ -121,7 +123,7 @@ def layout_and_mesh_shape(
     outputs: Iterable[Tensor] = (),
     max_mesh_shape_dimensions: int = 2,
     *,
-    objective: Objective = "time",
+    objective: PlanObjective = "time",
     hardware: str | Chip | None = None,
 ) -> tuple[LayoutRules, Shape]:
     planner = _planner(graph, outputs, num_devices, hardware)

@@ -22,7 +22,7 @@ from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.search.plans import Choices, Plan
 from meshtrain.planning.search.space import Candidate, Space
 
-Objective = Literal["time", "memory"]
+PlanObjective = Literal["time", "memory"]
 
 BUDGET = 40_000  # Candidates rated. A space with fewer is searched whole.
 _WAVE = 24  # Candidates whose neighbours are rated together.
@@ -69,13 +69,13 @@ class Planner:
     def search(
         self,
         fixed: Choices,
-        objective: Objective = "time",
+        objective: PlanObjective = "time",
         max_axes: int = 3,
         count: int = 10,
         budget: int = BUDGET,
     ) -> list[Plan]:
         """The best plan of each of the best `count` families. Those that fit come first."""
-        check_choice("objective", objective, get_args(Objective))
+        check_choice("objective", objective, get_args(PlanObjective))
         space = Space(self.workload, self.hardware.count, fixed, max_axes)
         costs = {remat: self._costs(space, remat) for remat in space.remats}
         limit = self.hardware.chip.memory_bytes

@@ -16,7 +16,6 @@ from meshtrain.models import Batch
 from meshtrain.training import hosts
 from meshtrain.training.inference.batches import Inference
 from meshtrain.training.inference.task_metrics import TaskMetrics
-from meshtrain.training.loop import reporting
 from meshtrain.training.run.run import Run
 from meshtrain.training.run.weights import chosen_variables
 from meshtrain.training.step.terms import Terms, scalars, terms_of
@@ -55,6 +54,12 @@ class Evaluator:
         return terms_of(is_real.graph, is_real)
 
 
+def describe_evaluation(row: Row) -> str:
+    """An evaluation's row as a line of the log."""
+    figures = "  ".join(f"{k} {v:.4f}" for k, v in row.items() if isinstance(v, float))
+    return f"step {row['step']}  eval on {row['examples']} examples of {row['task']}  {figures}"
+
+
 def evaluate(run: Run) -> None:
     """The `eval` mode. Prints a row for each set, and records it in the run's metrics."""
     run.corpus.check_files(training=False)
@@ -69,7 +74,7 @@ def evaluate(run: Run) -> None:
         rows = [evaluator(variables, step) for evaluator in evaluators]
         del variables  # Or two checkpoints would be in memory at once.
         for row in rows if hosts.is_first() else ():
-            logger.info(reporting.describe_evaluation(row))
+            logger.info(describe_evaluation(row))
             print(json_line(row), flush=True)
             _record(run, row)
 

@@ -18,6 +18,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from meshtrain.lowering import Lowering
 from meshtrain.lowering.sharding.checks import dimension_names
+from meshtrain.training.inference.evaluation import describe_evaluation
 from meshtrain.training.run.run import Run
 from meshtrain.training.storage.journal import Journal, Row
 from meshtrain.training.storage.run_folder import LOG_FILE
@@ -63,7 +64,7 @@ def model_info(run: Run) -> str:
     table = [("variable", "shape", "split", "bytes", "bytes a device")]
     total = local = 0
     for variable in graph.all_variables:
-        layout = run.lowering.holder(variable.value).layout
+        layout = run.lowering.part_of(variable.value).layout
         split = {name: axes for name, axes in layout.storage_split(variable).items() if axes}
         size = variable.shape.size * variable.dtype.slice.itemsize
         share = size // math.prod(map(layout.ways, split.values()))
@@ -81,11 +82,6 @@ def model_info(run: Run) -> str:
         f"optimizer slots: {filesize.decimal(slot_bytes)} a device",
     ]
     return "\n".join([*rows, "", *totals, ""])
-
-
-def describe_evaluation(row: Row) -> str:
-    figures = "  ".join(f"{k} {v:.4f}" for k, v in row.items() if isinstance(v, float))
-    return f"step {row['step']}  eval on {row['examples']} examples of {row['task']}  {figures}"
 
 
 class Reporter:

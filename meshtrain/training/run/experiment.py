@@ -16,7 +16,7 @@ from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.models import Model
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
-from meshtrain.planning.search.planner import Objective
+from meshtrain.planning.search.planner import PlanObjective
 from meshtrain.planning.search.plans import Choices
 from meshtrain.pretrained.reading import resolve_name
 from meshtrain.training.step.optimizers import Pattern
@@ -43,7 +43,7 @@ class Parallelism:
     unroll: bool | None = None
     attention: KernelName = "auto"
     compiler_options: Mapping[str, Option | None] = dataclasses.field(default_factory=dict)
-    objective: Objective = "time"
+    objective: PlanObjective = "time"
     max_mesh_axes: Annotated[int, Field(ge=1, le=5)] = 3
     max_compiles: NonNegativeInt = 4
     devices: DeviceNumbers | None = None  # Those of the main mesh; by default, all.

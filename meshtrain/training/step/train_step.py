@@ -70,7 +70,7 @@ class TrainStep:
         self._check_nans, self._is_pipelined = check_nans, lowering.is_pipelined
         self._optimizers = {
             name: SlottedOptimizer(
-                optimizer, graph.variables[name], lowering.holder(graph.variables[name].value)
+                optimizer, graph.variables[name], lowering.part_of(graph.variables[name].value)
             )
             for name, optimizer in update.owners(graph).items()
         }
