@@ -29,6 +29,7 @@ from meshtrain.language.features import TokenIds
 Provider: TypeAlias = seqio.Task | seqio.Mixture
 
 _CHUNK_SIZE = 128
+_UNTUNED = b" untuned"  # Marks the position of an iterator with no autotuner.
 
 logger = logging.getLogger(__name__)
 
@@ -132,12 +133,8 @@ class TaskReader:
             if isinstance(self._source, SequenceSource):
                 # A few huge documents should not be read many times over into one chunk.
                 size = min(size, -(-provider.num_input_examples(split) // shard[1]))
-        options = tf.data.Options()
-        options.deterministic = True
-        # The SentencePiece op counts as stateful, though it has nothing to save.
-        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-        self._dataset = dataset.ragged_batch(size).with_options(options)
-        self._iterator = iter(self._dataset)
+        self._dataset = dataset.ragged_batch(size)
+        self._start_iterator(autotunes=False)
         _readers.add(self)
 
     def read(self, rng: np.random.Generator | None = None) -> list[Example]:
@@ -156,7 +153,7 @@ class TaskReader:
         """A zip of the iterator's checkpoint, whose comment counts the chunks read."""
         state = io.BytesIO()
         with _folder_in_memory() as folder, zipfile.ZipFile(state, "w") as archive:
-            archive.comment = b"%d" % self._chunks
+            archive.comment = b"%d%s" % (self._chunks, b"" if self._autotunes else _UNTUNED)
             if self._write_iterator(folder):
                 for name in tf.io.gfile.listdir(folder):
                     with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
@@ -168,8 +165,10 @@ class TaskReader:
             for name in archive.namelist():
                 with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
                     file.write(archive.read(name))
-            self._chunks = int(archive.comment)
+            self._chunks = int(archive.comment.removesuffix(_UNTUNED))
             with reading(self._name):
+                if not archive.comment.endswith(_UNTUNED):
+                    self._start_iterator(autotunes=True)
                 if archive.namelist():
                     tf.train.Checkpoint(iterator=self._iterator).read(
                         f"{folder}/it"
@@ -177,6 +176,19 @@ class TaskReader:
                 else:
                     for _ in range(self._chunks):
                         next(self._iterator)
+
+    def _start_iterator(self, autotunes: bool) -> None:
+        """Starts at the beginning. Only a position that format 1 began needs the autotuner.
+
+        Autotuning adds stages to the pipeline, and so to its position. It is otherwise off, because
+        freeing an iterator can wait a minute for the autotuner's thread, for each shard in turn.
+        """
+        options = tf.data.Options()
+        options.deterministic = True
+        options.autotune.enabled = autotunes
+        # The SentencePiece op counts as stateful, though it has nothing to save.
+        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+        self._iterator, self._autotunes = iter(self._dataset.with_options(options)), autotunes
 
     def _write_iterator(self, folder: str) -> bool:
         try:
