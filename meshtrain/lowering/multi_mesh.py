@@ -87,7 +87,7 @@ class MultiMeshLowering(Lowering):
         tensors, structure = jax.tree.flatten(outputs)
         sources = [self.graph.variables[name].value for name in with_respect_to]
         fed = self._sources(tensors)
-        program = Program(self.holder, tensors, fed, sources, check_nans)
+        program = Program(self.part_of, tensors, fed, sources, check_nans)
 
         def run(
             variables: Arrays,
