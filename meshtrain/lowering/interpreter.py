@@ -1,4 +1,27 @@
-"""Runs a graph's operations on JAX arrays, usually while `jax.jit` traces them."""
+"""Runs a graph's operations on JAX arrays, usually while `jax.jit` traces them.
+
+`Interpreter.evaluate` fills a dict from tensors to arrays. It visits the operations that the wanted
+tensors depend on, in the order in which they were made, and for each one:
+
+1. computes the outputs from the inputs' arrays, usually by calling the operation's function;
+2. constrains each output to the sharding that the layout gives its dimensions.
+
+Nothing here communicates. XLA adds a collective wherever one constraint cannot be met from the
+last. With the layout `hidden:model`, this product ends in an all-reduce over `model`:
+
+    graph    y = einsum([h, w], [batch, d_model])       h: [batch, hidden]    w: [hidden, d_model]
+    JAX      y = with_sharding_constraint(dot(h, w), PartitionSpec(None, None))
+
+A few operations become JAX's own transformations. Their inner operations are interpreted in the
+same way, with a dict of their own.
+
+    repeat, scan      lax.scan, with jax.checkpoint under a remat policy; a `Pipeline` if split
+    while_loop        lax.while_loop
+    recompute_grad    jax.checkpoint
+    gradients         jax.vjp
+
+An interpreter never changes. A loop's body gets a copy, with the loop's index folded into the key.
+"""
 
 from __future__ import annotations
 
@@ -17,23 +40,28 @@ from meshtrain.language.graph import Block, Operation, ancestors
 from meshtrain.language.operations.control import Loop, Subgraph, While
 from meshtrain.language.operations.differentiation import Gradients
 from meshtrain.language.operations.randomness import Random
-from meshtrain.language.shapes import Shape
 from meshtrain.language.tensor import Tensor
 from meshtrain.lowering import nans
-from meshtrain.lowering.kernels.attention import KernelName, fused_attention
-from meshtrain.lowering.kernels.halos import split_convolution
+from meshtrain.lowering.kernels.attention import KernelName
+from meshtrain.lowering.kernels.heavy import Target
 from meshtrain.lowering.pipeline import Pipeline
 from meshtrain.lowering.remat import kept_tensors
+from meshtrain.lowering.rules import heavy_operation, lowering_rule
 from meshtrain.lowering.sharding.sharder import Sharder
 
 Values = dict[Tensor, jax.Array]
 
-_KEPT = "kept"
+_KEPT = "kept"  # The name by which `jax.checkpoint` knows what a remat policy keeps.
 _GENERATOR = "threefry2x32"  # The one whose values do not depend on how they are sharded.
 
 
+def root_key(seed: ArrayLike, step: ArrayLike = 0) -> jax.Array:
+    """The key from which all the random values of one step derive."""
+    return jax.random.fold_in(jax.random.key(seed, impl=_GENERATOR), step)
+
+
 def derived_key(key: jax.Array, name: str, index: ArrayLike = 0) -> jax.Array:
-    """A key of its own for each name and index.
+    """Derives a separate key for each name and index.
 
     Threefry gives unrelated streams for keys that differ in any way, so the name and the index go
     straight into the key's two words. `fold_in` would triple the hashing that XLA has to compile.
@@ -42,33 +70,44 @@ def derived_key(key: jax.Array, name: str, index: ArrayLike = 0) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.key_data(key) ^ words, impl=_GENERATOR)
 
 
-def root_key(seed: ArrayLike, step: ArrayLike = 0) -> jax.Array:
-    return jax.random.fold_in(jax.random.key(seed, impl=_GENERATOR), step)
-
-
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
+    """Evaluates tensors on one mesh. `Lowering.interpreter` makes one.
+
+    Args:
+        key: The step's key, with the index of each enclosing loop folded in.
+        rows: Each row's index in the global batch, if the arrays hold only a part of it.
+        unroll_up_to: A `repeat` of at most this many layers is unrolled. With 0, none is.
+        check_nans: Checks every value and gradient, using no kernels and no pipeline.
+        microbatch_axis: The name of an enclosing `vmap` over microbatches, to feed a pipeline.
+        kept: What the enclosing loop's remat policy keeps for the backward pass.
+        unstacked: The layers of stacked variables, if an enclosing `while_loop` has sliced them.
+    """
+
     sharder: Sharder
     key: jax.Array
-    rows: jax.Array | None  # Each row's index in the global batch, if this is only a part of it.
+    rows: jax.Array | None
     remat: str
-    unroll_up_to: float  # A `repeat` of at most this many layers is unrolled.
+    unroll_up_to: float
     attention: KernelName
     check_nans: bool
-    microbatch_axis: str | None  # The name of a `vmap` over microbatches, to feed a pipeline.
-    kept: frozenset[Tensor] = frozenset()  # What the enclosing loop keeps for the backward pass.
+    microbatch_axis: str | None
+    kept: frozenset[Tensor] = frozenset()
     unstacked: Mapping[Tensor, Sequence[jax.Array]] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, tensors: Sequence[Tensor], values: Values) -> list[jax.Array]:
         """Computes `tensors`, adding them and what they need to `values`."""
         operations = ancestors(tensors, values)
-        # Gradients go first, as they compute their region's values on the way.
-        for operation in sorted(operations, key=lambda op: not isinstance(op, Gradients)):
+        # Gradients go first, as they compute their forward pass on the way.
+        gradients = [op for op in operations if isinstance(op, Gradients)]
+        others = [op for op in operations if not isinstance(op, Gradients)]
+        for operation in gradients + others:
             if operation.outputs[0] not in values:
                 self._run(operation, values)
         return [values[x] for x in tensors]
 
     def _run(self, operation: Operation, values: Values) -> None:
+        """Computes one operation, and adds its outputs to `values` with their shardings."""
         with jax.named_scope(operation.name):
             results = self._compute(operation, values)
         for x, result in zip(operation.outputs, jax.tree.leaves(results), strict=True):
@@ -79,6 +118,7 @@ class Interpreter:
                 nans.check(values[x], f"{x.name} {x.shape} ({operation.source})")
 
     def _compute(self, operation: Operation, values: Values) -> Any:
+        """The operation's outputs, as the leaves of a pytree."""
         match operation:
             case Gradients():
                 return self._gradients(operation, values)
@@ -88,49 +128,41 @@ class Interpreter:
                 return self._loop(operation, values)
             case While():
                 return self._while(operation, values)
-            case Subgraph(body=body):
-                arguments = [values[x] for x in operation.inputs[: len(body.parameters)]]
-                return self._rematerialised(lambda xs: self._call(body, xs, values))(arguments)
-            case Operation(kind="read", inputs=[stored], outputs=[read]):
-                # Cast where the weights lie, so that a gather moves the narrower type.
-                return self.sharder.constrain(values[stored].astype(read.dtype), stored)
-            case Operation(function=None):
-                raise UserError(f"no value was given for {operation.kind} {operation.name}")
-        assert operation.function
+            case Subgraph():
+                return self._recompute_grad(operation, values)
+            case _ if lowering_rule(operation).reads_variable:
+                return self._read(operation, values)
+            case _:
+                return self._apply(operation, values)
+
+    # Operations without a subgraph.
+
+    def _apply(self, operation: Operation, values: Values) -> Any:
+        """Calls the operation's function, or what stands for it on these devices."""
+        function, layout = operation.function, self.sharder.layout
+        if function is None:
+            raise UserError(f"no value was given for {operation.kind} {operation.name}")
         arguments = [values[x] for x in operation.inputs]
         if self.check_nans:
             label = f"the gradient of {operation.name} ({operation.source})"
-            return operation.function(*(nans.with_checked_gradient(x, label) for x in arguments))
-        return (self._kernel(operation) or operation.function)(*arguments)
+            return function(*(nans.with_checked_gradient(x, label) for x in arguments))
 
-    def _kernel(self, operation: Operation) -> Callable[..., Any] | None:
-        """A function for the operations that XLA is not left to partition by itself."""
-        if operation.kind == "attention":
-            return fused_attention(operation, self.sharder, self.attention)
-        if operation.kind == "convolution":
-            return split_convolution(operation, self.sharder)
-        if operation.per_shard and operation.function:
-            inputs, outputs = (
-                [self.sharder.layout.split(x.shape) for x in xs]
-                for xs in (operation.inputs, operation.outputs)
-            )
-            return self.sharder.per_shard(operation.function, inputs, outputs)
-        return None
+        target = Target(self.sharder.mesh.platform, layout, self.attention)
+        if heavy := heavy_operation(operation, target):
+            function = heavy.lower(self.sharder)
+        elif operation.per_shard:
+            input_splits = [layout.split(x.shape) for x in operation.inputs]
+            output_splits = [layout.split(y.shape) for y in operation.outputs]
+            function = self.sharder.per_shard(function, input_splits, output_splits)
+        return function(*arguments)
 
-    def _call(self, block: Block, arguments: Sequence[jax.Array], outer: Values) -> list[jax.Array]:
-        values = {x: outer[x] for x in block.captures}
-        for x, argument in zip(block.parameters, arguments, strict=True):
-            values[x] = self.sharder.constrain(argument, x)
-        return self.evaluate(block.results, values)
-
-    def _in_pass(self, index: jax.Array) -> Interpreter:
-        return dataclasses.replace(self, key=jax.random.fold_in(self.key, index))
-
-    def _rematerialised(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        # `jax.checkpoint` always traces, which would hide the values from the search for NaNs.
-        return function if self.check_nans else jax.checkpoint(function, **options)
+    def _read(self, operation: Operation, values: Values) -> jax.Array:
+        """Casts a variable where it is stored, so that an all-gather moves the narrower type."""
+        (stored,), (cast,) = operation.inputs, operation.outputs
+        return self.sharder.constrain(values[stored].astype(cast.dtype), stored)
 
     def _random(self, operation: Random) -> jax.Array:
+        """Draws each row of the batch from its own key, so that microbatches change nothing."""
         shape = operation.outputs[0].shape
         row_dimensions = operation.block.graph.row_dimensions
         batch = next((dim for dim in shape if dim.name in row_dimensions), None)
@@ -138,92 +170,151 @@ class Interpreter:
             return operation.sample(derived_key(self.key, operation.name), shape.sizes)
 
         def sample_row(row: jax.Array) -> jax.Array:
-            return operation.sample(
-                derived_key(self.key, operation.name, row), (shape - batch).sizes
-            )
+            row_key = derived_key(self.key, operation.name, row)
+            return operation.sample(row_key, (shape - batch).sizes)
 
         rows = jnp.arange(batch.size) if self.rows is None else self.rows
         return jax.vmap(sample_row, out_axes=shape.axis(batch))(rows)
 
-    def _loop(self, loop: Loop, values: Values) -> Any:
-        arguments = [values[x] for x in loop.inputs[: len(loop.body.parameters)]]
-        state, stacked = arguments[: loop.carried], arguments[loop.carried :]
-        indices, captured = jnp.arange(loop.dim.size), {x: values[x] for x in loop.body.captures}
-        # The search for NaNs takes the layers in turn, since a pipeline runs its stages at once.
-        if self.check_nans or not self.sharder.layout.split(Shape(loop.dim))[loop.dim.name]:
-            return self._passes(loop, state, indices, stacked, captured)
+    # Subgraphs.
 
-        def stage(rows: jax.Array | None, *arguments: Any) -> Any:
-            return dataclasses.replace(self, rows=rows, microbatch_axis=None)._passes(
-                loop, *arguments
-            )
+    def _call(self, block: Block, arguments: Sequence[jax.Array], outer: Values) -> list[jax.Array]:
+        """Evaluates a subgraph's results. It takes what it captures from `outer`."""
+        values = {x: outer[x] for x in block.captures}
+        for x, argument in zip(block.parameters, arguments, strict=True):
+            values[x] = self.sharder.constrain(argument, x)
+        return self.evaluate(block.results, values)
+
+    def _for_pass(self, index: jax.Array) -> Interpreter:
+        """The interpreter for one pass of a loop, which has random values of its own."""
+        return dataclasses.replace(self, key=jax.random.fold_in(self.key, index))
+
+    def _checkpoint(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        # `jax.checkpoint` always traces, which would hide the values from the search for NaNs.
+        return function if self.check_nans else jax.checkpoint(function, **options)
+
+    def _recompute_grad(self, operation: Subgraph, values: Values) -> Any:
+        def body(arguments: list[jax.Array]) -> list[jax.Array]:
+            return self._call(operation.body, arguments, values)
+
+        return self._checkpoint(body)(_arguments(operation, values))
+
+    def _loop(self, loop: Loop, values: Values) -> Any:
+        """A `repeat` or a `scan`. It is a pipeline if the layout splits its dimension."""
+        arguments = _arguments(loop, values)
+        state, stacked = arguments[: loop.carried], arguments[loop.carried :]
+        indices = jnp.arange(loop.dim.size)
+        captured = {x: values[x] for x in loop.body.captures}
+        # The search for NaNs takes the layers in turn, since a pipeline runs its stages at once.
+        if self.check_nans or self.sharder.layout.ways_of(loop.dim.name) == 1:
+            return self._scan(loop, state, indices, stacked, captured)
+
+        def run_stage(rows: jax.Array | None, *stage_arguments: Any) -> Any:
+            in_stage = dataclasses.replace(self, rows=rows, microbatch_axis=None)
+            return in_stage._scan(loop, *stage_arguments)
 
         pipeline = Pipeline(loop, self.sharder, self.microbatch_axis)
-        return pipeline.run(stage, self.rows, state, stacked, captured)
+        return pipeline.run(run_stage, self.rows, state, stacked, captured)
 
-    def _passes(
+    def _scan(
         self, loop: Loop, state: Any, indices: jax.Array, stacked: Any, captured: Values
     ) -> Any:
-        kept = kept_tensors(loop, self.remat)
-        inner = dataclasses.replace(self, kept=kept or frozenset())
+        """Runs the passes `indices` of a loop: all of them, or those of one pipeline stage.
 
-        def one_pass(state: list[jax.Array], sliced: Any) -> tuple[Any, Any]:
-            index, slices = sliced
-            results = inner._in_pass(index)._call(loop.body, [*state, *slices], captured)
+        Each array of `stacked` is `[passes, ...]`. Returns the last state and the stacked outputs.
+        """
+        kept = kept_tensors(loop, self.remat)
+        in_loop = dataclasses.replace(self, kept=kept or frozenset())
+
+        def one_pass(state: list[jax.Array], index_and_slices: Any) -> tuple[Any, Any]:
+            index, slices = index_and_slices
+            results = in_loop._for_pass(index)._call(loop.body, [*state, *slices], captured)
             return results[: loop.carried], results[loop.carried :]
 
-        per_layer = list(zip(loop.inputs[loop.carried :], stacked, strict=False))
-        if any(x in self.unstacked for x, _ in per_layer):
-            outputs = []
+        stacks = list(zip(loop.inputs[loop.carried :], stacked, strict=False))
+        if any(x in self.unstacked for x, _ in stacks):
+            # The layers are separate arrays, which only a loop in Python can step through.
+            outputs_by_pass = []
             for index in range(len(indices)):
-                slices = [self.unstacked.get(x, array)[index] for x, array in per_layer]
-                state, made = one_pass(state, (index, slices))
-                outputs.append(made)
-            return state, [jnp.stack(layers) for layers in zip(*outputs, strict=True)]
-        unroll = loop.kind == "repeat" and len(indices) <= self.unroll_up_to
+                slices = [self.unstacked.get(x, array)[index] for x, array in stacks]
+                state, outputs = one_pass(state, (index, slices))
+                outputs_by_pass.append(outputs)
+            return state, [jnp.stack(layers) for layers in zip(*outputs_by_pass, strict=True)]
+
+        is_repeat = loop.body.stack is not None
+        unroll = is_repeat and len(indices) <= self.unroll_up_to
         if kept is not None:
-            # A rolled loop already keeps XLA from merging the two forward passes.
+            # XLA would merge the recomputation with the forward pass, unless a loop parts them.
+            is_straight_line = unroll or len(indices) <= 1
             policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
-            rolled = not unroll and len(indices) > 1
-            one_pass = self._rematerialised(one_pass, policy=policy, prevent_cse=not rolled)
+            one_pass = self._checkpoint(one_pass, policy=policy, prevent_cse=is_straight_line)
         return jax.lax.scan(one_pass, state, (indices, stacked), unroll=unroll)
 
     def _while(self, loop: While, values: Values) -> Any:
-        # On a CPU, slicing a layer out of its stack is a copy, which costs more than using it for
-        # one token. So wherever layers may be unrolled, they are sliced once, before the loop.
-        stacks = (x for x in loop.inputs if x.variable and x.variable.stack and self.unroll_up_to)
-        whole = (x for x in stacks if not self.sharder.layout.tensor_split(x)[x.shape.names[0]])
-        inner = dataclasses.replace(self, unstacked={x: jnp.unstack(values[x]) for x in whole})
+        in_loop = dataclasses.replace(self, unstacked=self._unstack_variables(loop, values))
 
-        def condition(counted: Any) -> jax.Array:
-            index, state = counted
-            return inner._in_pass(index)._call(loop.condition, state, values)[0]
+        def condition(index_and_state: Any) -> jax.Array:
+            index, state = index_and_state
+            return in_loop._for_pass(index)._call(loop.condition, state, values)[0]
 
-        def body(counted: Any) -> Any:
-            index, state = counted
-            return index + 1, inner._in_pass(index)._call(loop.body, state, values)
+        def body(index_and_state: Any) -> Any:
+            index, state = index_and_state
+            return index + 1, in_loop._for_pass(index)._call(loop.body, state, values)
 
-        initial = [values[x] for x in loop.inputs[: len(loop.outputs)]]
-        return jax.lax.while_loop(condition, body, (jnp.int32(0), initial))[1]
+        initial_state = [values[x] for x in loop.inputs[: len(loop.outputs)]]
+        _, final_state = jax.lax.while_loop(condition, body, (jnp.int32(0), initial_state))
+        return final_state
+
+    def _unstack_variables(self, loop: While, values: Values) -> dict[Tensor, Sequence[jax.Array]]:
+        """Slices stacked variables into layers once, before a decoding loop, if layers may unroll.
+
+        On a CPU, slicing a layer out of its stack is a copy, which costs more than using the layer
+        for one token. The price is a second copy of the weights.
+        """
+        if self.unroll_up_to == 0:
+            return {}
+        unstacked: dict[Tensor, Sequence[jax.Array]] = {}
+        for x in loop.inputs:
+            if x.variable and x.variable.stack:
+                stack_axes = self.sharder.layout.tensor_split(x)[x.shape.names[0]]
+                if not stack_axes:  # A pipeline's layers stay with their stages.
+                    unstacked[x] = jnp.unstack(values[x])
+        return unstacked
 
     def _gradients(self, gradients: Gradients, values: Values) -> Any:
-        sources = list(dict.fromkeys(gradients.xs))
-        inner = dict.fromkeys(x for operation in gradients.region for x in operation.outputs)
-        used = [x for operation in gradients.region for x in operation.inputs]
-        self.evaluate([x for x in (*sources, *gradients.ys, *used) if x not in inner], values)
+        """Runs the region between the `xs` and the `ys` under `jax.vjp`, and pulls back through it.
 
-        # Differentiating by a nudge to each x, not by x itself, lets one x depend on another.
-        def forward(nudges: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-            nudge_of = dict(zip(sources, nudges, strict=True))
-            local = values | {x: values[x] + nudge_of[x] for x in sources if x not in inner}
+        The region's values are added to `values`, so that its forward pass runs only once.
+        """
+        xs = list(dict.fromkeys(gradients.xs))
+        made_inside = dict.fromkeys(y for op in gradients.region for y in op.outputs)
+        read_inside = [x for op in gradients.region for x in op.inputs]
+        needed = [*xs, *gradients.ys, *read_inside]
+        self.evaluate([x for x in needed if x not in made_inside], values)
+
+        # Differentiating by a zero added to each x, not by x itself, lets one x depend on another.
+        def forward(perturbations: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+            perturbation_of = dict(zip(xs, perturbations, strict=True))
+            perturbed = dict(values)
+            for x in xs:
+                if x not in made_inside:
+                    perturbed[x] = perturbed[x] + perturbation_of[x]
             for operation in gradients.region:
-                self._run(operation, local)
-                local |= {x: local[x] + nudge_of[x] for x in operation.outputs if x in nudge_of}
-            return [local[y] for y in gradients.ys], [local[x] for x in inner]
+                self._run(operation, perturbed)
+                for x in operation.outputs:
+                    if x in perturbation_of:
+                        perturbed[x] = perturbed[x] + perturbation_of[x]
+            return [perturbed[y] for y in gradients.ys], [perturbed[x] for x in made_inside]
 
-        zeros = [jnp.zeros(x.shape.sizes, x.dtype) for x in sources]
-        _, pull_back, inner_values = jax.vjp(forward, zeros, has_aux=True)
-        for x, value in zip(inner, inner_values, strict=True):
+        zeros = [jnp.zeros(x.shape.sizes, x.dtype) for x in xs]
+        _, pull_back, region_values = jax.vjp(forward, zeros, has_aux=True)
+        for x, value in zip(made_inside, region_values, strict=True):
             values.setdefault(x, value)
         (results,) = pull_back(self.evaluate(gradients.cotangents, values))
-        return [results[sources.index(x)] for x in gradients.xs]
+        gradient_of = dict(zip(xs, results, strict=True))
+        return [gradient_of[x] for x in gradients.xs]
+
+
+def _arguments(operation: Subgraph, values: Values) -> list[jax.Array]:
+    """The arrays for a subgraph's parameters. Its other inputs are what it captures."""
+    return [values[x] for x in operation.inputs[: len(operation.body.parameters)]]

@@ -1,10 +1,9 @@
 """A graph on a mesh: its shardings, its variables and its functions."""
 
 import copy
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,10 @@ from meshtrain.language.tensor import Tensor
 from meshtrain.language.variables import Variable
 from meshtrain.lowering.compiler_options import Option, with_defaults
 from meshtrain.lowering.interpreter import Interpreter, derived_key, root_key
-from meshtrain.lowering.kernels.attention import FUSED_KERNELS, KernelName, choose
+from meshtrain.lowering.kernels.attention import KERNELS, KernelName
+from meshtrain.lowering.kernels.heavy import HeavyOperation, Target
 from meshtrain.lowering.remat import REMAT_POLICIES
+from meshtrain.lowering.rules import heavy_operation, lowering_rule
 from meshtrain.lowering.sharding import checks
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules, Split
 from meshtrain.lowering.sharding.mesh import Mesh
@@ -28,16 +29,23 @@ from meshtrain.lowering.sharding.sharder import Sharder
 
 Arrays = Mapping[str, ArrayLike]
 
-_SHALLOW = 4
+_MOST_LAYERS_UNROLLED_ON_CPU = 4
 
 
 class Lowering:
     """Lays a graph out on a mesh. None of its arguments changes a result beyond rounding.
 
+        lowering = mt.Lowering(graph, mt.Mesh("x:2,y:2"), layout="batch:x,hidden:y")
+        variables = lowering.initialize(seed=0)
+        run = lowering.compile(logits)
+        run(variables, {"images": images})
+
+    A layout that does not suit the graph raises `UserError` here, before anything is compiled.
+
     Args:
         mesh: By default, one device.
         layout: How tensors are split while they are computed with: `"batch:x,hidden:y"`.
-        storage_layout: Further rules for variables at rest.
+        storage_layout: Further rules for variables at rest. `"d_model:x"` gives FSDP.
         remat: What each layer of a `repeat` keeps for the backward pass: `"none"` recomputes
             nothing, `"projections"` keeps its products with weights, `"qkv"` its attention's
             inputs, and `"full"` only its own input.
@@ -45,6 +53,9 @@ class Lowering:
             a shallow stack on CPUs, whose loops copy each layer's weights and saved values.
         attention: The kernel for attention. By default, the best that the devices have.
         compiler_options: XLA's, over those that meshtrain sets for the chip.
+
+    Attributes:
+        attention_kernels: The name of each kernel in use, with the reason if it is a fallback.
     """
 
     def __init__(
@@ -60,10 +71,12 @@ class Lowering:
         compiler_options: Mapping[str, Option | None] | None = None,
     ) -> None:
         check_choice("remat policy", remat, REMAT_POLICIES)
-        check_choice("attention kernel", attention, get_args(KernelName))
-        self.graph, self.mesh, self.remat = graph, mesh or Mesh(), remat
-        self._attention, on_cpu = attention, self.mesh.platform == "cpu"
-        self._unroll_up_to = {True: math.inf, False: 0, None: _SHALLOW if on_cpu else 0}[unroll]
+        check_choice("attention kernel", attention, ["auto", *KERNELS])
+        self.graph = graph
+        self.mesh = mesh or Mesh()
+        self.remat = remat
+        self._attention = attention
+        self._unroll_up_to = _most_layers_to_unroll(unroll, self.mesh.platform)
         self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
         self._compiler_options = with_defaults(
             self.mesh.platform,
@@ -75,10 +88,9 @@ class Lowering:
         refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
         if compiler_options:
             self._check_compiler_options()
+        self._heavy_operations = self._find_heavy_operations()
         self.attention_kernels = {
-            str(choose(operation, self.layout, self.mesh.platform, attention))
-            for operation in graph.operations
-            if operation.kind == "attention"
+            heavy.kernel_choice for heavy in self._heavy_operations if heavy.kernel_choice
         }
 
     def with_graph(self, graph: Graph) -> Self:
@@ -86,8 +98,8 @@ class Lowering:
         refuse(list(checks.split_faults(graph, self.layout)))
         other = copy.copy(self)
         other.graph = graph
-        if self._attention in FUSED_KERNELS.values():  # Its lengths may not suit the kernel.
-            other._attention = "auto"
+        if self._attention != "auto" and KERNELS[self._attention].platform is not None:
+            other._attention = "auto"  # This graph's lengths may not suit an accelerator's kernel.
         return other
 
     @property
@@ -101,13 +113,25 @@ class Lowering:
 
     @property
     def is_pipelined(self) -> bool:
+        """Whether the layout splits the layers of some `repeat` into stages."""
         return any(self.layout.ways_of(loop.dim.name) > 1 for loop in self._loops)
 
+    @property
+    def length_multiple(self) -> int:
+        """What a device's sequence length must be a multiple of, for the kernels in use."""
+        heavy_operations = [heavy for part in self.parts for heavy in part._heavy_operations]
+        return math.lcm(*(heavy.length_multiple for heavy in heavy_operations))
+
     def sharding(self, x: Tensor) -> NamedSharding:
-        holder = self.part_of(x)
-        return holder.sharding_of_split(holder.layout.tensor_split(x))
+        """How the value of `x` lies on the devices. For a variable's value, how it is stored.
+
+        For example, `jax.device_put(array, lowering.sharding(images))` places an input.
+        """
+        part = self.part_of(x)
+        return part.sharding_of_split(part.layout.tensor_split(x))
 
     def sharding_of_split(self, split: Split) -> NamedSharding:
+        """The sharding of an array whose dimensions, in order, are split over these mesh axes."""
         return self._sharder.sharding(split)
 
     def abstract(self, x: Tensor) -> jax.ShapeDtypeStruct:
@@ -116,26 +140,45 @@ class Lowering:
 
     @property
     def abstract_variables(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {name: self.abstract(v.value) for name, v in self.graph.variables.items()}
+        """`abstract` of every variable, by name."""
+        variables = self.graph.variables
+        return {name: self.abstract(variable.value) for name, variable in variables.items()}
 
     def initialize(self, seed: int = 0, only: Iterable[str] | None = None) -> dict[str, jax.Array]:
-        """The variables' first values, each part made on the device where it lives."""
-        every = self.graph.variables
-        variables = every if only is None else {name: every[name] for name in only}
+        """Makes the variables' initial values, by name, each shard on the device where it lives.
+
+        The values depend on `seed` and on the variables' names, and not on the mesh or the layout.
+
+        Args:
+            only: The names of the variables to make. By default, all.
+        """
+        names = self.graph.variables if only is None else only
+        variables = {name: self.graph.variables[name] for name in names}
 
         def initial_values(seed: jax.Array) -> dict[str, jax.Array]:
             key = root_key(seed)
-            return {name: _initial_value(v, key) for name, v in variables.items()}
+            return {name: _initial_value(variable, key) for name, variable in variables.items()}
 
-        shardings = {name: self.sharding(v.value) for name, v in variables.items()}
+        shardings = {name: self.sharding(variable.value) for name, variable in variables.items()}
         return dict(self.jit(initial_values, out_shardings=shardings)(seed))
 
     def function(self, outputs: Any, *, check_nans: bool = False) -> Callable[..., Any]:
-        """The pure JAX function `(variables, inputs, step=0, seed=0)` of a pytree of tensors.
+        """Turns a pytree of tensors into a pure JAX function, for `jax.jit` or `jax.grad`.
 
-        It also takes `rows=`, each row's index in the global batch, when given a part of one,
-        and `microbatch_axis=`, the name of a `vmap` over such parts, which fills a pipeline.
-        `check_nans` is for calls under `jax.disable_jit()`.
+            loss_of = lowering.function(loss)
+            gradients = jax.grad(loss_of)(variables, {"images": images})
+
+        The function returns the same pytree of arrays. It takes:
+
+            variables          Arrays by name, as `initialize` gives them.
+            inputs             An array for each placeholder that the outputs need, by name.
+            step, seed         These decide the random values. Both are 0 by default.
+            rows               Each row's index in the global batch, if given a part of one.
+            microbatch_axis    The name of a `vmap` over such parts, which fills a pipeline.
+
+        Args:
+            check_nans: Raises `FloatingPointError` at the first operation that makes a NaN. Call
+                the function under `jax.disable_jit()`.
         """
         tensors, structure = jax.tree.flatten(outputs)
         fed = self._sources(tensors)
@@ -155,7 +198,13 @@ class Lowering:
         return run
 
     def compile(self, outputs: Any) -> Any:
-        """`function(outputs)` under `jax.jit`."""
+        """Turns a pytree of tensors into a jitted function, with the arguments of `function`.
+
+            run = lowering.compile({"loss": loss, "logits": logits})
+            run(variables, {"images": images}, step=3)["loss"]
+
+        Each result is sharded as the layout says. XLA compiles at the first call.
+        """
         return self.jit(self.function(outputs), out_shardings=jax.tree.map(self.sharding, outputs))
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
@@ -172,12 +221,10 @@ class Lowering:
         function has kernels in an older version, so stand-in TPUs are given one.
         """
         if self.mesh.is_stand_in and self.mesh.platform == "tpu":
-            function = jax.export.export(jax.jit(function, **options), platforms=["tpu"])(
-                *arguments
-            ).call
-            return (
-                self.jit(function, **options).trace(*arguments).lower(lowering_platforms=("tpu",))
-            )
+            export = jax.export.export(jax.jit(function, **options), platforms=["tpu"])
+            exported = export(*arguments)
+            traced = self.jit(exported.call, **options).trace(*arguments)
+            return traced.lower(lowering_platforms=("tpu",))
         return self.jit(function, **options).lower(*arguments)
 
     def interpreter(
@@ -188,21 +235,35 @@ class Lowering:
         microbatch_axis: str | None = None,
         check_nans: bool = False,
     ) -> Interpreter:
-        options = self.remat, self._unroll_up_to, self._attention, check_nans, microbatch_axis
-        return Interpreter(self._sharder, root_key(seed, step), rows, *options)
+        """An interpreter for one step. The arguments are those that `function` describes."""
+        return Interpreter(
+            sharder=self._sharder,
+            key=root_key(seed, step),
+            rows=rows,
+            remat=self.remat,
+            unroll_up_to=self._unroll_up_to,
+            attention=self._attention,
+            check_nans=check_nans,
+            microbatch_axis=microbatch_axis,
+        )
 
     def _sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The inputs and variables that these tensors depend on."""
+        """The placeholders and variables that these tensors depend on."""
         self.graph.check_visible(tensors, self.graph.root)
-        return [
-            op.outputs[0] for op in ancestors(tensors) if op.kind in ("placeholder", "variable")
-        ]
+        return [op.outputs[0] for op in ancestors(tensors) if lowering_rule(op).is_fed]
+
+    def _find_heavy_operations(self) -> list[HeavyOperation]:
+        """Chooses every kernel now, so that one which cannot do its work is refused at once."""
+        target = Target(self.mesh.platform, self.layout, self._attention)
+        found = (heavy_operation(operation, target) for operation in self.graph.operations)
+        return [heavy for heavy in found if heavy is not None]
 
     @property
     def _loops(self) -> list[Loop]:
         return [operation for operation in self.graph.operations if isinstance(operation, Loop)]
 
     def _check_compiler_options(self) -> None:
+        """Compiles a trivial function, since XLA checks its options only when it compiles."""
         scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.sharding_of_split({}))
         try:
             self.jit(jnp.negative).lower(scalar).compile()
@@ -217,13 +278,20 @@ class Lowering:
             )
 
 
+def _most_layers_to_unroll(unroll: bool | None, platform: str) -> float:
+    """The depth of the deepest `repeat` to unroll. Unless the user asks, only a CPU unrolls any."""
+    if unroll is None:
+        return _MOST_LAYERS_UNROLLED_ON_CPU if platform == "cpu" else 0
+    return math.inf if unroll else 0
+
+
 def fed_value(x: Tensor, variables: Arrays, inputs: Arrays | None) -> jax.Array:
-    """The array that was given for a variable or a placeholder."""
-    given = variables if x.operation.kind == "variable" else inputs or {}
+    """Finds the caller's array for a variable or a placeholder, checks it and casts it."""
+    arrays = variables if x.variable else (inputs or {})
     label = f"{x.operation.kind} {x.name} {x.shape} ({x.operation.source})"
-    if x.name not in given:
-        raise UserError(f"no value was given for {label}. {suggest(x.name, given)}")
-    array = jnp.asarray(given[x.name])
+    if x.name not in arrays:
+        raise UserError(f"no value was given for {label}. {suggest(x.name, arrays)}")
+    array = jnp.asarray(arrays[x.name])
     if array.shape != x.shape.sizes:
         raise UserError(f"{label} was given an array of sizes {array.shape}")
     if jnp.issubdtype(array.dtype, jnp.floating) and not jnp.issubdtype(x.dtype, jnp.floating):
@@ -232,13 +300,17 @@ def fed_value(x: Tensor, variables: Arrays, inputs: Arrays | None) -> jax.Array:
 
 
 def _initial_value(variable: Variable, key: jax.Array) -> jax.Array:
-    def layer(index: jax.Array) -> jax.Array:
+    """Initializes each layer of a variable separately, from its name and the layer's index."""
+
+    def one_layer(index: jax.Array) -> jax.Array:
         layer_key = derived_key(key, variable.name, index)
         return variable.initializer(layer_key, variable.layer_shape.sizes, jnp.float32)
 
     indices = jnp.arange(variable.stack.size).reshape(variable.stack.sizes)
-    whole = functools.reduce(lambda function, _: jax.vmap(function), variable.stack, layer)
-    return whole(indices).astype(variable.dtype.slice)
+    all_layers: Callable[..., jax.Array] = one_layer
+    for _ in variable.stack:  # One dimension for each enclosing `repeat`.
+        all_layers = jax.vmap(all_layers)
+    return all_layers(indices).astype(variable.dtype.slice)
 
 
 def evaluate(
@@ -250,10 +322,18 @@ def evaluate(
     seed: int = 0,
     check_nans: bool = False,
 ) -> Any:
-    """The value of a tensor, or of a pytree of them, as NumPy arrays computed on one device.
+    """Computes a tensor, or a pytree of them, on one device, and returns NumPy arrays.
 
-    Variables that are not given take their initial values. With `check_nans` it runs without
-    `jit`, and raises `FloatingPointError` at the first operation that makes a NaN.
+        with mt.Graph():
+            total = mt.reduce_sum(mt.placeholder("x", "n:3"))
+        mt.evaluate(total, {"x": [1.0, 2.0, 3.0]})  # 6.0
+
+    Args:
+        inputs: An array for each placeholder that the outputs need, by name.
+        variables: Arrays by name. Variables that are not given take their initial values.
+        step: With `seed`, it decides the random values.
+        check_nans: Runs without `jit`, and raises `FloatingPointError` at the first operation that
+            makes a NaN.
     """
     lowering = Lowering(jax.tree.leaves(outputs)[0].graph)
     variables = variables or {}

@@ -1,46 +1,95 @@
-"""Attention a block of queries at a time, in memory that is linear in length."""
+"""Attention a block of queries at a time, in memory that is linear in the sequence length.
+
+A loop applies plain attention to each block, and the backward pass computes each block's logits
+again. With a window, a block reads only the span of keys near it, so time is linear too. For blocks
+of 2 queries and a causal window of 3, the span is 4 keys:
+
+    key        0 1 2 3 4 5 6 7
+    block 0    x x x x              queries 0 and 1; a span never starts before key 0
+    block 1    x x x x              queries 2 and 3
+    block 2        x x x x          queries 4 and 5
+    block 3            x x x x      queries 6 and 7
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from meshtrain.language import Dimension
 from meshtrain.language.operations.fused_attention import PlainAttention
+from meshtrain.lowering.kernels.heavy import Footprint, InnerArray
+from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel, Operands
+from meshtrain.lowering.sharding.sharder import Sharder
 
-BLOCK_SIZE = 256
+_BLOCK_SIZE = 256
 
 
-def blockwise_attention(whole: PlainAttention, given: dict[str, jax.Array]) -> jax.Array:
-    """The plain form, applied to each block. With a window, a block reads only the keys near it."""
-    length, memory = whole.length, whole.memory_length
-    block = Dimension(length.name, min(BLOCK_SIZE, length.size))
-    count = -(-length.size // block.size)
-    reach = memory.size if whole.window is None else whole.window - 1
-    span = Dimension(memory.name, min(memory.size, block.size + reach * (1 if whole.causal else 2)))
-    starts = given.get("offset", 0) + block.size * jnp.arange(count)
-    key_starts = jnp.clip(starts - reach, 0, memory.size - span.size)
+class Blockwise(Kernel):
+    """Does any call on any device."""
+
+    name = "blockwise"
+    # Up to two blocks, the logits are small and not worth computing twice.
+    min_length = 2 * _BLOCK_SIZE + 1
+
+    def obstacles(self, call: AttentionCall) -> list[str]:
+        return []
+
+    def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
+        return call.on_each_device(sharder, functools.partial(_attend_in_blocks, call.local))
+
+    def footprint(self, call: AttentionCall) -> Footprint:
+        """It saves no logits, and is taken to hold two blocks of them at a time."""
+        length = call.whole.length
+        shape = call.logits_shape.resize(length, min(length.size, 2 * _BLOCK_SIZE))
+        logits = InnerArray("logits", shape, call.operation.outputs[0].dtype.itemsize)
+        return Footprint(residuals=call.inputs_and_output, scratch=(logits,))
+
+
+def _attend_in_blocks(attention: PlainAttention, operands: Operands) -> jax.Array:
+    length, memory = attention.length, attention.memory_length
+    block = Dimension(length.name, min(_BLOCK_SIZE, length.size))
+    num_blocks = math.ceil(length.size / block.size)
+
+    # A query sees at most `reach` keys before it and, unless it is causal, as many after it.
+    reach = memory.size if attention.window is None else attention.window - 1
+    sides = 1 if attention.causal else 2
+    span = Dimension(memory.name, min(memory.size, block.size + sides * reach))
+    query_starts = operands.get("offset", 0) + block.size * jnp.arange(num_blocks)  # [blocks]
+    key_starts = jnp.clip(query_starts - reach, 0, memory.size - span.size)  # [blocks]
 
     # Cut before the loop: a slice inside it would add up a whole gradient for every block.
-    shared, cut = dict(given), {"offset": starts - key_starts}
-    for name, shape in whole.shapes.items():
+    shared = dict(operands)  # What every block reads whole.
+    per_block = {"offset": query_starts - key_starts}  # Each is [blocks, ...].
+    for name, shape in attention.shapes.items():
         if length in shape:
-            cut[name] = _in_blocks(shared.pop(name), shape.axis(length), count, block.size)
+            per_block[name] = _in_blocks(shared.pop(name), shape.axis(length), num_blocks, block)
         if memory in shape and span != memory:
-            take = jax.vmap(
-                jax.lax.dynamic_slice_in_dim, (0 if name in cut else None, 0, None, None)
-            )
-            source = cut[name] if name in cut else shared.pop(name)
-            cut[name] = take(source, key_starts, span.size, shape.axis(memory))
+            if name in per_block:  # A bias, for one, has both queries and keys.
+                array, blocks_axis = per_block[name], 0
+            else:
+                array, blocks_axis = shared.pop(name), None
+            take_spans = jax.vmap(jax.lax.dynamic_slice_in_dim, (blocks_axis, 0, None, None))
+            per_block[name] = take_spans(array, key_starts, span.size, shape.axis(memory))
 
-    part = whole.resized({block.name: block.size, span.name: span.size})
-    blocks = jax.lax.map(
-        jax.checkpoint(lambda own: part.attend(shared | own), prevent_cse=False), cut
-    )
-    axis = whole.output_shape.axis(length)
-    joined = jax.lax.collapse(jnp.moveaxis(blocks, 0, axis), axis, axis + 2)
+    one_block = attention.resized({block.name: block.size, span.name: span.size})
+
+    def attend(block_operands: Operands) -> jax.Array:
+        return one_block.attend(shared | block_operands)
+
+    # [blocks, ..., block, ...] -> [..., blocks * block, ...] -> [..., length, ...]
+    outputs = jax.lax.map(jax.checkpoint(attend, prevent_cse=False), per_block)
+    axis = attention.output_shape.axis(length)
+    joined = jax.lax.collapse(jnp.moveaxis(outputs, 0, axis), axis, axis + 2)
     return jax.lax.slice_in_dim(joined, 0, length.size, axis=axis)
 
 
-def _in_blocks(array: jax.Array, axis: int, count: int, size: int) -> jax.Array:
-    widths = [(0, (count * size - n) * (i == axis)) for i, n in enumerate(array.shape)]
-    sizes = (*array.shape[:axis], count, size, *array.shape[axis + 1 :])
-    return jnp.moveaxis(jnp.pad(array, widths).reshape(sizes), axis, 0)
+def _in_blocks(array: jax.Array, axis: int, num_blocks: int, block: Dimension) -> jax.Array:
+    """`[..., length, ...]` as `[blocks, ..., block, ...]`, with zeros to fill the last block."""
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, num_blocks * block.size - array.shape[axis])
+    sizes = (*array.shape[:axis], num_blocks, block.size, *array.shape[axis + 1 :])
+    return jnp.moveaxis(jnp.pad(array, padding).reshape(sizes), axis, 0)

@@ -1,10 +1,21 @@
-"""A convolution whose spatial dimensions are split, by an exchange of borders between neighbours.
+"""Convolution as a heavy operation: when space is split, neighbours exchange halos.
 
-XLA can partition one by itself, but it multiplies the input's gradient by the number of devices
-when a border is as wide as a shard, and it needs twice the memory for a transposed convolution.
+A halo is the border of a neighbour's shard that a device's own outputs read. For 8 entries on
+2 devices, a width of 3 and "SAME" padding:
+
+                   device 0          device 1
+    shard          a b c d           e f g h
+    with halos   0 a b c d e       d e f g h 0        each is then convolved with no padding
+
+XLA can partition a convolution by itself, but it multiplies the input's gradient by the number of
+devices when a halo is as wide as a shard, and it needs twice the memory for a transposed one.
+
+"Wide" and "narrow" name the input and the output of a forward convolution. A transposed one is the
+adjoint of that, from narrow to wide.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,72 +23,118 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshtrain.language import Shape
+from meshtrain.language import Dimension, Shape
 from meshtrain.language.graph import Operation
 from meshtrain.language.operations.convolution import Convolution, Window
+from meshtrain.language.tensor import Tensor
+from meshtrain.lowering.kernels.heavy import Footprint, Halo, Target
 from meshtrain.lowering.sharding.layout import Axes
 from meshtrain.lowering.sharding.sharder import Sharder
 
 
-def split_convolution(operation: Operation, sharder: Sharder) -> Callable[..., Any] | None:
-    """The operation's function for this layout, or None if space is not split."""
-    whole, layout = operation.function, sharder.layout
-    assert isinstance(whole, Convolution)
-    (x, kernel), (y,) = operation.inputs, operation.outputs
-    x_split, y_split = layout.split(x.shape), layout.split(y.shape)
-    spatial_axes = list(y_split.values())[-len(whole.windows) - 1 : -1]
-    if not any(spatial_axes):
-        return None
-    local = whole.on_shard([layout.ways(axes) for axes in spatial_axes])
-    x_split[x.shape[-1].name] = ()
-    kernel_split = {
-        name: y_split[name] if name == y.shape[-1].name else () for name in kernel.shape.names
-    }
+class HaloConvolution:
+    """The `HeavyOperation` of a convolution."""
 
-    def forward(wide: jax.Array, weights: jax.Array) -> jax.Array:
-        windows = list(local.windows)
-        for index, axes in enumerate(spatial_axes):
-            if axes:
-                wide = _with_halo(
-                    wide, index - len(windows) - 1, windows[index], axes, layout.mesh_shape
-                )
-                windows[index] = windows[index]._replace(edges=(0, 0))
-        return dataclasses.replace(local, windows=tuple(windows)).forward(wide, weights)
+    kernel_choice = None
+    length_multiple = 1
 
-    def function(array: jax.Array, weights: jax.Array) -> jax.Array:
-        return local.directed(forward, array, weights)
+    def __init__(self, operation: Operation, target: Target) -> None:
+        assert isinstance(operation.function, Convolution)
+        self._whole = operation.function
+        self._layout = target.layout
+        self._input, self._weights = operation.inputs  # [..., *space, channels], [*taps, in, out]
+        (self._output,) = operation.outputs  # [..., *space, channels]
 
-    return sharder.per_shard(function, [x_split, kernel_split], [y_split], checked=False)
+    def lower(self, sharder: Sharder) -> Callable[..., Any]:
+        layout = self._layout
+        output_split = layout.split(self._output.shape)
+        spatial_axes = [output_split[dim.name] for dim in self._space(self._output)]
+        if not any(spatial_axes):
+            return self._whole
+        local = self._whole.on_shard([layout.ways(axes) for axes in spatial_axes])
 
+        # A device reads all the input's channels, and makes its own share of the output's.
+        input_split = layout.split(self._input.shape)
+        input_split[self._input.shape[-1].name] = ()
+        output_channels = self._output.shape[-1].name
+        weights_split = {
+            name: output_split[name] if name == output_channels else ()
+            for name in self._weights.shape.names
+        }
 
-def _with_halo(shard: jax.Array, axis: int, window: Window, axes: Axes, mesh: Shape) -> jax.Array:
-    """Just the entries that this device's outputs read, with zeros beyond the whole array."""
-    axis, count = axis % shard.ndim, jax.lax.axis_size(axes)
-    length = (window.narrow_size - 1) * window.stride + window.width
-    # Without padding the output shrinks, so each shard's entries start a little earlier.
-    drift = window.narrow_size * window.stride - window.wide_size
-    starts = -window.edges[0], (count - 1) * drift - window.edges[0]
-    first, last = min(0, *starts), max(starts) + length
+        def forward(wide: jax.Array, weights: jax.Array) -> jax.Array:
+            windows = list(local.windows)
+            first_spatial_axis = wide.ndim - 1 - len(windows)
+            for index, axes in enumerate(spatial_axes):
+                if axes:
+                    axis = first_spatial_axis + index
+                    wide = _with_halos(wide, axis, windows[index], axes, layout.mesh_shape)
+                    windows[index] = windows[index]._replace(edges=(0, 0))  # It is padded now.
+            return dataclasses.replace(local, windows=tuple(windows)).forward(wide, weights)
 
-    parts = []
-    for distance in range(first // window.wide_size, -(-last // window.wide_size)):
-        begin, end = (
-            min(max(place - distance * window.wide_size, 0), window.wide_size)
-            for place in (first, last)
+        def on_shard(array: jax.Array, weights: jax.Array) -> jax.Array:
+            return local.directed(forward, array, weights)
+
+        return sharder.per_shard(
+            on_shard, [input_split, weights_split], [output_split], checked=False
         )
-        part = jax.lax.slice_in_dim(shard, begin, end, axis=axis)
-        parts.append(_from_neighbour(part, distance, axes, mesh) if distance else part)
-    extended = jnp.concat(parts, axis=axis)
-    start = starts[0] - first + (drift and drift * jax.lax.axis_index(axes))
-    return jax.lax.dynamic_slice_in_dim(extended, start, length, axis)
+
+    def footprint(self) -> Footprint:
+        wide = self._output if self._whole.transposed else self._input
+        halos = [
+            Halo(wide, dim, width=max(window.width - window.stride, 0))
+            for dim, window in zip(self._space(wide), self._whole.windows, strict=True)
+        ]
+        return Footprint(halos=tuple(halos))
+
+    def _space(self, x: Tensor) -> tuple[Dimension, ...]:
+        """The spatial dimensions, which come just before the channels."""
+        return x.shape.dims[-len(self._whole.windows) - 1 : -1]
+
+
+def _with_halos(shard: jax.Array, axis: int, window: Window, axes: Axes, mesh: Shape) -> jax.Array:
+    """Just the entries that this device's outputs read, with zeros beyond the whole array.
+
+    `window` has one device's sizes. Positions count from the start of the device's own shard.
+    """
+    num_shards, shard_size = jax.lax.axis_size(axes), window.wide_size
+    read_size = (window.narrow_size - 1) * window.stride + window.width
+    # Without padding the output shrinks, so each device starts `drift` from where the last one did.
+    drift = window.narrow_size * window.stride - shard_size
+    first_device_start = -window.edges[0]
+    last_device_start = first_device_start + (num_shards - 1) * drift
+
+    # All devices run one program, so each fetches the range that covers the needs of any.
+    begin = min(0, first_device_start, last_device_start)
+    end = max(first_device_start, last_device_start) + read_size
+    parts = []
+    for distance in range(begin // shard_size, math.ceil(end / shard_size)):
+        # The part of that range which lies in the shard `distance` devices further on.
+        part_begin = max(begin - distance * shard_size, 0)
+        part_end = min(end - distance * shard_size, shard_size)
+        part = jax.lax.slice_in_dim(shard, part_begin, part_end, axis=axis)
+        if distance != 0:
+            part = _from_neighbour(part, distance, axes, mesh)
+        parts.append(part)
+    fetched = jnp.concat(parts, axis=axis)
+
+    start: Any = first_device_start - begin
+    if drift != 0:
+        start = start + drift * jax.lax.axis_index(axes)
+    return jax.lax.dynamic_slice_in_dim(fetched, start, read_size, axis)
 
 
 def _from_neighbour(part: jax.Array, distance: int, axes: Axes, mesh: Shape) -> jax.Array:
+    """The `part` of the device that is `distance` shards further on, or zeros if there is none."""
     # `ppermute` numbers devices in the mesh's order of axes, whatever order it is given.
     grid = Shape([axis for axis in mesh if axis.name in axes])
-    numbers = np.arange(grid.size).reshape(grid.sizes).transpose([grid.axis(a) for a in axes])
-    owners = numbers.ravel().tolist()
-    pairs = [
-        (owners[i + distance], to) for i, to in enumerate(owners) if 0 <= i + distance < grid.size
+    numbers = np.arange(grid.size).reshape(grid.sizes)
+    device_of_shard = numbers.transpose([grid.axis(name) for name in axes]).ravel().tolist()
+    sources_and_destinations = [
+        (device_of_shard[shard + distance], device)
+        for shard, device in enumerate(device_of_shard)
+        if 0 <= shard + distance < grid.size
     ]
-    return jax.lax.ppermute(part, grid.names, pairs) if pairs else jnp.zeros_like(part)
+    if not sources_and_destinations:
+        return jnp.zeros_like(part)
+    return jax.lax.ppermute(part, grid.names, sources_and_destinations)

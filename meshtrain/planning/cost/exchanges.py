@@ -1,114 +1,147 @@
-"""The communication that an operation may need, as XLA partitions it."""
+"""The collectives that an operation may need, as XLA partitions it.
 
-import itertools
-import operator
+Nothing here knows the layout. An `Exchange` names dimensions, and is free unless they are split.
+
+    The operation                               Its exchange    If split, that is
+    sums over a dimension                       reduce          an all-reduce or a reduce-scatter
+    reads a variable, renames or reshapes       move            an all-gather or an all-to-all
+    needs halos, or resizes a dimension         permute         a collective-permute
+"""
+
 from collections.abc import Iterator, Sequence
 
 from meshtrain.language import Shape
 from meshtrain.language.graph import Operation
-from meshtrain.language.operations.convolution import Convolution
+from meshtrain.language.operations.control import Loop
 from meshtrain.language.tensor import Tensor
-from meshtrain.planning.cost.parts import Exchange, Extent, Place
-
-
-def extent_of(x: Tensor) -> Extent:
-    return Extent(frozenset(x.shape.names), x.variable is not None)
+from meshtrain.lowering.kernels.heavy import Halo
+from meshtrain.planning.cost.parts import Exchange, Extent, LoopNest, extent_of
+from meshtrain.planning.cost.rules import cost_rule
 
 
 def span_of(operation: Operation) -> Extent:
-    """The dimensions that its work ranges over."""
+    """The dimensions that its work ranges over. For a product, that includes those it sums over."""
     tensors = operation.outputs if _is_move(operation) else (*operation.inputs, *operation.outputs)
     return Extent(frozenset(name for x in tensors for name in x.shape.names))
 
 
 def as_it_is_read(x: Tensor, readers: Sequence[Operation]) -> Tensor:
-    """If all that is done with `x` is to move it, XLA makes and keeps only the moved tensor."""
-    return readers[0].outputs[0] if len(readers) == 1 and _is_move(readers[0]) else x
+    """The tensor that XLA makes for `x`: if its only reader moves it, the moved one."""
+    if len(readers) == 1 and _is_move(readers[0]):
+        return readers[0].outputs[0]
+    return x
 
 
 def forward_exchanges(
-    operation: Operation, place: Place, readers: Sequence[Operation]
+    operation: Operation, nest: LoopNest, readers: Sequence[Operation]
 ) -> Iterator[Exchange]:
-    """`readers` use the operation's first output."""
+    """The move or the sum that makes the operation's first output, which `readers` use."""
     y = operation.outputs[0]
     if _is_move(operation):
-        yield _move(operation.inputs[0], y, place)
+        yield _move(operation.inputs[0], y, nest)
     elif span_of(operation) != extent_of(y):
         scattered = extent_of(as_it_is_read(y, readers))
-        yield Exchange("reduce", place, extent_of(y), span_of(operation), y.bytes, scattered)
-    yield from _permutes(operation, place)
+        yield Exchange("reduce", nest, extent_of(y), span_of(operation), y.bytes, scattered)
 
 
 def backward_exchanges(
-    operation: Operation, place: Place, readers: Sequence[Operation], merged: bool
+    operation: Operation, nest: LoopNest, readers: Sequence[Operation], merges_sums: bool
 ) -> Iterator[Exchange]:
-    """Those of the gradient of its first output.
+    """The move and the sums that the gradient of the operation's first output needs.
 
-    An accelerator's compiler has the sums of all the `readers` `merged` into one. A CPU's does not.
+    Each reader adds a term to that gradient, summed over the reader's other dimensions. For a
+    weight those include the batch, which gives the all-reduce of data parallelism.
+
+    Args:
+        merges_sums: The compiler adds the terms first, and so has one collective for them all.
     """
     y = operation.outputs[0]
+    scattered = extent_of(y)
     if _is_move(operation):
-        yield _move(y, operation.inputs[0], place)
+        yield _move(y, operation.inputs[0], nest)
+        scattered = extent_of(operation.inputs[0])
+
     spans = [span_of(reader).dims for reader in readers if not _is_move(reader)]
-    scattered = extent_of(operation.inputs[0] if _is_move(operation) else y)
-    for span in [frozenset().union(*spans)] if merged else spans:
+    if merges_sums:
+        spans = [frozenset().union(*spans)]
+    for span in spans:
         if span - extent_of(y).dims:
-            is_weight = operation.kind == "read"
             yield Exchange(
-                "reduce", place, extent_of(y), Extent(span), y.bytes, scattered, (), is_weight
+                "reduce",
+                nest,
+                extent_of(y),
+                Extent(span),
+                y.bytes,
+                scattered,
+                of_weights=cost_rule(operation).reads_variable,
             )
-    yield from _permutes(operation, place)
 
 
-def _is_move(operation: Operation) -> bool:
-    """Whether it only gives the same values another split: it renames, reshapes or reads them."""
-    if operation.kind not in ("read", "reshape") or len(operation.inputs) != 1:
-        return False
-    return operation.inputs[0].shape.size == operation.outputs[0].shape.size
+def neighbour_exchanges(
+    operation: Operation, nest: LoopNest, halos: Sequence[Halo]
+) -> Iterator[Exchange]:
+    """Halos, and the shards that shift when a dimension changes its size. Both passes need them."""
+    for x, dim, width in halos:
+        along = frozenset([dim.name])
+        face = Extent(extent_of(x).dims - along)
+        yield Exchange("permute", nest, face, Extent(along), width * x.bytes / dim.size)
 
-
-def _move(x: Tensor, y: Tensor, place: Place) -> Exchange:
-    if set(x.shape) == set(y.shape):
-        aligned = [(name, name) for name in x.shape.names]
-    else:
-        after = _offsets(y.shape)
-        aligned = [
-            (name, after[start]) for start, name in _offsets(x.shape).items() if start in after
-        ]
-    size, of_weights = min(x.bytes, y.bytes), bool(x.variable or y.variable)
-    size = y.bytes if x.variable else size
-    return Exchange(
-        "move",
-        place,
-        extent_of(y),
-        extent_of(x),
-        size,
-        aligned=tuple(aligned),
-        of_weights=of_weights,
-    )
-
-
-def _offsets(shape: Shape) -> dict[int, str]:
-    """In row-major order, two dimensions with as many entries outside them are split alike."""
-    starts = itertools.accumulate(shape.sizes, operator.mul, initial=1)
-    return dict(zip(starts, shape.names, strict=False))
-
-
-def _permutes(operation: Operation, place: Place) -> Iterator[Exchange]:
-    """A convolution's borders, and the shards that shift when a dimension changes its size."""
-    if not operation.inputs:
-        return
-    x, y = operation.inputs[0], operation.outputs[0]
-    if isinstance(convolution := operation.function, Convolution):
-        wide = y if convolution.transposed else x
-        spatial = wide.shape.dims[-len(convolution.windows) - 1 : -1]
-        for dim, window in zip(spatial, convolution.windows, strict=True):
-            border = max(window.width - window.stride, 0) * wide.bytes / dim.size
-            face = Extent(extent_of(wide).dims - {dim.name})
-            yield Exchange("permute", place, face, Extent(frozenset([dim.name])), border)
-    elif operation.kind == "reshape" and not _is_move(operation):
+    if cost_rule(operation).rearranges and operation.inputs and not _is_move(operation):
+        x, y = operation.inputs[0], operation.outputs[0]
         resized = frozenset(
             dim.name for dim in y.shape if dim.name in x.shape and dim not in x.shape
         )
         if resized:
-            yield Exchange("permute", place, extent_of(y), Extent(resized), y.bytes)
+            yield Exchange("permute", nest, extent_of(y), Extent(resized), y.bytes)
+
+
+def pipeline_exchanges(loop: Loop, body_nest: LoopNest) -> Iterator[Exchange]:
+    """If a `repeat` is split into stages, each passes its state to the next at every tick."""
+    stages = Extent(frozenset([loop.dim.name]))
+    each_tick = body_nest._replace(passes=body_nest.passes / loop.dim.size)
+    for x in loop.inputs[: loop.carried]:
+        yield Exchange("permute", each_tick, extent_of(x), stages, x.bytes)
+
+
+def _is_move(operation: Operation) -> bool:
+    """Whether it only gives the same values another split: it renames, reshapes or reads them."""
+    rule = cost_rule(operation)
+    if not (rule.reads_variable or rule.rearranges) or len(operation.inputs) != 1:
+        return False
+    return operation.inputs[0].shape.size == operation.outputs[0].shape.size
+
+
+def _move(source: Tensor, destination: Tensor, nest: LoopNest) -> Exchange:
+    # A variable is cast before it moves.
+    size = destination.bytes if source.variable else min(source.bytes, destination.bytes)
+    return Exchange(
+        "move",
+        nest,
+        extent_of(destination),
+        extent_of(source),
+        size,
+        aligned=_aligned_names(source.shape, destination.shape),
+        of_weights=bool(source.variable or destination.variable),
+    )
+
+
+def _aligned_names(before: Shape, after: Shape) -> tuple[tuple[str, str], ...]:
+    """Pairs the dimensions that a mesh axis would split into the same data.
+
+    In row-major order, those are the ones with equally many entries outside them. From
+    `[batch=8, d_model=64]` to `[batch=8, heads=4, d_kv=16]`, `d_model` pairs with `heads`.
+    """
+    if set(before) == set(after):
+        return tuple((name, name) for name in before.names)
+    names_before, names_after = _names_by_outer_size(before), _names_by_outer_size(after)
+    return tuple(
+        (name, names_after[outer]) for outer, name in names_before.items() if outer in names_after
+    )
+
+
+def _names_by_outer_size(shape: Shape) -> dict[int, str]:
+    names, outer_size = {}, 1
+    for dim in shape:
+        names[outer_size] = dim.name
+        outer_size *= dim.size
+    return names

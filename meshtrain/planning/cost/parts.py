@@ -1,9 +1,15 @@
-"""The parts of a step, each described apart from any layout: buffers, work and exchanges."""
+"""The parts of a step, each described apart from any layout: buffers, work and exchanges.
+
+Every size here is for the whole batch on all devices. Each part also names its dimensions, and from
+those `costs.py` finds one device's share under any layout.
+"""
 
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
-Names = frozenset[str]
+from meshtrain.language.tensor import Tensor
+
+Names = frozenset[str]  # Of dimensions.
 
 MEMORY_KINDS = ("variables", "slots", "gradients", "activations", "temporaries")
 COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
@@ -13,25 +19,37 @@ class Extent(NamedTuple):
     """The dimensions of something, which decide each device's share of it."""
 
     dims: Names
-    stored: bool = False  # Storage rules split it too.
+    stored: bool = False  # It is a variable at rest, so the storage layout splits it too.
 
 
-class Place(NamedTuple):
-    """Where in the step something happens."""
+def extent_of(x: Tensor) -> Extent:
+    return Extent(frozenset(x.shape.names), stored=x.variable is not None)
 
-    passes: float = 1  # Of all the enclosing loops, for each microbatch.
-    stacks: Names = frozenset()  # The dimensions of the enclosing `repeat`s.
-    once: bool = False  # Once in a step, and not for each microbatch.
+
+class LoopNest(NamedTuple):
+    """The loops that enclose something, which decide how often it happens in a step."""
+
+    passes: float = 1  # The product of the loops' lengths.
+    stacks: Names = frozenset()  # The dimensions of the `repeat`s, which a pipeline may split.
+    once: bool = False  # It is outside the loop over microbatches too, as the optimizer is.
+
+
+Place = LoopNest  # The name by which `costs.py` imports it.
 
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """An array in a device's memory. Its `bytes` are for the whole batch and all devices.
+    """An array in the devices' memory.
 
     Args:
-        when: Some exist only if a stored variable is gathered, or if gradients are added up
-            over microbatches. A pipeline keeps a copy of some for each tick.
-        if_split: It exists only if the layout splits one of these dimensions.
+        kind: One of `MEMORY_KINDS`. "slots" is the optimizer state.
+        entries: How many numbers it holds, without padding.
+        stacks: The dimensions of the enclosing `repeat`s.
+        when: "gathered" exists only if a variable is all-gathered from its storage layout.
+            "accumulating" exists only if gradients are summed over microbatches. Of an
+            "each tick", a pipeline keeps one copy for each of its ticks.
+        if_split: Unless this is empty, it exists only if the layout splits one of these dimensions.
+        owner: The outermost operation that makes it.
     """
 
     name: str
@@ -42,7 +60,7 @@ class Buffer:
     stacks: Names = frozenset()
     when: Literal["always", "gathered", "accumulating", "each tick"] = "always"
     if_split: Names = frozenset()
-    owner: Any = None  # The outermost operation that makes it.
+    owner: Any = None
 
 
 class Event(NamedTuple):
@@ -53,27 +71,35 @@ class Event(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One kernel. It takes as long as the slower of its arithmetic and its memory traffic."""
+    """One kernel launch. It takes as long as the slower of its arithmetic and its memory traffic.
 
-    place: Place
+    Args:
+        extent: The dimensions that its arithmetic ranges over.
+        traffic: For each array that it reads or writes, the array's extent and the bytes moved.
+    """
+
+    place: LoopNest
     extent: Extent
     flops: float
     traffic: tuple[tuple[Extent, float], ...]
 
 
 class Exchange(NamedTuple):
-    """A tensor of `bytes` whose split may have to change, if a layout gives it cause.
+    """A collective that a tensor needs under some layouts, and that is free under the others.
 
     Args:
-        kind: A `reduce` sums over the axes that split `other` and not the tensor. A `move` comes
-            from the split of `other`. A `permute` passes a share to a neighbour along `other`.
-        scattered: What a sum is split as next. Over those axes, it is a reduce-scatter.
+        kind: A "reduce" sums over the mesh axes that split `other` and not the tensor: it is an
+            all-reduce or a reduce-scatter. A "move" changes from the split of `other` to the
+            tensor's: it is an all-gather or an all-to-all. A "permute" passes a shard to a
+            neighbour along the axes that split `other`.
+        extent: The tensor's.
+        scattered: For a reduce, how the sum is split next. Over those axes it is a reduce-scatter.
         aligned: For a move, pairs of names for the same data, between which nothing need move.
         of_weights: It need not wait for the operation before it, so it can overlap with compute.
     """
 
     kind: Literal["reduce", "move", "permute"]
-    place: Place
+    place: LoopNest
     extent: Extent
     other: Extent
     bytes: float

@@ -1,4 +1,4 @@
-"""Orders in which a block's operations may run."""
+"""Orders in which a block's operations may run. The order decides which buffers coexist."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -9,36 +9,42 @@ from meshtrain.language.graph import Operation
 ScheduleName = Literal["creation", "list"]
 
 
-def _freeing_first(operations: Sequence[Operation]) -> list[Operation]:
-    """Of the operations that are ready, always the one that frees the most, less what it makes.
+def _list_schedule(operations: Sequence[Operation]) -> list[Operation]:
+    """Always runs the ready operation that frees the most memory, less what it makes.
 
-    One with no inputs, such as a constant, waits until something needs it.
+    A leaf, which reads nothing from this block, waits until something needs it. A constant is one.
     """
-    members = set(operations)
-    sources = {op for op in operations if members.isdisjoint(x.operation for x in op.inputs)}
-    uses = collections.Counter(x for operation in operations for x in set(operation.inputs))
-    waiting = [operation for operation in operations if operation not in sources]
-    order: dict[Operation, None] = {}
+    in_block = set(operations)
+    leaves = {op for op in operations if in_block.isdisjoint(x.operation for x in op.inputs)}
+    waiting = [op for op in operations if op not in leaves]
+    readers_left = collections.Counter(x for op in operations for x in set(op.inputs))
+    scheduled: dict[Operation, None] = {}  # An ordered set.
 
     def is_ready(operation: Operation) -> bool:
-        makers = (x.operation for x in operation.inputs)
-        return all(op in order or op in sources or op not in members for op in makers)
+        producers = (x.operation for x in operation.inputs)
+        return all(op in scheduled or op in leaves or op not in in_block for op in producers)
 
-    def gain(operation: Operation) -> int:
-        last_uses = [x for x in set(operation.inputs) if uses[x] == 1 and x.operation in members]
-        freed = sum(x.bytes for x in last_uses if not x.variable)
-        return freed - sum(x.bytes for x in operation.outputs)
+    def net_bytes_freed(operation: Operation) -> int:
+        freed = sum(
+            x.bytes
+            for x in set(operation.inputs)
+            if readers_left[x] == 1 and x.operation in in_block and not x.variable
+        )
+        return freed - sum(y.bytes for y in operation.outputs)
 
     while waiting:
-        chosen = max(filter(is_ready, waiting), key=gain)
+        chosen = max(filter(is_ready, waiting), key=net_bytes_freed)
         waiting.remove(chosen)
-        order |= dict.fromkeys([x.operation for x in chosen.inputs if x.operation in sources])
-        order[chosen] = None
-        uses.subtract(set(chosen.inputs))
-    return list(order | dict.fromkeys(operations))
+        for x in chosen.inputs:
+            if x.operation in leaves:
+                scheduled[x.operation] = None
+        scheduled[chosen] = None
+        readers_left.subtract(set(chosen.inputs))
+    unread_leaves = [op for op in operations if op not in scheduled]
+    return [*scheduled, *unread_leaves]
 
 
 SCHEDULES: dict[str, Callable[[Sequence[Operation]], list[Operation]]] = {
-    "creation": list,
-    "list": _freeing_first,
+    "creation": list,  # The order in which they were made.
+    "list": _list_schedule,
 }

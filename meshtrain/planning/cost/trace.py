@@ -1,49 +1,86 @@
-"""Walks a training step, forward and then backward, as XLA would run it.
+"""Walks a training step as XLA would run it, and lists its buffers, its work and its exchanges.
 
-XLA fuses an elementwise operation into its readers, so one with a single large source is a view
-here: it has no buffer, and keeps its sources' buffers alive instead. A loop's body is walked once.
+No layout is known yet, so everything is listed with its dimensions. Take two operations in float32:
+
+    y = einsum([x, w], [batch, hidden])         x: [batch=8, d=4]    w: [d=4, hidden=16], trained
+    loss = reduce_sum(y)
+
+Buffers. Each event needs some (#), and a buffer lives from its first event to its last (-). The
+peak memory is the largest sum of a column. A prime marks a gradient.
+
+                    bytes   start   w   einsum   sum   sum'   einsum'   w'   update
+    w                 256     #     #     -       -     -       -       -      #
+    x                 128     #     -     #       -     -       #       -      #
+    w, gathered *     256           #     #
+    y                 512                 #       #
+    loss                4                         #     -       -       -      #
+    loss'               4                               #
+    y'                512                               #       #
+    w', gathered *    256                                       #       #
+    w'                256                                               #      #
+
+    * Only if the storage layout splits w, as FSDP does. The optimizer state, and the sum of w' over
+      microbatches, are left out here. They live as long as w.
+
+Work. Only products have FLOPs. A backward pass is taken to have twice the traffic.
+
+                ranges over         FLOPs   bytes read and written
+    einsum      batch, d, hidden     1024   128 + 256 + 512
+    sum         batch, hidden           0   512 + 4
+    sum'        batch, hidden           0   2 * (512 + 4)
+    einsum'     batch, d, hidden     2048   2 * (128 + 256 + 512)
+    update      d, hidden               0   4 * 256, and twice the optimizer state
+
+Exchanges. Each is free unless the layout gives it cause.
+
+    move w         256 bytes    an all-gather, if the storage layout splits w
+    reduce y       512          an all-reduce, if d is split
+    reduce loss      4          an all-reduce, if batch or hidden is split
+    move w'        256          back to the storage layout, for which a slice is enough
+    reduce w'      256          an all-reduce if batch is split; with FSDP, a reduce-scatter
+
+The walk goes forward through the graph, then backward, and ends with the optimizer's update. A
+loop's body is walked once in each direction, and what it lists carries the number of passes. Under
+a remat policy, the body's backward pass begins with the forward operations that run again.
+
+`program.py` says what is saved and what is recomputed, `memory.py` makes the buffers, and
+`exchanges.py` the exchanges.
 """
 
 import dataclasses
 import functools
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from meshtrain.language.errors import check_choice
-from meshtrain.language.graph import Operation, ancestors
+from meshtrain.language.graph import Operation
 from meshtrain.language.operations.control import Loop, Subgraph
-from meshtrain.language.operations.convolution import Convolution
-from meshtrain.language.operations.fused_attention import PlainAttention
-from meshtrain.language.shapes import Shape
-from meshtrain.language.tensor import Tensor
-from meshtrain.language.variables import variable_of
-from meshtrain.lowering.kernels.accelerator_kernels import TPU_LANES
-from meshtrain.lowering.kernels.attention import KernelName, choose
-from meshtrain.lowering.kernels.blockwise import BLOCK_SIZE
-from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors
-from meshtrain.lowering.segments import static_operations
-from meshtrain.lowering.sharding.layout import Layout, LayoutRules
+from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.planning.cost.exchanges import (
-    as_it_is_read,
     backward_exchanges,
-    extent_of,
     forward_exchanges,
+    neighbour_exchanges,
+    pipeline_exchanges,
     span_of,
 )
-from meshtrain.planning.cost.flops import PRODUCTS
-from meshtrain.planning.cost.parts import Buffer, Event, Exchange, Extent, Place, Work
-from meshtrain.planning.cost.residuals import Residuals
-from meshtrain.planning.cost.schedules import SCHEDULES, ScheduleName
+from meshtrain.planning.cost.memory import Memory, nest_of_body
+from meshtrain.planning.cost.parts import Buffer, Event, Exchange, Extent, LoopNest, Work, extent_of
+from meshtrain.planning.cost.program import Program
+from meshtrain.planning.cost.rules import cost_rule
+from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.workload import Workload
 
-_FUSED = ("constant", "elementwise", "random", "reshape")
-_UNSPLIT = Layout(Shape(), LayoutRules(), LayoutRules())
-_SMALL = 1 / 4  # A source with this share of the entries, or fewer, is only broadcast.
+FORWARD, BACKWARD, UPDATE = range(3)  # The phases of a step.
+
+_NO_LOOPS = LoopNest()
+_BROADCAST_SHARE = 1 / 4  # A source with at most this share of the output's entries is broadcast.
 
 
 class Trace:
-    """The events, work and exchanges of one step under one rematerialisation policy."""
+    """The events, work and exchanges of one step under one remat policy, for any layout.
+
+    Attributes:
+        events: The moments of the step, in order, each with the buffers that it needs.
+        work_owners: For each item of `work`, its outermost operation and its phase.
+    """
 
     def __init__(
         self,
@@ -53,354 +90,219 @@ class Trace:
         platform: str,
         attention: KernelName,
     ) -> None:
-        check_choice("remat policy", remat, REMAT_POLICIES)
-        check_choice("schedule", schedule, SCHEDULES)
         self.events: list[Event] = []
         self.work: list[Work] = []
-        # For each piece of work, its outermost operation, and 0 forward, 1 backward or 2 to update.
         self.work_owners: list[tuple[Operation, int]] = []
         self.exchanges: list[Exchange] = []
-        self._owner: tuple[Any, int] = None, 0
-        self._load, self._remat = workload, remat
-        self._platform, self._attention = platform, attention
-        self._order = {b: SCHEDULES[schedule](ops) for b, ops in workload.operations.items()}
-        self._sources: dict[Tensor, tuple[Buffer, ...]] = {}
-        self._kernels: set[Operation] = set()  # Those that are not fused into their readers.
-        self._unfused: dict[Tensor, Buffer] = {}
-        self._gradients: dict[Buffer, Buffer] = {}
-        self._inner: dict[Operation, list[Buffer]] = {}  # What it holds until its backward pass.
 
-        graph = workload.graph
-        # Splash attention wants each head's entries side by side, in whole rows of a tile.
-        self._padding = {
-            op.function.key_dim: _whole_lanes(op.function.key_dim.size)
-            for op in graph.operations
-            if isinstance(op.function, PlainAttention) and self._kernel(op) == "splash"
-        }
-        resident = [
-            self._own(variable.value, Place(), "variables") for variable in graph.all_variables
-        ]
-        resident += [self._own(x, Place(), "activations") for x in graph.placeholders.values()]
-        trained = {name: self._sources[graph.variables[name].value][0] for name in workload.slots}
-        for name, buffer in trained.items():
-            slots = dataclasses.replace(buffer, kind="slots", bytes=workload.slots[name])
-            sums = dataclasses.replace(buffer, kind="gradients", when="accumulating")
-            resident += [slots, sums]
-            traffic = ((buffer.extent, 4 * buffer.bytes + 2 * slots.bytes),)
-            self.work.append(Work(Place(once=True), buffer.extent, 0, traffic))
-            self.work_owners.append((buffer.owner, 2))
-        self._event("start", resident)
-        for operation in self._order[graph.root]:
-            self._owner = operation, 0
-            self._forward([operation], Place())
-        for operation in reversed(self._order[graph.root]):
-            self._owner = operation, 1
-            self._backward([operation], Place())
-        gradients = map(self._gradient, trained.values())
-        self._event(
-            "update",
-            [*resident, *gradients, *self._buffers(workload.outputs), *self._padded_tables()],
-        )
+        self._workload = workload
+        self._program = Program(workload, remat, schedule, platform, attention)
+        self._memory = Memory(self._program)
+        self._phase = FORWARD
+        self._unfused: set[Operation] = set()  # Those that do work, and write their outputs.
+        self._saved: dict[Operation, list[Buffer]] = {}  # What each holds until its backward pass.
+        self._walk_step()
 
     @functools.cached_property
     def lives(self) -> dict[Buffer, tuple[int, int]]:
-        """For each buffer, the first event that needs it and the one after the last."""
-        lives: dict[Buffer, tuple[int, int]] = {}
+        """For each buffer, the index of the first event that needs it, and one past the last."""
+        first: dict[Buffer, int] = {}
+        last: dict[Buffer, int] = {}
         for index, event in enumerate(self.events):
             for buffer in event.buffers:
-                lives[buffer] = lives.get(buffer, (index,))[0], index + 1
-        return lives
+                first.setdefault(buffer, index)
+                last[buffer] = index
+        return {buffer: (first[buffer], last[buffer] + 1) for buffer in first}
 
-    def _forward(self, operations: Sequence[Operation], place: Place) -> None:
+    def _walk_step(self) -> None:
+        memory, graph = self._memory, self._workload.graph
+        resident = [memory.allocate(v.value, _NO_LOOPS, "variables") for v in graph.all_variables]
+        for x in graph.placeholders.values():
+            resident.append(memory.allocate(x, _NO_LOOPS, "activations"))
+        trained = memory.buffers_of(graph.variables[name].value for name in self._workload.slots)
+        for variable, slot_bytes in zip(trained, self._workload.slots.values(), strict=True):
+            resident += self._add_optimizer(variable, slot_bytes)
+        self._add_event("start", resident)
+
+        operations = self._program.order[graph.root]
+        for operation in operations:
+            memory.owner = operation
+            self._forward([operation], _NO_LOOPS)
+        self._phase = BACKWARD
+        for operation in reversed(operations):
+            memory.owner = operation
+            self._backward([operation], _NO_LOOPS)
+
+        gradients = [memory.gradient(variable) for variable in trained]
+        outputs = memory.buffers_of(self._workload.outputs)
+        self._add_event("update", [*resident, *gradients, *outputs, *memory.padded_tables()])
+
+    def _add_optimizer(self, variable: Buffer, slot_bytes: float) -> list[Buffer]:
+        """Adds the work of one variable's update. Returns its optimizer state and gradient sum."""
+        # The variable, its gradient and its optimizer state are each taken to be moved twice.
+        traffic = ((variable.extent, 4 * variable.bytes + 2 * slot_bytes),)
+        self.work.append(Work(LoopNest(once=True), variable.extent, 0, traffic))
+        self.work_owners.append((variable.owner, UPDATE))
+        return [
+            dataclasses.replace(variable, kind="slots", bytes=slot_bytes),
+            dataclasses.replace(variable, kind="gradients", when="accumulating"),
+        ]
+
+    # The forward pass.
+
+    def _forward(self, operations: Sequence[Operation], nest: LoopNest) -> None:
         for operation in operations:
             if isinstance(operation, Subgraph):
-                self._forward_subgraph(operation, place)
-            elif operation.kind not in ("parameter", "placeholder", "variable"):
-                self._forward_operation(operation, place)
+                self._forward_subgraph(operation, nest)
+            elif not cost_rule(operation).is_given:
+                self._forward_operation(operation, nest)
 
-    def _forward_operation(self, operation: Operation, place: Place) -> None:
-        read, y = self._buffers(operation.inputs), operation.outputs[0]
-        if operation.kind == "read":
-            self._own(y, place).when = "gathered"
-        elif operation.kind in _FUSED and sum(b.entries > _SMALL * y.shape.size for b in read) <= 1:
-            self._sources |= dict.fromkeys(operation.outputs, read)
+    def _forward_operation(self, operation: Operation, nest: LoopNest) -> None:
+        memory, rule = self._memory, cost_rule(operation)
+        inputs, y = memory.buffers_of(operation.inputs), operation.outputs[0]
+        large_inputs = [b for b in inputs if b.entries > _BROADCAST_SHARE * y.shape.size]
+        if rule.reads_variable:
+            memory.allocate(y, nest).when = "gathered"
+        elif rule.fuses and len(large_inputs) <= 1:
+            for output in operation.outputs:
+                memory.make_view(output, inputs)
         else:
-            for x in operation.outputs:
-                self._own(x, place)
-            self._kernels.add(operation)
-            self._add_work(operation, place, operation.flops, passes_over_memory=1)
-        self._inner[operation] = (
-            [] if operation.kind in _FUSED else self._made_inside(operation, place)
-        )
-        self._inner[operation] += self._unfused_input(operation, place)
-        scratch = self._attention_buffers(operation, place, kept=False)
-        self._event(
-            operation.name,
-            [*read, *self._buffers(operation.outputs), *self._inner[operation], *scratch],
-        )
-        self.exchanges += forward_exchanges(operation, place, self._load.readers[y])
+            for output in operation.outputs:
+                memory.allocate(output, nest, _kind_of_output(nest))
+            self._unfused.add(operation)
+            self._add_work(operation, nest, operation.flops, passes_over_memory=1)
+
+        saved = [] if rule.fuses else memory.saved_inside(operation, nest)
+        halos = self._program.footprints[operation].halos
+        if halos and operation.inputs[0].operation not in self._unfused:
+            saved.append(memory.unfused_copy(operation.inputs[0], nest, [h.dim for h in halos]))
+        self._saved[operation] = saved
+
+        outputs, scratch = memory.buffers_of(operation.outputs), memory.scratch(operation, nest)
+        self._add_event(operation.name, [*inputs, *outputs, *saved, *scratch])
+        self.exchanges += forward_exchanges(operation, nest, self._workload.readers[y])
+        self.exchanges += neighbour_exchanges(operation, nest, halos)
+
+    def _forward_subgraph(self, subgraph: Subgraph, nest: LoopNest) -> None:
+        memory, body, body_nest = self._memory, subgraph.body, nest_of_body(subgraph, nest)
+        saved = [*memory.saved_inside(subgraph, nest), *memory.hoisted_weights(subgraph, nest)]
+        self._saved[subgraph] = saved
+
+        held = [*memory.buffers_of(subgraph.inputs), *saved]  # For as long as the body runs.
+        for y in subgraph.outputs:
+            if self._workload.readers[y] or y in self._workload.outputs:
+                held.append(memory.allocate(y, nest, _kind_of_output(nest)))
+            else:
+                memory.make_view(y, ())  # XLA drops an output that nothing reads.
+
+        self._bind_parameters(subgraph, body_nest)
+        self._add_event(subgraph.name, held)
+        self._forward(self._program.order[body], body_nest)
+        self._add_event(f"end of {subgraph.name}", [*held, *memory.buffers_of(body.results)])
+        self._add_pipeline_exchanges(subgraph, body_nest)
+
+    def _bind_parameters(self, subgraph: Subgraph, body_nest: LoopNest) -> None:
+        """A loop's state has buffers of its own. Other parameters are views of what is outside."""
+        for index, parameter in enumerate(subgraph.body.parameters):
+            if index < subgraph.carried:
+                self._memory.allocate(parameter, body_nest)
+            else:
+                self._memory.make_view(parameter, self._memory.buffers_of([subgraph.inputs[index]]))
+
+    # The backward pass.
 
     def _backward(
-        self, operations: Sequence[Operation], place: Place, from_stacks: bool = False
+        self, operations: Sequence[Operation], nest: LoopNest, residuals_are_stacked: bool = False
     ) -> None:
-        """With `from_stacks`, what the gradients read is in the loop's own stacked buffers."""
+        """With `residuals_are_stacked`, the enclosing loop already holds what gradients read."""
         for operation in reversed(operations):
-            if self._load.active.isdisjoint(operation.outputs):
+            if not self._workload.is_differentiated(operation):
                 continue
             if isinstance(operation, Subgraph):
-                self._backward_subgraph(operation, place)
-                continue
-            if not operation.inputs:
-                continue
-            y = operation.outputs[0]
-            used = self._gradients_of([*operation.inputs, *operation.outputs])
-            if not from_stacks:
-                used += self._buffers(self._residuals(operation).tensors)
-                used += self._inner[operation]
-            used += self._attention_buffers(operation, place, kept=False)
-            self._event(f"gradient of {operation.name}", used)
-            if operation in self._kernels:
-                self._add_work(operation, place, operation.backward_flops, passes_over_memory=2)
-            readers = [
-                op for op in self._load.readers[y] if not self._load.active.isdisjoint(op.outputs)
-            ]
-            self.exchanges += backward_exchanges(operation, place, readers, self._platform != "cpu")
+                self._backward_subgraph(operation, nest)
+            elif operation.inputs:
+                self._backward_operation(operation, nest, residuals_are_stacked)
 
-    def _forward_subgraph(self, operation: Subgraph, place: Place) -> None:
-        body, inside = operation.body, _inside(operation, place)
-        used = [y for y in operation.outputs if self._load.readers[y] or y in self._load.outputs]
-        self._sources |= dict.fromkeys(operation.outputs, ())
-        self._inner[operation] = [
-            *self._stacks(operation, inside),
-            *self._hoisted(operation, place),
-        ]
-        held = [*self._buffers(operation.inputs), *self._inner[operation]]
-        held += [self._own(y, place) for y in used]
-        self._enter(operation, inside)
-        self._event(operation.name, held)
-        self._forward(self._order[body], inside)
-        self._event(f"end of {operation.name}", [*held, *self._buffers(body.results)])
-        self._hand_on(operation, inside)
-
-    def _backward_subgraph(self, operation: Subgraph, place: Place) -> None:
-        body, inside, kept = operation.body, _inside(operation, place), self._kept(operation)
-        carried = operation.carried
-        held = [*self._inner[operation], *self._buffers(operation.inputs[carried:])]
-        held += self._gradients_of([*operation.inputs, *operation.outputs[carried:]])
-        self._event(
-            f"gradient of {operation.name}", [*held, *self._gradients_of(operation.outputs)]
-        )
-        if kept is not None:
-            self._enter(operation, inside)
-            again = set(self._recomputed(operation, kept))
-            for step in self._order[body]:
-                if step not in again and step.kind != "parameter":
-                    self._inner[step] = []
-                    self._sources |= {x: (self._new(x, inside),) for x in step.outputs}
-            self._forward([step for step in self._order[body] if step in again], inside)
-        self._backward(self._order[body], inside, from_stacks=kept is None)
-        self._event(f"end of the gradient of {operation.name}", held)
-        self._hand_on(operation, inside)
-
-    def _enter(self, operation: Subgraph, inside: Place) -> None:
-        """A loop's state has buffers of its own. Other parameters are views of what is outside."""
-        carried = operation.carried
-        for index, (x, outer) in enumerate(
-            zip(operation.body.parameters, operation.inputs, strict=False)
-        ):
-            self._sources[x] = (
-                (self._new(x, inside),) if index < carried else self._buffers([outer])
-            )
-
-    def _hand_on(self, operation: Subgraph, inside: Place) -> None:
-        """In a pipeline, the state goes to the next stage at each tick."""
-        if isinstance(operation, Loop) and operation.kind == "repeat":
-            stages = Extent(frozenset([operation.dim.name]))
-            at_ticks = inside._replace(passes=inside.passes / operation.dim.size)
-            for x in operation.inputs[: operation.carried]:
-                self.exchanges.append(Exchange("permute", at_ticks, extent_of(x), stages, x.bytes))
-
-    def _kept(self, operation: Subgraph) -> frozenset[Tensor] | None:
-        return kept_tensors(operation, self._remat) if isinstance(operation, Loop) else frozenset()
-
-    def _wanted(self, operation: Subgraph) -> list[Tensor]:
-        """The tensors of the body that its backward pass reads."""
-        wanted: list[Tensor] = []
-        for step in self._order[operation.body]:
-            is_nested = isinstance(step, Subgraph) and not self._load.active.isdisjoint(
-                step.outputs
-            )
-            wanted += step.inputs if is_nested else self._residuals(step).tensors
-        return wanted
-
-    def _recomputed(self, operation: Subgraph, kept: frozenset[Tensor]) -> list[Operation]:
-        steps = self._order[operation.body]
-        # These keep values from inside themselves, and so must run again whoever reads them.
-        opaque = [x for s in steps if s.kind in ("attention", "repeat", "scan") for x in s.outputs]
-        return ancestors([*self._wanted(operation), *opaque], {*kept, *operation.body.captures})
-
-    def _stacks(self, operation: Subgraph, inside: Place) -> list[Buffer]:
-        """What a loop keeps of every pass, for the backward pass."""
-        if not isinstance(operation, Loop) or self._load.active.isdisjoint(operation.outputs):
-            return []
-        body, kept, extra = operation.body, self._kept(operation), []
-        saved = set(self._wanted(operation))
-        if kept is None:
-            extra = [b for step in self._order[body] for b in self._made_inside(step, inside)]
-        else:
-            saved |= {x for step in self._recomputed(operation, kept) for x in step.inputs}
-            saved &= {*kept, *body.parameters[: operation.carried]}
-        saved -= {*body.captures, *body.parameters[operation.carried :]}
-        varying = set(body.parameters)
-        for step in body.operations:  # JAX moves what is the same in every pass out of the loop.
-            if step.kind == "random" or not varying.isdisjoint(step.inputs):
-                varying.update(step.outputs)
-        ordered = (x for step in body.operations for x in step.outputs if x in saved & varying)
-        held = dict.fromkeys(as_it_is_read(x, self._load.readers[x]) for x in ordered)
-        return [
-            dataclasses.replace(
-                buffer,
-                kind="activations",
-                extent=Extent(buffer.extent.dims | {operation.dim.name}),
-                bytes=buffer.bytes * operation.dim.size,
-                when="each tick",
-            )
-            for buffer in [*(self._new(x, inside) for x in held), *extra]
-        ]
-
-    def _padded_tables(self) -> Iterator[Buffer]:
-        """A TPU gathers whole rows of a tile. A table with other rows is copied, with its slots."""
-        operations = self._order[self._load.graph.root] if self._platform == "tpu" else []
-        static = static_operations(operations)
-        tables = [
-            op.inputs[0]
-            for op in operations
-            if op.kind == "gather" and op.inputs[0].operation in static
-        ]
-        for table in (op.outputs[0] for op in ancestors(tables) if op.kind == "variable"):
-            if len(table.shape) == 2 and (row := table.shape[-1].size) % TPU_LANES:
-                size = (table.bytes + self._load.slots.get(table.name, 0)) * _whole_lanes(row) / row
-                yield dataclasses.replace(self._new(table, Place()), bytes=size)
-
-    def _hoisted(self, operation: Subgraph, place: Place) -> Iterator[Buffer]:
-        """XLA casts a whole stack of weights before its loop. For a pipeline it gathers it too."""
-        for x in operation.body.slices:
-            assert x.variable
-            dtype = x.variable.dtype.activation
-            cast = dataclasses.replace(self._new(x, place), bytes=x.shape.size * dtype.itemsize)
-            yield from [cast] * (dtype != x.dtype)
-            whole, stack = Extent(cast.extent.dims), _inside(operation, place).stacks
-            yield dataclasses.replace(cast, extent=whole, when="gathered", if_split=stack)
-
-    def _unfused_input(self, operation: Operation, place: Place) -> list[Buffer]:
-        """A convolution that exchanges borders cannot compute its input as it reads it."""
-        if not isinstance(operation.function, Convolution):
-            return []
-        x, rank = operation.inputs[0], len(operation.function.windows)
-        if x.operation in self._kernels:
-            return []
-        space = frozenset(x.shape.names[-rank - 1 : -1])
-        buffer = dataclasses.replace(self._new(x, place, "activations"), if_split=space)
-        return [self._unfused.setdefault(x, buffer)]
-
-    def _made_inside(self, operation: Operation, place: Place) -> list[Buffer]:
-        if operation.kind == "attention":
-            return self._attention_buffers(operation, place, kept=True)
-        if isinstance(operation, Subgraph):
-            return self._stacks(operation, _inside(operation, place))
-        own = (*operation.outputs, *operation.inputs)
-        return [
-            dataclasses.replace(
-                self._new(next((x for x in own if x.shape.size == n), own[0]), place), bytes=size
-            )
-            for n, size in self._residuals(operation).inner
-        ]
-
-    def _residuals(self, operation: Operation) -> Residuals:
-        if operation.kind == "attention" and not self._load.active.isdisjoint(operation.outputs):
-            return Residuals((*operation.inputs, *operation.outputs))
-        return self._load.residuals(operation)
-
-    def _attention_buffers(self, operation: Operation, place: Place, kept: bool) -> list[Buffer]:
-        """The logits: all of them for the plain form, which keeps them, and else a block's."""
-        if not isinstance(plain := operation.function, PlainAttention):
-            return []
-        shape = plain.shapes["q"] - plain.key_dim + plain.memory_length
-        kernel = self._kernel(operation)
-        if kernel == "blockwise" and not kept:
-            shape = shape.resize(plain.length, min(plain.length.size, 2 * BLOCK_SIZE))
-        elif kernel != "plain":
-            return []
-        itemsize = 4 if kept else operation.outputs[0].dtype.itemsize
-        extent, size = Extent(frozenset(shape.names)), itemsize * shape.size
-        return [
-            Buffer(
-                f"logits of {operation.name}",
-                "temporaries",
-                extent,
-                size,
-                shape.size,
-                place.stacks,
-                owner=self._owner[0],
-            )
-        ]
-
-    def _add_work(
-        self, operation: Operation, place: Place, flops: float, passes_over_memory: int
+    def _backward_operation(
+        self, operation: Operation, nest: LoopNest, residuals_are_stacked: bool
     ) -> None:
-        tensors = [*(x for x in operation.inputs if self._buffers([x])), *operation.outputs]
-        if operation.kind == "gather":  # It reads only the rows that it returns.
-            tensors = [*operation.outputs, *operation.outputs]
-        traffic = [(extent_of(x), float(x.bytes)) for x in tensors]
-        traffic += [
-            (b.extent, 2 * b.bytes) for b in self._attention_buffers(operation, place, True)
-        ]
-        scaled = tuple((extent, passes_over_memory * size) for extent, size in traffic)
-        self.work.append(
-            Work(place, span_of(operation), flops * (operation.kind in PRODUCTS), scaled)
-        )
-        self.work_owners.append(self._owner)
+        memory, workload = self._memory, self._workload
+        needed = memory.gradients_of([*operation.inputs, *operation.outputs])
+        if not residuals_are_stacked:
+            needed += memory.buffers_of(self._program.residuals(operation).tensors)
+            needed += self._saved[operation]
+        needed += memory.scratch(operation, nest)
+        self._add_event(f"gradient of {operation.name}", needed)
+        if operation in self._unfused:
+            self._add_work(operation, nest, operation.backward_flops, passes_over_memory=2)
 
-    def _kernel(self, operation: Operation) -> str:
-        return choose(operation, _UNSPLIT, self._platform, self._attention).name
+        y = operation.outputs[0]
+        readers = [reader for reader in workload.readers[y] if workload.is_differentiated(reader)]
+        merges_sums = self._program.platform != "cpu"  # Only the accelerators' compilers do.
+        halos = self._program.footprints[operation].halos
+        self.exchanges += backward_exchanges(operation, nest, readers, merges_sums)
+        self.exchanges += neighbour_exchanges(operation, nest, halos)
 
-    def _new(self, x: Tensor, place: Place, kind: str = "temporaries") -> Buffer:
-        padded = (
-            x.shape.sizes if variable_of(x) else (self._padding.get(d, d.size) for d in x.shape)
-        )
-        size, owner = math.prod(padded) * x.dtype.itemsize, self._owner[0] or x.operation
-        return Buffer(
-            f"{x.name} {x.shape}", kind, extent_of(x), size, x.shape.size, place.stacks, owner=owner
-        )
+    def _backward_subgraph(self, subgraph: Subgraph, nest: LoopNest) -> None:
+        memory, body_nest = self._memory, nest_of_body(subgraph, nest)
+        # Its first inputs and outputs are the state, which each pass replaces. The others stay.
+        other_inputs = subgraph.inputs[subgraph.carried :]
+        other_outputs = subgraph.outputs[subgraph.carried :]
+        held = [*self._saved[subgraph], *memory.buffers_of(other_inputs)]
+        held += memory.gradients_of([*subgraph.inputs, *other_outputs])
+        incoming = memory.gradients_of(subgraph.outputs)
+        self._add_event(f"gradient of {subgraph.name}", [*held, *incoming])
 
-    def _own(self, x: Tensor, place: Place, kind: str = "temporaries") -> Buffer:
-        is_outermost = place == Place() and kind == "temporaries" and x.operation.kind != "read"
-        self._sources[x] = (self._new(x, place, "activations" if is_outermost else kind),)
-        return self._sources[x][0]
+        recomputes = self._program.recomputes(subgraph)
+        if recomputes:
+            self._recompute(subgraph, body_nest)
+        operations = self._program.order[subgraph.body]
+        self._backward(operations, body_nest, residuals_are_stacked=not recomputes)
+        self._add_event(f"end of the gradient of {subgraph.name}", held)
+        self._add_pipeline_exchanges(subgraph, body_nest)
 
-    def _buffers(self, tensors: Iterable[Tensor]) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(b for x in tensors for b in self._sources.get(x, ())))
+    def _recompute(self, subgraph: Subgraph, body_nest: LoopNest) -> None:
+        """Walks again the part of the body's forward pass whose results were not kept."""
+        self._bind_parameters(subgraph, body_nest)
+        operations = self._program.order[subgraph.body]
+        recomputed = set(self._program.recomputed(subgraph))
+        for operation in operations:
+            if operation not in recomputed and not cost_rule(operation).is_given:
+                # New buffers stand for what was kept, so that those of the first run can be freed.
+                self._saved[operation] = []
+                for y in operation.outputs:
+                    self._memory.allocate(y, body_nest)
+        self._forward([op for op in operations if op in recomputed], body_nest)
 
-    def _gradient(self, buffer: Buffer) -> Buffer:
-        kind = "gradients" if buffer.kind == "variables" else "temporaries"
-        new = dataclasses.replace(buffer, name=f"gradient of {buffer.name}", kind=kind)
-        return self._gradients.setdefault(buffer, new)
+    # The lists.
 
-    def _gradients_of(self, tensors: Iterable[Tensor]) -> list[Buffer]:
-        """A view's gradient is that of its largest source."""
-        sources = (self._buffers([x]) for x in tensors if x in self._load.active)
-        return [self._gradient(max(each, key=lambda b: b.entries)) for each in sources if each]
-
-    def _event(self, name: str, buffers: Iterable[Buffer]) -> None:
+    def _add_event(self, name: str, buffers: Iterable[Buffer]) -> None:
         self.events.append(Event(name, tuple(buffers)))
 
+    def _add_work(
+        self, operation: Operation, nest: LoopNest, flops: float, passes_over_memory: int
+    ) -> None:
+        """Adds a kernel launch that reads the operation's inputs and writes its outputs."""
+        rule = cost_rule(operation)
+        if rule.looks_up:
+            read = list(operation.outputs)  # As much as it returns, and not the whole table.
+        else:
+            read = [x for x in operation.inputs if self._memory.buffers_of([x])]
+        moved = [(extent_of(x), float(x.bytes)) for x in (*read, *operation.outputs)]
+        for _, shape, itemsize in self._program.footprints[operation].saved:
+            written_and_read = 2 * itemsize * shape.size
+            moved.append((Extent(frozenset(shape.names)), written_and_read))
 
-def _inside(operation: Subgraph, place: Place) -> Place:
-    if not isinstance(operation, Loop):
-        return place
-    stacks = place.stacks | ({operation.dim.name} if operation.kind == "repeat" else set())
-    return Place(place.passes * operation.dim.size, stacks)
+        traffic = tuple((extent, passes_over_memory * size) for extent, size in moved)
+        self.work.append(Work(nest, span_of(operation), flops if rule.is_product else 0, traffic))
+        assert self._memory.owner
+        self.work_owners.append((self._memory.owner, self._phase))
+
+    def _add_pipeline_exchanges(self, subgraph: Subgraph, body_nest: LoopNest) -> None:
+        if isinstance(subgraph, Loop) and subgraph.body.stack is not None:  # It is a `repeat`.
+            self.exchanges += pipeline_exchanges(subgraph, body_nest)
 
 
-def _whole_lanes(size: int) -> int:
-    return -(-size // TPU_LANES) * TPU_LANES
+def _kind_of_output(nest: LoopNest) -> str:
+    """Within a loop, an output lasts for one pass. What the loop saves of it is another buffer."""
+    return "activations" if nest == _NO_LOOPS else "temporaries"

@@ -13,15 +13,18 @@ from meshtrain.language.operations.differentiation import Gradients
 from meshtrain.language.tensor import Tensor
 from meshtrain.planning.cost.residuals import Residuals, residuals
 
+_FLOAT32_BYTES = 4
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Workload:
-    """The graph is of the whole batch.
+    """One step of a graph, with the facts about it that hold under every plan.
 
     Args:
+        graph: For the whole batch.
         outputs: Computed, and held to the end of the step.
         losses: Differentiated with respect to the variables in `slots`.
-        slots: For each trained variable, its optimizer's bytes.
+        slots: For each trained variable, the bytes of its optimizer state.
         other_graphs: The same model's, for which the layout must be legal too.
     """
 
@@ -33,80 +36,109 @@ class Workload:
 
     @classmethod
     def of(cls, graph: Graph, outputs: Iterable[Tensor] = (), slots: float = 0) -> "Workload":
-        """The losses are the graph's, what `mt.gradients` is taken of, and any scalar output.
+        """The step that computes `outputs` and, if there is a loss, trains every variable.
 
-        Each trained variable has `slots` times its own float32 bytes of optimizer state.
+        The losses are the graph's own, what `mt.gradients` is taken of, and any scalar output.
+
+        Args:
+            slots: The optimizer state, in float32 copies of each variable: 2 for Adam.
         """
         outputs = list(outputs)
-        taken = [op for op in ancestors(outputs) if isinstance(op, Gradients)]
-        plain = [x for x in outputs if not set(taken) & set(ancestors([x]))]
+        gradients = [op for op in ancestors(outputs) if isinstance(op, Gradients)]
+        # What is made from a gradient is left out. The planner's own backward pass stands for it.
+        forward_outputs = [x for x in outputs if set(gradients).isdisjoint(ancestors([x]))]
+
         losses = [term.total for terms in graph.losses.values() for term in terms]
-        losses += [y for operation in taken for y in operation.ys]
-        losses += [x for x in plain if not x.shape.names and jnp.issubdtype(x.dtype, jnp.floating)]
+        losses += [y for operation in gradients for y in operation.ys]
+        losses += [x for x in forward_outputs if not x.shape.names and _is_float(x)]
         trained = graph.trainable_variables if losses else []
-        return cls(graph, plain, losses, {v.name: 4 * slots * v.shape.size for v in trained})
+        slot_bytes = {v.name: _FLOAT32_BYTES * slots * v.shape.size for v in trained}
+        return cls(graph, forward_outputs, losses, slot_bytes)
 
     @functools.cached_property
     def operations(self) -> dict[Block, list[Operation]]:
-        """Those of each block that the step needs."""
-        found: dict[Block, list[Operation]] = {}
+        """The operations of each block that the step needs. XLA drops the others."""
+        needed: dict[Block, list[Operation]] = {}
 
         def visit(block: Block, results: Sequence[Tensor]) -> None:
-            found[block] = ancestors(results, set(block.captures))
-            used = {*results, *(x for operation in found[block] for x in operation.inputs)}
-            for operation in found[block]:
+            needed[block] = ancestors(results, set(block.captures))
+            used = {*results, *(x for operation in needed[block] for x in operation.inputs)}
+            for operation in needed[block]:
                 if isinstance(operation, Subgraph):
-                    carried = operation.carried
-                    pairs = enumerate(zip(operation.body.results, operation.outputs, strict=True))
-                    visit(operation.body, [x for i, (x, y) in pairs if i < carried or y in used])
+                    visit(operation.body, _needed_results(operation, used))
 
         visit(self.graph.root, [*self.outputs, *self.losses, *self.graph.assignments.values()])
-        return found
+        return needed
 
     @functools.cached_property
     def readers(self) -> Mapping[Tensor, list[Operation]]:
+        """The operations that read each tensor. It gives an empty list for a tensor with none."""
         readers = collections.defaultdict(list)
-        for operation in (op for block in self.operations.values() for op in block):
-            for x in dict.fromkeys(operation.inputs):
-                readers[x].append(operation)
+        for operations in self.operations.values():
+            for operation in operations:
+                for x in dict.fromkeys(operation.inputs):
+                    readers[x].append(operation)
         return readers
 
     @functools.cached_property
     def active(self) -> set[Tensor]:
         """The tensors on a path from a trained variable to a loss, which have gradients."""
-        varying = {self.graph.variables[name].value for name in self.slots}
-        self._spread(self.graph.root, varying)
-        found: set[Tensor] = set()
-        frontier = list(self.losses)
-        while frontier:
-            x = frontier.pop()
-            if x in varying and x not in found:
-                found.add(x)
-                frontier += x.operation.inputs
-                if isinstance(x.operation, Subgraph):
-                    carried = x.operation.carried
-                    results = x.operation.body.results
-                    frontier += [*results[:carried], results[x.operation.outputs.index(x)]]
-        return found
+        # First go forward from the variables, and then back from the losses through what was found.
+        dependents = {self.graph.variables[name].value for name in self.slots}
+        self._add_dependents(self.graph.root, dependents)
+
+        active: set[Tensor] = set()
+        to_visit = list(self.losses)
+        while to_visit:
+            x = to_visit.pop()
+            if x in active or x not in dependents:
+                continue
+            active.add(x)
+            operation = x.operation
+            to_visit += operation.inputs
+            if isinstance(operation, Subgraph):
+                to_visit += _needed_results(operation, {x})
+        return active
+
+    def is_differentiated(self, operation: Operation) -> bool:
+        """Whether the backward pass goes through the operation."""
+        return not self.active.isdisjoint(operation.outputs)
 
     @functools.cache  # noqa: B019  (A workload lives for one search.)
     def residuals(self, operation: Operation) -> Residuals:
-        is_differentiated = not self.active.isdisjoint(operation.outputs)
-        return residuals(operation, self.active) if is_differentiated else Residuals()
+        """What JAX keeps of the operation's function, for the backward pass."""
+        if not self.is_differentiated(operation):
+            return Residuals()
+        return residuals(operation, self.active)
 
-    def _spread(self, block: Block, varying: set[Tensor]) -> None:
+    def _add_dependents(self, block: Block, dependents: set[Tensor]) -> None:
+        """Adds the tensors of `block` that depend differentiably on those in `dependents`."""
         for operation in self.operations[block]:
-            if not operation.has_gradient or varying.isdisjoint(operation.inputs):
+            if not operation.has_gradient or dependents.isdisjoint(operation.inputs):
                 continue
             outputs = list(operation.outputs)
             if isinstance(operation, Subgraph):
-                body, carried = operation.body, operation.carried
-                pairs = enumerate(zip(body.parameters, operation.inputs, strict=False))
-                varying.update(_floats(p for i, (p, x) in pairs if i < carried or x in varying))
-                self._spread(body, varying)
-                outputs = [y for x, y in zip(body.results, outputs, strict=True) if x in varying]
-            varying.update(_floats(outputs))
+                body = operation.body
+                for index, parameter in enumerate(body.parameters):
+                    # A loop's state may come to depend on them in a later pass.
+                    is_state = index < operation.carried
+                    if _is_float(parameter) and (is_state or operation.inputs[index] in dependents):
+                        dependents.add(parameter)
+                self._add_dependents(body, dependents)
+                results_and_outputs = zip(body.results, outputs, strict=True)
+                outputs = [y for result, y in results_and_outputs if result in dependents]
+            dependents.update(y for y in outputs if _is_float(y))
 
 
-def _floats(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [x for x in tensors if jnp.issubdtype(x.dtype, jnp.floating)]
+def _needed_results(operation: Subgraph, wanted_outputs: set[Tensor]) -> list[Tensor]:
+    """The results of the body that these outputs need: their own, and all of a loop's state."""
+    results_and_outputs = zip(operation.body.results, operation.outputs, strict=True)
+    return [
+        result
+        for index, (result, output) in enumerate(results_and_outputs)
+        if index < operation.carried or output in wanted_outputs
+    ]
+
+
+def _is_float(x: Tensor) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))

@@ -6,9 +6,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import meshtrain as mt
-from meshtrain.lowering.kernels import accelerator_kernels
-from meshtrain.lowering.kernels.accelerator_kernels import cudnn_attention
-from meshtrain.lowering.kernels.attention import choose
+from meshtrain.lowering.kernels import cudnn
+from meshtrain.lowering.kernels.attention import KERNELS, choose
+from meshtrain.lowering.kernels.cudnn import cudnn_attention
+from meshtrain.lowering.kernels.heavy import Footprint, InnerArray
+from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel
+from meshtrain.planning import MemoryEstimator
 from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import target_devices
 from tests.helpers import TINY, make_run, synthetic_batches
@@ -83,8 +86,8 @@ def test_the_call_to_cudnn_in_a_pipeline_gives_one_devices_gradients(monkeypatch
         calls.append(local)
         return cudnn_attention(local, given, "xla")
 
-    monkeypatch.setattr(accelerator_kernels, "cudnn_attention", in_xla)
-    monkeypatch.setattr(accelerator_kernels, "cudnn_obstacles", lambda *_: [])
+    monkeypatch.setattr(cudnn, "cudnn_attention", in_xla)
+    monkeypatch.setattr(cudnn.Cudnn, "obstacles", lambda *_: [])
     alone = make_run("configs/lm.gin", **TINY)
     staged = make_run(
         "configs/lm.gin", devices=4, MESH_SHAPE="stage:2,batch:2", MICROBATCHES=2, **TINY
@@ -134,9 +137,8 @@ def test_cudnn(masks):
 )
 def test_the_choice_says_why(platform, length, options, expected):
     graph, (y, *_) = attention_graph(length, **options)
-    assert str(choose(y.operation, mt.Lowering(graph).layout, platform, "auto")).startswith(
-        expected
-    )
+    call = AttentionCall(y.operation, mt.Lowering(graph).layout, platform)
+    assert str(choose(call, "auto")).startswith(expected)
 
 
 def test_a_kernel_that_cannot_do_the_work_is_refused():
@@ -182,3 +184,77 @@ def test_a_named_kernel_gives_way_in_a_graph_that_it_does_not_suit():
     assert_allclose(found[0], mt.evaluate(outputs[0]), atol=1e-5)
     with pytest.raises(mt.UserError, match="Did you mean splash"):
         mt.Lowering(graph, attention="flash")
+
+
+def test_only_splash_asks_for_padded_lengths():
+    graph, _ = attention_graph(128)
+    assert mt.Lowering(graph, attention="splash").length_multiple == 128
+    assert mt.Lowering(graph).length_multiple == 1
+
+
+class Outsider(Kernel):
+    """A kernel that the package knows nothing of. It claims to save a float32 for each logit."""
+
+    name = "outsider"
+    length_multiple = 16
+
+    def __init__(self, platform):
+        self.platform, self.query_shapes = platform, []
+
+    def obstacles(self, call):
+        return ["a window"] if call.whole.window else []
+
+    def lower(self, call, sharder):
+        def attend(operands):
+            self.query_shapes.append(operands["q"].shape)
+            return call.local.attend(operands)
+
+        return call.on_each_device(sharder, attend)
+
+    def footprint(self, call):
+        saved = InnerArray("statistics", call.logits_shape, itemsize=4)
+        return Footprint(residuals=call.inputs_and_output, saved=(saved,))
+
+
+def test_a_kernel_added_to_the_table_is_lowered(monkeypatch):
+    kernel = Outsider("cpu")
+    monkeypatch.setitem(KERNELS, "outsider", kernel)
+    graph, outputs = attention_graph(32, causal=True)
+    assert_as_plain("auto", graph, outputs, *SPLIT)
+    assert kernel.query_shapes == [(1, 16, 2, 8)]  # One device's share.
+    assert mt.Lowering(graph, attention="outsider").length_multiple == 16
+    windowed = mt.Lowering(attention_graph(32, window=4)[0])
+    assert windowed.attention_kernels == {"plain (outsider does not work with a window)"}
+
+
+def planned_on_gpus(length, packed=False):
+    """The plan of one attention, whose queries are trained, with its batch on two GPUs."""
+    with mt.Graph() as graph:
+        q = mt.get_variable("q", f"length:{length},heads:4,d:8")
+        k = mt.placeholder("k", f"batch:2,memory:{length},heads:4,d:8", "bfloat16")
+        q = mt.broadcast(mt.cast(q, "bfloat16"), f"batch:2,length:{length},heads:4,d:8")
+        segments = [
+            mt.placeholder(name, {"batch": 2, name: length}, "int32")
+            for name in ("length", "memory")
+        ]
+        names = {"length": "length", "memory_length": "memory", "key_dim": "d"}
+        y = mt.attention(q, k, k, **names, causal=True, segments=segments if packed else None)
+        loss = mt.reduce_sum(y)
+    chip = Hardware.named("h100-8").chip
+    return MemoryEstimator(graph, "x:2", [loss], hardware=chip).estimate("batch:x")
+
+
+def test_a_kernel_added_to_the_table_is_costed(monkeypatch):
+    with_cudnn = planned_on_gpus(1024)
+    monkeypatch.setitem(KERNELS, "outsider", Outsider("gpu"))
+    plan = planned_on_gpus(1024)
+    saved_bytes = 4 * 1024 * 1024 * 4  # Heads, queries, keys and float32, for a device's one row.
+    assert plan.largest_tensors[0] == ("statistics of attention", saved_bytes)
+    assert plan.estimated_peak_bytes == with_cudnn.estimated_peak_bytes + saved_bytes
+    assert plan.estimated_step_seconds > with_cudnn.estimated_step_seconds
+
+
+def test_the_planner_counts_cudnns_dense_mask():
+    mask = ("mask of attention", 1024 * 1024 * 2)  # One row's, in bfloat16, shared by the heads.
+    assert mask in planned_on_gpus(1024, packed=True).largest_tensors
+    assert mask not in planned_on_gpus(1024).largest_tensors

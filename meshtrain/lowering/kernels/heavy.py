@@ -1,0 +1,77 @@
+"""What the lowering and the planner ask of a heavy operation, such as attention or a convolution.
+
+An ordinary operation is its JAX function: XLA partitions it, and JAX says what its gradient needs.
+A heavy one has an implementation that depends on the devices and the layout. One object both
+lowers it and describes it to the planner, so the planner costs the code that will run.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from meshtrain.language import Dimension, Shape
+from meshtrain.language.tensor import Tensor
+from meshtrain.lowering.sharding.layout import Layout
+from meshtrain.lowering.sharding.sharder import Sharder
+
+
+class Target(NamedTuple):
+    """All that decides how a heavy operation is implemented. It needs no devices."""
+
+    platform: str  # "cpu", "gpu" or "tpu".
+    layout: Layout
+    attention: str  # The name of the attention kernel that the user asked for, or "auto".
+
+
+class InnerArray(NamedTuple):
+    """An array that exists only inside an operation, and so is no tensor of the graph."""
+
+    name: str
+    shape: Shape
+    itemsize: int
+
+
+class Halo(NamedTuple):
+    """The `width` slices of `tensor` that a device gets from its neighbours, if `dim` is split."""
+
+    tensor: Tensor
+    dim: Dimension
+    width: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """What an operation costs, besides its FLOPs and its own inputs and outputs.
+
+    Args:
+        residuals: The inputs and outputs that its backward pass reads. With None, the planner finds
+            them, and what is saved, by differentiating the operation's function.
+        saved: Written by the forward pass and held until the backward pass.
+        scratch: Held only while the forward or the backward pass runs.
+        padded_sizes: The size that a dimension has in memory, in every activation that has it.
+        halos: What it needs from other devices' shards.
+    """
+
+    residuals: tuple[Tensor, ...] | None = None
+    saved: tuple[InnerArray, ...] = ()
+    scratch: tuple[InnerArray, ...] = ()
+    padded_sizes: Mapping[Dimension, int] = dataclasses.field(default_factory=dict)
+    halos: tuple[Halo, ...] = ()
+
+
+class HeavyOperation(Protocol):
+    """One operation of a graph, on one `Target`. `lowering/rules.py` says which kinds have one."""
+
+    @property
+    def kernel_choice(self) -> str | None:
+        """Which kernel it uses and why, for the start-up summary. None if it has no choice."""
+
+    @property
+    def length_multiple(self) -> int:
+        """What a device's sequence length should be a multiple of."""
+
+    def lower(self, sharder: Sharder) -> Callable[..., Any]:
+        """A JAX function from the operation's whole inputs to its whole outputs."""
+
+    def footprint(self) -> Footprint:
+        """What the planner is to count for it."""

@@ -1,0 +1,29 @@
+"""Attention as the language defines it, with all the logits in memory at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from meshtrain.lowering.kernels.heavy import Footprint, InnerArray
+from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel
+from meshtrain.lowering.sharding.sharder import Sharder
+
+
+class Plain(Kernel):
+    """Does any call on any device, in memory that is quadratic in the sequence length."""
+
+    name = "plain"
+
+    def obstacles(self, call: AttentionCall) -> list[str]:
+        return []
+
+    def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
+        return call.whole  # It is ordinary JAX, which XLA partitions.
+
+    def footprint(self, call: AttentionCall) -> Footprint:
+        """The softmax is saved in float32. Its product with the values reads a cast copy."""
+        itemsize = call.operation.outputs[0].dtype.itemsize
+        return Footprint(
+            residuals=call.inputs_and_output,
+            saved=(InnerArray("logits", call.logits_shape, itemsize=4),),
+            scratch=(InnerArray("logits", call.logits_shape, itemsize),),
+        )

@@ -1,0 +1,53 @@
+"""How the lowering treats each kind of operation. No other part of it tests a kind.
+
+Most kinds need no rule: the interpreter calls the operation's function, and XLA partitions it.
+Loops, gradients and random values are subclasses of `Operation`, and are told apart by class.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from meshtrain.language.graph import Operation
+from meshtrain.lowering.kernels.attention import Attention
+from meshtrain.lowering.kernels.halos import HaloConvolution
+from meshtrain.lowering.kernels.heavy import HeavyOperation, Target
+
+
+@dataclasses.dataclass(frozen=True)
+class LoweringRule:
+    """What is special about one kind of operation.
+
+    Args:
+        is_fed: The caller gives its value.
+        reads_variable: It casts a variable, and moves it from its storage layout to its layout.
+        projects: It is a product that the remat policy "projections" keeps, if it has weights.
+        attends: Its first three inputs are what the remat policy "qkv" keeps.
+        heavy: Makes the object that lowers it, and that tells the planner its cost.
+    """
+
+    is_fed: bool = False
+    reads_variable: bool = False
+    projects: bool = False
+    attends: bool = False
+    heavy: Callable[[Operation, Target], HeavyOperation] | None = None
+
+
+_ORDINARY = LoweringRule()
+_RULES = {
+    "placeholder": LoweringRule(is_fed=True),
+    "variable": LoweringRule(is_fed=True),
+    "read": LoweringRule(reads_variable=True),
+    "contraction": LoweringRule(projects=True),
+    "convolution": LoweringRule(projects=True, heavy=HaloConvolution),
+    "attention": LoweringRule(attends=True, heavy=Attention),
+}
+
+
+def lowering_rule(operation: Operation) -> LoweringRule:
+    return _RULES.get(operation.kind, _ORDINARY)
+
+
+def heavy_operation(operation: Operation, target: Target) -> HeavyOperation | None:
+    """The object that lowers and costs `operation` on `target`, or None for an ordinary one."""
+    make = lowering_rule(operation).heavy
+    return make(operation, target) if make else None

@@ -1,0 +1,116 @@
+"""A workload as it will be compiled: its order, its kernels, and what it saves or recomputes.
+
+These are questions about the graph alone. `trace.py` turns the answers into buffers and work.
+"""
+
+from meshtrain.language.errors import check_choice
+from meshtrain.language.graph import Operation, ancestors
+from meshtrain.language.operations.control import Loop, Subgraph
+from meshtrain.language.shapes import Shape
+from meshtrain.language.tensor import Tensor
+from meshtrain.lowering.kernels.attention import KernelName
+from meshtrain.lowering.kernels.heavy import Footprint, Target
+from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors
+from meshtrain.lowering.rules import heavy_operation
+from meshtrain.lowering.sharding.layout import Layout, LayoutRules
+from meshtrain.planning.cost.exchanges import as_it_is_read
+from meshtrain.planning.cost.residuals import Residuals
+from meshtrain.planning.cost.rules import cost_rule
+from meshtrain.planning.cost.schedules import SCHEDULES, ScheduleName
+from meshtrain.planning.cost.workload import Workload
+
+# One trace serves every layout, so kernels are chosen as if nothing were split.
+_UNSPLIT = Layout(Shape(), LayoutRules(), LayoutRules())
+
+
+class Program:
+    """A workload on one platform, under one remat policy.
+
+    Attributes:
+        order: Each block's operations, in the order in which they run.
+        footprints: What each operation says of its own cost. It is empty unless that is heavy.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        remat: str,
+        schedule: ScheduleName,
+        platform: str,
+        attention: KernelName,
+    ) -> None:
+        check_choice("remat policy", remat, REMAT_POLICIES)
+        check_choice("schedule", schedule, SCHEDULES)
+        self.workload = workload
+        self.platform = platform
+        self._remat = remat
+        self.order = {
+            block: SCHEDULES[schedule](operations)
+            for block, operations in workload.operations.items()
+        }
+        target = Target(platform, _UNSPLIT, attention)
+        self.footprints: dict[Operation, Footprint] = {}
+        for operation in workload.graph.operations:
+            heavy = heavy_operation(operation, target)
+            self.footprints[operation] = heavy.footprint() if heavy else Footprint()
+
+    def residuals(self, operation: Operation) -> Residuals:
+        """What the operation's backward pass reads: as its kernel states, or else as JAX finds."""
+        stated = self.footprints[operation].residuals
+        if stated is not None and self.workload.is_differentiated(operation):
+            return Residuals(stated)
+        return self.workload.residuals(operation)
+
+    def recomputes(self, subgraph: Subgraph) -> bool:
+        """Whether its backward pass begins by running some of its forward pass again."""
+        return self._kept(subgraph) is not None
+
+    def recomputed(self, subgraph: Subgraph) -> list[Operation]:
+        """The operations of its body that run again, if it `recomputes`."""
+        kept = self._kept(subgraph)
+        assert kept is not None
+        wanted = self._read_by_backward_pass(subgraph)
+        for operation in self.order[subgraph.body]:
+            # Loops and kernels save values from inside themselves, which no policy keeps.
+            if isinstance(operation, Loop) or self.footprints[operation].residuals is not None:
+                wanted += operation.outputs
+        return ancestors(wanted, {*kept, *subgraph.body.captures})
+
+    def saved_each_pass(self, loop: Loop) -> list[Tensor]:
+        """The tensors of its body that a loop stacks, pass after pass, for the backward pass."""
+        body, kept = loop.body, self._kept(loop)
+        state, slices = body.parameters[: loop.carried], body.parameters[loop.carried :]
+        saved = set(self._read_by_backward_pass(loop))
+        if kept is not None:
+            saved |= {x for operation in self.recomputed(loop) for x in operation.inputs}
+            saved &= {*kept, *state}
+        saved -= {*body.captures, *slices}  # These are in memory already, outside the loop.
+        saved &= _varying_tensors(loop)  # JAX moves what is the same in every pass out of the loop.
+
+        in_order = [y for operation in body.operations for y in operation.outputs if y in saved]
+        return list(dict.fromkeys(as_it_is_read(y, self.workload.readers[y]) for y in in_order))
+
+    def _kept(self, subgraph: Subgraph) -> frozenset[Tensor] | None:
+        """As `kept_tensors`. `recompute_grad` keeps nothing, whatever the policy."""
+        if isinstance(subgraph, Loop):
+            return kept_tensors(subgraph, self._remat)
+        return frozenset()
+
+    def _read_by_backward_pass(self, subgraph: Subgraph) -> list[Tensor]:
+        """The residuals of all the operations in its body."""
+        tensors: list[Tensor] = []
+        for operation in self.order[subgraph.body]:
+            if isinstance(operation, Subgraph) and self.workload.is_differentiated(operation):
+                tensors += operation.inputs
+            else:
+                tensors += self.residuals(operation).tensors
+        return tensors
+
+
+def _varying_tensors(loop: Loop) -> set[Tensor]:
+    """The tensors of its body that differ from one pass to the next."""
+    varying = set(loop.body.parameters)
+    for operation in loop.body.operations:
+        if cost_rule(operation).is_random or not varying.isdisjoint(operation.inputs):
+            varying.update(operation.outputs)
+    return varying

@@ -1,0 +1,35 @@
+import jax
+import pytest
+
+import meshtrain as mt
+
+
+def jaxpr_of_two_layers(platform, unroll, decoding):
+    def layers(x):
+        return mt.repeat(lambda x: x * mt.get_variable("w", "d:3"), x, mt.Dimension("layers", 2))
+
+    with mt.Graph() as graph:
+        x = mt.constant([1.0, 2.0, 3.0], "d:3")
+        if decoding:
+            (y,) = mt.while_loop(lambda x: mt.reduce_sum(x) < 9, lambda x: [layers(x)], [x])
+        else:
+            y = layers(x)
+    mesh = mt.Mesh()
+    mesh.platform = platform  # It is only traced.
+    lowering = mt.Lowering(graph, mesh, unroll=unroll)
+    return str(jax.make_jaxpr(lowering.function(y))(lowering.abstract_variables))
+
+
+@pytest.mark.parametrize(
+    ("platform", "unroll", "is_unrolled"),
+    [
+        ("cpu", None, True),
+        ("gpu", None, False),
+        ("tpu", None, False),
+        ("cpu", False, False),
+        ("tpu", True, True),
+    ],
+)
+def test_only_a_cpu_unrolls_unless_the_user_asks(platform, unroll, is_unrolled):
+    assert ("unroll=1" not in jaxpr_of_two_layers(platform, unroll, decoding=False)) == is_unrolled
+    assert ("scan[" not in jaxpr_of_two_layers(platform, unroll, decoding=True)) == is_unrolled
