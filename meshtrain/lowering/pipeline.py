@@ -1,7 +1,37 @@
-"""A `repeat` whose layers are split, as a pipeline of microbatches (Huang et al., 2019).
+"""Pipeline parallelism, with GPipe's schedule (Huang et al., 2019).
 
-Every stage runs the same program under `vmap`, on its own layers. At each tick the states move one
-stage on, which XLA makes a collective permute. JAX derives the backward schedule.
+A `repeat` is a loop over a stack of like layers. It passes a state (the activations) from each
+layer to the next. When the layout splits the stack's dimension over the mesh, each group of devices
+holds a run of consecutive layers. Such a group is a stage. The batch is cut into microbatches, so
+that the stages can work at the same time, each on another microbatch.
+
+With 6 layers, 3 stages and 4 microbatches:
+
+    tick                    0    1    2    3    4    5
+    stage 0 (layers 0, 1)   m0   m1   m2   m3   .    .
+    stage 1 (layers 2, 3)   .    m0   m1   m2   m3   .
+    stage 2 (layers 4, 5)   .    .    m0   m1   m2   m3
+
+Stage s has microbatch m at tick m + s, so there are 4 + 3 - 1 = 6 ticks. Each stage is idle (.) for
+2 of them, which is the pipeline's bubble.
+
+The schedule is a `lax.scan` over ticks. It carries `held`, the state of every stage, in arrays of
+shape [stage, *state] whose first axis is sharded over the stages' devices. One tick does this:
+
+1. It rolls `held` by one along that axis, so that each stage gets the result of the stage before
+   it. XLA makes the roll a collective permute. Stage 0 takes the next microbatch's input instead.
+2. It runs all stages at once, under a `vmap` over that axis. Each has its own layers' weights.
+3. It records the last stage's result.
+
+All devices run one program, so an idle stage computes too, and its result is never read. There is
+no code for the backward pass: JAX differentiates the scan, which runs the ticks in reverse.
+
+Where the microbatches come from: the training step calls the whole model under another, outer
+`vmap`, over microbatches, and gives that `vmap`'s axis a name. So `Pipeline.run` takes and returns
+the arrays of one microbatch, like any other operation, and the model's graph is the same with and
+without a pipeline. `run` first all-gathers over the named axis, to see every microbatch. What it
+gathers is the same for all microbatches, so JAX runs the scan once, and not once for each. At the
+end each microbatch picks its own results from the record: m1 finds its final state at tick 3.
 """
 
 import dataclasses
@@ -16,13 +46,24 @@ from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.sharding.sharder import Sharder
 
 Arrays = list[jax.Array]
+Lookup = Callable[[Any], Any]  # From a microbatch's index to an array's value in that microbatch.
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
+    """Runs one `repeat` as a pipeline.
+
+    Args:
+        loop: The `repeat`. `loop.dim` is the stack's dimension. The first `loop.carried` of
+            `loop.inputs` are its state, and those after them are stacked, with a slice a layer.
+        sharder: Holds the mesh, and the layout that says which mesh axes split each dimension.
+        microbatch_axis: The name of the outer `vmap`'s axis. With None there is one microbatch,
+            so one stage does useful work at a time.
+    """
+
     loop: Loop
     sharder: Sharder
-    microbatch_axis: str | None  # With none there is one microbatch, and one stage busy at a time.
+    microbatch_axis: str | None
 
     def run(
         self,
@@ -32,77 +73,149 @@ class Pipeline:
         stacked: Arrays,
         captured: dict[Tensor, jax.Array],
     ) -> tuple[Arrays, Arrays]:
-        """`stage(rows, state, layer_indices, stacked, captured)` runs some layers in turn."""
-        loop, layout = self.loop, self.sharder.layout
-        axes, stages = layout.rules[loop.dim.name], layout.ways_of(loop.dim.name)
-        axes = tuple(axis for axis in axes if layout.ways((axis,)) > 1)
-        count = jax.lax.axis_size(self.microbatch_axis) if self.microbatch_axis else 1
-        carried, per_layer = loop.inputs[: loop.carried], loop.inputs[loop.carried :]
+        """Passes one microbatch through all the layers, with the results of a plain loop.
 
-        def by_stage(array: jax.Array) -> jax.Array:
-            return array.reshape(stages, -1, *array.shape[1:])
+        Args:
+            stage: `stage(rows, state, layer_indices, stacked, captured)` runs the given layers in
+                turn. It returns their final state and their per-layer outputs.
+            rows: [row]. Each example's index in the global batch, which seeds its dropout.
+                None if the microbatch is the whole batch.
+            state: Each [*state]. The input of the first layer.
+            stacked: Each [layer, ...]. What each layer has its own slice of, such as weights.
+            captured: What all layers read from outside the loop, such as an attention mask.
 
-        def on_stages(arrays: Sequence[jax.Array]) -> Arrays:
-            return [
-                jax.lax.with_sharding_constraint(
-                    array, self.sharder.sharding({loop.dim.name: axes} | layout.split(x.shape))
-                )
-                for array, x in zip(arrays, carried, strict=True)
-            ]
+        Returns:
+            The state after the last layer, each [*state], and whatever else the layers put out,
+            such as auxiliary losses, each [layer, ...].
+        """
+        stage_count, microbatch_count = self._stage_count, self._microbatch_count
+        tick_count = microbatch_count + stage_count - 1
 
-        # Each of these is a function from a microbatch's number to its value.
-        rows_of, first_states = self._source(rows, True), [self._source(x, True) for x in state]
-        stacked_by_stage = [by_stage(array) for array in stacked]
-        captures = {x: self._source(array, _has_rows(x)) for x, array in captured.items()}
-        every_stacked = [
-            self._all(array).swapaxes(0, 1) if _has_rows(x) else array
-            for array, x in zip(stacked_by_stage, per_layer, strict=False)
+        # At any tick the stages have different microbatches, so each looks up its own inputs.
+        rows_of = self._lookup(rows, differs_by_microbatch=True)
+        input_states = [self._lookup(array, differs_by_microbatch=True) for array in state]
+        # Each [stage, layer of the stage, ...].
+        stacked = [self._split_into_stages(array) for array in stacked]
+        captured_lookups = {
+            tensor: self._lookup(array, differs_by_microbatch=_has_batch_dimension(tensor))
+            for tensor, array in captured.items()
+        }
+        # Weights serve every microbatch. A stacked array with a batch dimension does not, and
+        # becomes [stage, microbatch, layer of the stage, ...].
+        stacked_tensors = self.loop.inputs[self.loop.carried :][: len(stacked)]
+        is_batched = [_has_batch_dimension(tensor) for tensor in stacked_tensors]
+        stacked = [
+            self._gather_microbatches(array).swapaxes(0, 1) if batched else array
+            for array, batched in zip(stacked, is_batched, strict=True)
         ]
 
-        def one_stage(number: jax.Array, state: Arrays, indices: jax.Array, own: Arrays) -> Any:
-            own = [a[number] if _has_rows(x) else a for a, x in zip(own, per_layer, strict=False)]
-            outer = {x: source(number) for x, source in captures.items()}
-            return stage(rows_of(number), state, indices, own, outer)
-
-        def tick(held: Arrays, time: jax.Array) -> tuple[Arrays, Any]:
-            # An idle stage works on a real microbatch, in vain, so that it cannot make a NaN.
-            numbers = jnp.clip(time - jnp.arange(stages), 0, count - 1)
-            moved = [
-                jnp.where(_is_stage(0, x), source(numbers[0]), jnp.roll(x, 1, 0))
-                for x, source in zip(held, first_states, strict=True)
+        def one_stage(
+            microbatch: jax.Array, state: Arrays, layer_indices: jax.Array, slices: Arrays
+        ) -> tuple[Arrays, Arrays]:
+            """One stage's work in one tick. The `vmap` has taken off each array's stage axis."""
+            slices = [
+                array[microbatch] if batched else array
+                for array, batched in zip(slices, is_batched, strict=True)
             ]
-            held, outputs = jax.vmap(one_stage, spmd_axis_name=axes)(
-                numbers, on_stages(moved), by_stage(jnp.arange(loop.dim.size)), every_stacked
-            )
-            return on_stages(held), ([x[-1] for x in held], outputs)
+            captures = {tensor: lookup(microbatch) for tensor, lookup in captured_lookups.items()}
+            return stage(rows_of(microbatch), state, layer_indices, slices, captures)
 
-        start = on_stages([jnp.stack([source(0)] * stages) for source in first_states])
-        _, (last_states, outputs) = jax.lax.scan(tick, start, jnp.arange(count + stages - 1))
-        own_number = jax.lax.axis_index(self.microbatch_axis) if self.microbatch_axis else 0
+        # `spmd_axis_name` shards the mapped axis, so a stage is computed on its own devices alone.
+        all_stages = jax.vmap(one_stage, spmd_axis_name=self._stage_axes)
 
-        def from_each_stage(by_time: jax.Array) -> jax.Array:
-            take = jax.vmap(
-                lambda times, index: times[own_number + index], (1, 0), spmd_axis_name=axes
-            )
-            return jax.lax.collapse(take(by_time, jnp.arange(stages)), 0, 2)
+        def tick(held: Arrays, time: jax.Array) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+            # [stage]: the microbatch that each stage has. At tick 1 above, [1, 0, -1] is clipped
+            # to [1, 0, 0]. So an idle stage works on real data: zeros could give a NaN, which
+            # would reach the weights' gradients even though the result is not read.
+            microbatches = jnp.clip(time - jnp.arange(stage_count), 0, microbatch_count - 1)
+            inputs = [  # Each [stage, *state].
+                jnp.where(_is_first_stage(array), lookup(microbatches[0]), jnp.roll(array, 1, 0))
+                for array, lookup in zip(held, input_states, strict=True)
+            ]
+            inputs = self._shard_over_stages(inputs)
+            layer_indices = self._split_into_stages(jnp.arange(self.loop.dim.size))
+            held, layer_outputs = all_stages(microbatches, inputs, layer_indices, stacked)
+            next_held = self._shard_over_stages(held)
+            last_stage_state = [array[-1] for array in held]
+            return next_held, (last_stage_state, layer_outputs)
 
-        final = [by_time[stages - 1 :][own_number] for by_time in last_states]
-        return final, [from_each_stage(by_time) for by_time in outputs]
+        # Until its first microbatch arrives, a stage needs some real data: it gets m0's input.
+        initial = [jnp.stack([lookup(0)] * stage_count) for lookup in input_states]
+        _, (last_stage_states, layer_outputs) = jax.lax.scan(
+            tick, self._shard_over_stages(initial), jnp.arange(tick_count)
+        )
+        # last_stage_states: each [tick, *state]
+        # layer_outputs:     each [tick, stage, layer of the stage, ...]
 
-    def _all(self, array: jax.Array) -> jax.Array:
-        """The values of all the microbatches. Under `vmap` this gather moves no data."""
-        axis = self.microbatch_axis
-        return jax.lax.all_gather(array, axis) if axis else array[None]
+        # Back to the caller's one microbatch. m0 leaves the last stage at tick `stage_count - 1`.
+        microbatch = jax.lax.axis_index(self.microbatch_axis) if self.microbatch_axis else 0
+        final_state = [by_tick[stage_count - 1 :][microbatch] for by_tick in last_stage_states]
+        return final_state, [self._outputs_of(microbatch, by_tick) for by_tick in layer_outputs]
 
-    def _source(self, array: jax.Array | None, varies: bool) -> Callable[[Any], Any]:
-        if array is None or not varies:
-            return lambda _: array
-        return self._all(array).__getitem__
+    @property
+    def _stage_count(self) -> int:
+        return self.sharder.layout.ways_of(self.loop.dim.name)
+
+    @property
+    def _stage_axes(self) -> tuple[str, ...]:
+        """The mesh axes that split the layers, without those of size 1."""
+        layout = self.sharder.layout
+        return tuple(axis for axis in layout.rules[self.loop.dim.name] if layout.ways((axis,)) > 1)
+
+    @property
+    def _microbatch_count(self) -> int:
+        return jax.lax.axis_size(self.microbatch_axis) if self.microbatch_axis else 1
+
+    def _split_into_stages(self, array: jax.Array) -> jax.Array:
+        """[layer, ...] -> [stage, layer of the stage, ...]."""
+        return array.reshape(self._stage_count, -1, *array.shape[1:])
+
+    def _shard_over_stages(self, held: Sequence[jax.Array]) -> Arrays:
+        """Puts each stage's part of the [stage, *state] arrays on that stage's devices.
+
+        Within a stage the state is split as the layout says, by batch for example.
+        """
+        sharded = []
+        for array, tensor in zip(held, self.loop.inputs[: self.loop.carried], strict=True):
+            split = {self.loop.dim.name: self._stage_axes} | self.sharder.layout.split(tensor.shape)
+            sharded.append(jax.lax.with_sharding_constraint(array, self.sharder.sharding(split)))
+        return sharded
+
+    def _gather_microbatches(self, array: jax.Array) -> jax.Array:
+        """[...] of one microbatch -> [microbatch, ...] of them all.
+
+        The axis is a `vmap`'s and not the mesh's, so this all-gather moves no data between devices.
+        """
+        if self.microbatch_axis:
+            return jax.lax.all_gather(array, self.microbatch_axis)
+        return array[None]
+
+    def _lookup(self, array: jax.Array | None, differs_by_microbatch: bool) -> Lookup:
+        """A function that gives the value of `array` in any microbatch."""
+        if array is None or not differs_by_microbatch:
+            return lambda microbatch: array
+        gathered = self._gather_microbatches(array)
+        return lambda microbatch: gathered[microbatch]
+
+    def _outputs_of(self, microbatch: jax.Array | int, by_tick: jax.Array) -> jax.Array:
+        """One microbatch's per-layer outputs, which lie on a diagonal of the schedule.
+
+        [tick, stage, layer of the stage, ...] -> [layer, ...].
+        """
+
+        def from_one_stage(stage_by_tick: jax.Array, stage_index: jax.Array) -> jax.Array:
+            return stage_by_tick[microbatch + stage_index]
+
+        from_all_stages = jax.vmap(from_one_stage, in_axes=(1, 0), spmd_axis_name=self._stage_axes)
+        by_stage = from_all_stages(by_tick, jnp.arange(self._stage_count))
+        return jax.lax.collapse(by_stage, 0, 2)
 
 
-def _has_rows(x: Tensor) -> bool:
-    return not x.graph.row_dimensions.isdisjoint(x.shape.names)
+def _has_batch_dimension(tensor: Tensor) -> bool:
+    """Whether the tensor has an entry for each example, and so differs between microbatches."""
+    return not tensor.graph.row_dimensions.isdisjoint(tensor.shape.names)
 
 
-def _is_stage(index: int, by_stage: jax.Array) -> jax.Array:
-    return jax.lax.broadcasted_iota(jnp.int32, by_stage.shape, 0) == index
+def _is_first_stage(held: jax.Array) -> jax.Array:
+    """A mask of the shape of `held`, [stage, *state], that is true in stage 0."""
+    return jax.lax.broadcasted_iota(jnp.int32, held.shape, 0) == 0
