@@ -19,24 +19,43 @@ _GIB = 2**30
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    """One device. Rates are per second, and a link's is one way.
+    """One device, as the planner sees it. Describe one to plan for hardware that is not built in.
+
+    Pass it as `hardware=` to `mt.layout` and the like, or list it in gin's `Experiment.chips`.
+
+    Example:
+        >>> l40s = mt.Chip(
+        ...     name="l40s",
+        ...     device_kind="NVIDIA L40S",
+        ...     flops=3.6e14,
+        ...     memory_bytes=48e9,
+        ...     memory_bandwidth=8.6e11,
+        ...     link_bandwidth=3.2e10,
+        ... )
+        >>> with mt.Graph() as graph:
+        ...     x = mt.placeholder("x", "batch:65536,io:256")
+        ...     loss = mt.reduce_mean(mt.layers.dense(x, "hidden:256"))
+        >>> print(mt.layout(graph, "all:8", [loss], hardware=l40s))
+        batch:all
 
     Args:
         name: As in `HARDWARE = '<name>-<count>'`.
-        device_kind: A regular expression for what JAX calls it.
-        flops: In bfloat16.
+        device_kind: A regular expression for JAX's `device.device_kind`.
+        flops: The peak FLOPs a second, in bfloat16.
         memory_bytes: What a program may use.
+        memory_bandwidth: Bytes a second between the chip and its memory.
+        link_bandwidth: Bytes a second over one fast link, one way.
         network: A torus of 2 or 3 dimensions, or a switch between all the chips of an island.
-        island_size: The most chips that the fast links join: a pod's slice, or a node.
-        island_bandwidth: Each chip's share of the slow link between islands.
-        cores: What a TPU's name counts for each chip.
+        island_size: The most chips that the fast links join: a TPU slice, or a node of GPUs.
+        island_bandwidth: Each chip's share of the slow link between islands, in bytes a second.
+        cores: What a TPU's name counts for each chip. It is 2 if `v5p-128` means 64 chips.
         topology: What to compile for with no such chip at hand: libtpu's name for a TPU, or
             `a100`, `h100` or `h200`.
-        platform: JAX's, which decides the kernels and the default activation type.
-        efficiency: The share of `flops` that a large product reaches.
+        platform: JAX's name for it, which decides the kernels and the default activation type.
+        efficiency: The share of `flops` that a large matrix product reaches.
         hop_seconds: The latency of one link.
-        kernel_seconds: What it costs to start a kernel.
-        overlaps: Whether weights can move between devices while they compute.
+        kernel_seconds: What it costs to launch a kernel.
+        overlaps: Whether weights can move between devices while the devices compute.
     """
 
     name: str
@@ -60,35 +79,103 @@ class Chip:
 # The rates are from "How to Scale Your Model" (Austin et al., 2025). A TPU's memory is the limit
 # that its compiler enforces. Efficiencies and latencies are assumptions.
 _tpu = functools.partial(
-    Chip, platform="tpu", efficiency=0.9, hop_seconds=1e-6, kernel_seconds=1e-6
+    Chip,
+    platform="tpu",
+    island_bandwidth=6.25e9,
+    efficiency=0.9,
+    hop_seconds=1e-6,
+    kernel_seconds=1e-6,
 )
 CHIPS = (
-    _tpu("v4", "TPU v4", 2.75e14, 30.75 * _GIB, 1.2e12, 4.5e10, "3d", 4096, 6.25e9, 2, "v4"),
-    _tpu("v5e", "TPU v5 lite", 1.97e14, 15.75 * _GIB, 8.1e11, 4.5e10, "2d", 256, 6.25e9, 1, "v5e"),
-    _tpu("v5p", "TPU v5p?", 4.59e14, 95.74 * _GIB, 2.8e12, 9e10, "3d", 8960, 6.25e9, 2, "v5"),
-    _tpu("v6e", "TPU v6 lite", 9.2e14, 31.25 * _GIB, 1.6e12, 9e10, "2d", 256, 6.25e9, 1, "v6e"),
+    _tpu(
+        name="v4",
+        device_kind="TPU v4",
+        flops=2.75e14,
+        memory_bytes=30.75 * _GIB,
+        memory_bandwidth=1.2e12,
+        link_bandwidth=4.5e10,
+        network="3d",
+        island_size=4096,
+        cores=2,
+        topology="v4",
+    ),
+    _tpu(
+        name="v5e",
+        device_kind="TPU v5 lite",
+        flops=1.97e14,
+        memory_bytes=15.75 * _GIB,
+        memory_bandwidth=8.1e11,
+        link_bandwidth=4.5e10,
+        network="2d",
+        island_size=256,
+        topology="v5e",
+    ),
+    _tpu(
+        name="v5p",
+        device_kind="TPU v5p?",
+        flops=4.59e14,
+        memory_bytes=95.74 * _GIB,
+        memory_bandwidth=2.8e12,
+        link_bandwidth=9e10,
+        network="3d",
+        island_size=8960,
+        cores=2,
+        topology="v5",
+    ),
+    _tpu(
+        name="v6e",
+        device_kind="TPU v6 lite",
+        flops=9.2e14,
+        memory_bytes=31.25 * _GIB,
+        memory_bandwidth=1.6e12,
+        link_bandwidth=9e10,
+        network="2d",
+        island_size=256,
+        topology="v6e",
+    ),
     Chip(
-        "a100",
-        "NVIDIA A100-SXM4-80GB",
-        3.12e14,
-        80e9,
-        2.0e12,
-        3.0e11,
+        name="a100",
+        device_kind="NVIDIA A100-SXM4-80GB",
+        flops=3.12e14,
+        memory_bytes=80e9,
+        memory_bandwidth=2.0e12,
+        link_bandwidth=3.0e11,
         island_bandwidth=2.5e10,
         topology="a100",
     ),
-    Chip("h100", "NVIDIA H100 80GB HBM3", 9.9e14, 80e9, 3.35e12, 4.5e11, topology="h100"),
-    Chip("h200", "NVIDIA H200", 9.9e14, 141e9, 4.8e12, 4.5e11, topology="h200"),
+    Chip(
+        name="h100",
+        device_kind="NVIDIA H100 80GB HBM3",
+        flops=9.9e14,
+        memory_bytes=80e9,
+        memory_bandwidth=3.35e12,
+        link_bandwidth=4.5e11,
+        topology="h100",
+    ),
+    Chip(
+        name="h200",
+        device_kind="NVIDIA H200",
+        flops=9.9e14,
+        memory_bytes=141e9,
+        memory_bandwidth=4.8e12,
+        link_bandwidth=4.5e11,
+        topology="h200",
+    ),
 )
 
 
-def chip_of(device: Any, own: Sequence[Chip] = ()) -> Chip | None:
-    known = (*own, *CHIPS)
-    return next((c for c in known if re.fullmatch(c.device_kind, device.device_kind)), None)
+def chip_of(device: Any, user_chips: Sequence[Chip] = ()) -> Chip | None:
+    """The description of a JAX device, or None if there is none. The user's are tried first."""
+    for chip in (*user_chips, *CHIPS):
+        if re.fullmatch(chip.device_kind, device.device_kind):
+            return chip
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
+    """So many chips of one kind."""
+
     chip: Chip
     count: int
 
@@ -99,47 +186,68 @@ class Hardware:
             )
 
     @classmethod
-    def named(cls, name: str, own: Sequence[Chip] = ()) -> "Hardware":
-        """`v5e-256` is 256 chips. `v5p-128` is 64, as that name counts cores."""
-        known = {chip.name: chip for chip in (*CHIPS, *own)}
-        kind, _, number = name.strip().replace("v5litepod", "v5e").rpartition("-")
-        chip = known.get(kind) or known.get(kind.lower())
+    def named(cls, name: str, user_chips: Sequence[Chip] = ()) -> "Hardware":
+        """Parses a name. `v5e-256` is 256 chips. `v5p-128` is 64, as that name counts cores."""
+        known = {chip.name: chip for chip in (*CHIPS, *user_chips)}
+        chip_name, _, number = name.strip().replace("v5litepod", "v5e").rpartition("-")
+        chip = known.get(chip_name) or known.get(chip_name.lower())
         if chip is None or not number.isdecimal():
             raise UserError(
                 f"HARDWARE = {name!r} is not a known chip and a count, as in 'v5e-256'. "
-                f"{suggest(kind or name, known)} Describe another with Experiment.chips."
+                f"{suggest(chip_name or name, known)} Describe another with Experiment.chips."
             )
-        if not int(number) or int(number) % chip.cores:
-            raise UserError(f"HARDWARE = {name!r} counts cores, and a {kind} has {chip.cores}")
-        return cls(chip, int(number) // chip.cores)
+        cores = int(number)
+        if cores == 0 or cores % chip.cores != 0:
+            raise UserError(f"HARDWARE = {name!r} counts cores, and a {chip_name} has {chip.cores}")
+        return cls(chip, cores // chip.cores)
 
     def with_memory(self, memory_bytes: float | None) -> "Hardware":
+        """The same hardware with this much memory a device. None keeps the chip's."""
         chip = dataclasses.replace(self.chip, memory_bytes=memory_bytes or self.chip.memory_bytes)
         return Hardware(chip, self.count)
 
     @property
     def name(self) -> str:
+        """As `HARDWARE` would give it."""
         return f"{self.chip.name}-{self.count * self.chip.cores}"
 
     @property
     def islands(self) -> int:
-        return -(-self.count // self.chip.island_size)
+        """The number of TPU slices, or of GPU nodes."""
+        return math.ceil(self.count / self.chip.island_size)
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """An island's sizes along each dimension of its network, as near equal as can be."""
+        """An island's sizes along each dimension of its network, as near equal as can be.
+
+        They are in the order of a TPU topology's name: (4, 8) for v5e-32, and (2, 2, 1) for v4-8.
+        """
         rank = {"2d": 2, "3d": 3, "switch": 1}[self.chip.network]
-        left, sizes = self.count // self.islands, [1] * rank
-        while left > 1:
-            # A slice is whole hosts of 2 by 2 chips, so the odd factors go in last.
-            factor = next(n for n in range(2, left + 1) if left % n == 0)
+        sizes = [1] * rank
+        # A slice is whole hosts of 2 by 2 chips, so the odd factors go in last.
+        for factor in _prime_factors(self.count // self.islands):
             sizes[sizes.index(min(sizes))] *= factor
-            left //= factor
-        return tuple(sorted(sizes, key=lambda size: (size == 1 and rank == 3, size)))
+        if rank == 3:  # There the sides of 1 are named last.
+            return tuple(sorted(sizes, key=lambda size: (size == 1, size)))
+        return tuple(sorted(sizes))
 
     @property
     def wraps(self) -> tuple[bool, ...]:
-        """Whether each dimension of the grid is a ring."""
+        """Whether each dimension of the grid is a ring, with a link from its end to its start.
+
+        A 3-D torus wraps if it is whole cubes of 4 by 4 by 4. A 2-D one wraps along a side of 16.
+        """
         if self.chip.network == "3d":
-            return (math.gcd(*self.grid) % 4 == 0,) * 3
+            is_whole_cubes = all(size % 4 == 0 for size in self.grid)
+            return is_whole_cubes, is_whole_cubes, is_whole_cubes
         return tuple(size == 16 for size in self.grid)
+
+
+def _prime_factors(number: int) -> list[int]:
+    """Smallest first: [2, 2, 3] for 12."""
+    factors = []
+    while number > 1:
+        factor = next(n for n in range(2, number + 1) if number % n == 0)
+        factors.append(factor)
+        number //= factor
+    return factors

@@ -35,10 +35,21 @@ _HOPPER = {
     "shared_memory_per_block_optin": 232_448,
 }
 GPUS = {
-    "a100": _AMPERE | {"device_memory_size": 85_100_068_864, "memory_bandwidth": 2_039_040_000_000},
-    "h100": _HOPPER | {"device_memory_size": 84_942_979_072, "memory_bandwidth": 3_352_320_000_000},
-    "h200": _HOPPER
-    | {"device_memory_size": 151_397_597_184, "memory_bandwidth": 4_800_000_000_000},
+    "a100": {
+        **_AMPERE,
+        "device_memory_size": 85_100_068_864,
+        "memory_bandwidth": 2_039_040_000_000,
+    },
+    "h100": {
+        **_HOPPER,
+        "device_memory_size": 84_942_979_072,
+        "memory_bandwidth": 3_352_320_000_000,
+    },
+    "h200": {
+        **_HOPPER,
+        "device_memory_size": 151_397_597_184,
+        "memory_bandwidth": 4_800_000_000_000,
+    },
 }
 
 

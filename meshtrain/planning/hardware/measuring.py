@@ -15,59 +15,96 @@ from jax.sharding import PartitionSpec
 from meshtrain.lowering import Mesh
 from meshtrain.planning.hardware.chips import Chip
 
-Step = Callable[[jax.Array], jax.Array]
+_Program = Callable[[jax.Array], jax.Array]
 
-_TRIES = 7
-_CHAIN = 32
+_TRIES = 7  # Each program is timed this often, and the fastest run counts.
+_CHAIN_LENGTH = 32  # What is too quick to time alone is done this many times in a row.
 
 
 def measure(devices: Sequence[Any]) -> Chip:
     """The rates of one device while all are at work, from a second or two of small programs."""
     count, on_cpu = len(devices), devices[0].platform == "cpu"
-    mesh, spec = Mesh({"all": count}, devices).jax_mesh, PartitionSpec("all")
-    side, entries = (512, 2**21) if on_cpu else (4096, 2**26)
+    seconds = functools.partial(_seconds_on_every_device, devices)
+    matrix_side, vector_length = (512, 2**21) if on_cpu else (4096, 2**26)
+    vector_bytes = 4 * vector_length
 
-    def seconds(function: Step, *sizes: int, dtype: str = "float32") -> float:
-        each = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-        ones = functools.partial(jnp.ones, (count * sizes[0], *sizes[1:]), dtype)
-        run, x = jax.jit(each), jax.jit(ones, out_shardings=jax.NamedSharding(mesh, spec))()
-        return _least_seconds(lambda: run(x))
+    def square(x: jax.Array) -> jax.Array:
+        return x @ x
 
-    def chained(step: Step) -> Step:
-        return lambda x: functools.reduce(lambda y, _: step(y), range(_CHAIN), x)
+    def all_reduce(x: jax.Array) -> jax.Array:
+        return jax.lax.psum(x, "all")
 
-    summed = functools.partial(jax.lax.psum, axis_name="all")
-    product = seconds(lambda x: x @ x, side, side, dtype="float32" if on_cpu else "bfloat16")
-    local = devices[jax.process_index() * len(devices) // jax.process_count()]
-    stats = local.memory_stats() if local.process_index == jax.process_index() else None
-    host_memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    matrix_dtype = "float32" if on_cpu else "bfloat16"
+    flops = 2 * matrix_side**3 / seconds(square, (matrix_side, matrix_side), matrix_dtype)
+    # Adding 1 reads the vector and writes it.
+    memory_bandwidth = 2 * vector_bytes / seconds(lambda x: x + 1, (vector_length,))
+    # An all-reduce sends all but a device's own part of the vector, twice.
+    sent_bytes = 2 * vector_bytes * max(count - 1, 1) / count
+    link_bandwidth = sent_bytes / seconds(all_reduce, (vector_length,))
+    # On tiny arrays, all that is left of the time is latency.
+    hops = max(1, math.log2(count))
+    hop_seconds = seconds(_chained(all_reduce), (8,)) / _CHAIN_LENGTH / hops
+    kernel_seconds = seconds(_chained(square), (8, 8)) / _CHAIN_LENGTH
+
     return Chip(
         name=devices[0].device_kind,
         device_kind=re.escape(devices[0].device_kind),
         platform=devices[0].platform,
-        flops=2 * side**3 / product,
-        memory_bytes=stats["bytes_limit"] if stats else host_memory * jax.process_count() / count,
-        memory_bandwidth=8 * entries / seconds(lambda x: x + 1, entries),
-        link_bandwidth=8 * entries * max(count - 1, 1) / count / seconds(summed, entries),
+        flops=flops,
+        memory_bytes=_memory_bytes(devices),
+        memory_bandwidth=memory_bandwidth,
+        link_bandwidth=link_bandwidth,
         island_size=count,
-        hop_seconds=seconds(chained(summed), 8) / _CHAIN / max(1, math.log2(count)),
-        kernel_seconds=seconds(chained(lambda x: x @ x), 8, 8) / _CHAIN,
-        efficiency=1.0,
+        hop_seconds=hop_seconds,
+        kernel_seconds=kernel_seconds,
+        efficiency=1.0,  # `flops` is already what a product reaches.
         overlaps=not on_cpu,
     )
 
 
 def dispatch_seconds(devices: Sequence[Any]) -> float:
     """What the host takes to start one small program, or one transfer."""
-    step = jax.jit(lambda x: x + 1)
+    increment = jax.jit(lambda x: x + 1)
 
-    def to_and_fro() -> jax.Array:
+    def alternate_between_two_devices() -> jax.Array:
         x = jnp.zeros(8)
-        for index in range(_CHAIN):
-            x = step(jax.device_put(x, devices[index % 2]))
+        for index in range(_CHAIN_LENGTH):
+            x = increment(jax.device_put(x, devices[index % 2]))
         return x
 
-    return _least_seconds(to_and_fro) / _CHAIN / 2
+    dispatches = 2 * _CHAIN_LENGTH  # A transfer and a program each time.
+    return _least_seconds(alternate_between_two_devices) / dispatches
+
+
+def _memory_bytes(devices: Sequence[Any]) -> float:
+    """A device's own limit if it reports one, and else its share of the hosts' memory."""
+    local = devices[jax.process_index() * len(devices) // jax.process_count()]
+    if local.process_index == jax.process_index() and (stats := local.memory_stats()):
+        return stats["bytes_limit"]
+    host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return host_bytes * jax.process_count() / len(devices)
+
+
+def _seconds_on_every_device(
+    devices: Sequence[Any], program: _Program, shape: tuple[int, ...], dtype: str = "float32"
+) -> float:
+    """The time in which all devices run `program` at once, each on its own array of `shape`."""
+    mesh, spec = Mesh({"all": len(devices)}, devices).jax_mesh, PartitionSpec("all")
+    run = jax.jit(jax.shard_map(program, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
+    make_ones = functools.partial(jnp.ones, (len(devices) * shape[0], *shape[1:]), dtype)
+    ones = jax.jit(make_ones, out_shardings=jax.NamedSharding(mesh, spec))()
+    return _least_seconds(lambda: run(ones))
+
+
+def _chained(program: _Program) -> _Program:
+    """`program`, applied to its own result again and again."""
+
+    def chain(x: jax.Array) -> jax.Array:
+        for _ in range(_CHAIN_LENGTH):
+            x = program(x)
+        return x
+
+    return chain
 
 
 def _least_seconds(run: Callable[[], jax.Array]) -> float:
