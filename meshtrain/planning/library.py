@@ -1,7 +1,4 @@
-"""The planner under the names that Mesh TensorFlow's users know.
-
-`hardware` is a name such as `"v5e-64"` or a `Chip`. By default it is the kind of device at hand.
-"""
+"""The planner as a library, under the names that Mesh TensorFlow's users know."""
 
 import dataclasses
 import functools
@@ -19,40 +16,31 @@ from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.chips import Chip, Hardware, chip_of
 from meshtrain.planning.hardware.measuring import measure
-from meshtrain.planning.search.planner import Planner, PlanObjective
-from meshtrain.planning.search.plans import Choices, Plan
-
-_measured = functools.cache(lambda: measure(jax.local_devices()))
-
-
-def _planner(
-    graph: Graph,
-    outputs: Iterable[Tensor],
-    count: int,
-    hardware: str | Chip | None,
-    slots: float = 0,
-    schedule: ScheduleName = "list",
-) -> Planner:
-    if isinstance(hardware, str):
-        named = Hardware.named(hardware)
-        if named.count != count:
-            raise UserError(f"{hardware} has {named.count} devices, and the mesh has {count}")
-        hardware = named.chip
-    chip = (
-        hardware or chip_of(jax.devices()[0]) or dataclasses.replace(_measured(), island_size=count)
-    )
-    workload = Workload.of(graph, outputs, slots)
-    if not (workload.outputs or workload.losses):
-        raise UserError("there is nothing to plan for: give outputs, or call add_loss")
-    return Planner(workload, Hardware(chip, count), schedule)
+from meshtrain.planning.search.planner import Planner
+from meshtrain.planning.search.plans import Choices, Plan, PlanObjective
 
 
 class MemoryEstimator:
-    """The step that computes `outputs` and, if there is a loss, every variable's gradient.
+    """Estimates the memory and the time of one step under any layout, without running it.
+
+    The step computes `outputs`. If there is a loss, it also computes every variable's gradient.
+    A loss is a scalar float among `outputs`, or whatever was given to `mt.add_loss`.
+
+    Example:
+        >>> with mt.Graph() as graph:
+        ...     x = mt.placeholder("x", "batch:64,io:1024")
+        ...     loss = mt.reduce_mean(mt.layers.dense(x, "hidden:65536"))
+        >>> estimator = mt.MemoryEstimator(graph, "all:8", [loss], hardware="v5e-8", slots=2)
+        >>> estimator.estimate("hidden:all").fits
+        True
 
     Args:
-        slots: The optimizer's state, in copies of the variables: 2 for Adam.
-        schedule: `"creation"` runs operations as they were made; `"list"` frees memory first.
+        mesh_shape: The mesh's axes and their sizes, such as `"x:4,y:2"`.
+        hardware: A name such as `"v5e-64"`, with as many devices as the mesh, or a `Chip`. By
+            default it is the kind of device at hand, which is measured if it is not a known one.
+        slots: The optimizer state, in copies of the variables: 2 for Adam.
+        schedule: The order of operations. `"creation"` is the order in which they were made.
+            `"list"` runs first those that free the most memory.
     """
 
     def __init__(
@@ -75,6 +63,25 @@ class MemoryEstimator:
         remat: str = "none",
         microbatches: int = 1,
     ) -> Plan:
+        """The estimates for one layout. One that cannot split the graph raises `UserError`.
+
+        The result has `estimated_peak_bytes` for one device, `estimated_step_seconds` and `fits`.
+        Their parts are in `peak_bytes_by_kind`, `largest_tensors` and `seconds`.
+
+        Example, with the class's `estimator`:
+            >>> estimator.estimate("batch:all").peak_bytes_by_kind["variables"]
+            268697600
+            >>> fsdp = estimator.estimate("batch:all", storage_layout="hidden:all")
+            >>> fsdp.peak_bytes_by_kind["variables"]
+            33587200
+
+        Args:
+            layout: Which mesh axes split which dimensions, such as `"batch:x,hidden:y"`.
+            storage_layout: Further rules for variables while they are stored (FSDP).
+            remat: What a loop keeps for the backward pass. From the most to the least, it is
+                `"none"`, `"projections"`, `"qkv"` or `"full"`.
+            microbatches: The number of parts in which the batch is run.
+        """
         rules = Layout(self.mesh_shape, LayoutRules(layout), LayoutRules(storage_layout))
         refuse(list(split_faults(self.graph, rules)))
         choices = Choices(self.mesh_shape, layout, storage_layout, remat, microbatches)
@@ -82,7 +89,20 @@ class MemoryEstimator:
 
 
 class LayoutOptimizer:
-    """Finds the layout with the least step time that fits or, if asked, the least peak memory."""
+    """Finds the best layout for the graph and the mesh of a `MemoryEstimator`.
+
+    Example:
+        >>> with mt.Graph() as graph:
+        ...     x = mt.placeholder("x", "batch:64,io:1024")
+        ...     loss = mt.reduce_mean(mt.layers.dense(x, "hidden:65536"))
+        >>> estimator = mt.MemoryEstimator(graph, "all:8", [loss], hardware="v5e-8")
+        >>> optimizer = mt.LayoutOptimizer(estimator, objective="memory")
+        >>> print(optimizer.solve())
+        hidden:all
+
+    Args:
+        objective: `"time"` for the fastest step that fits, or `"memory"` for the least peak.
+    """
 
     def __init__(
         self, memory_estimator: MemoryEstimator, objective: PlanObjective = "time"
@@ -91,17 +111,29 @@ class LayoutOptimizer:
         self._estimator, self._objective = memory_estimator, objective
 
     def solve(self) -> LayoutRules:
-        fixed = Choices(self._estimator.mesh_shape, None, "", "none", 1)
-        return LayoutRules(
-            self._estimator._planner.search(fixed, self._objective, count=1)[0].layout
-        )
+        """The best layout, with no storage rules, no remat and one microbatch.
+
+        If none fits, it is the one with the least peak memory.
+
+        Example, with the class's `optimizer` and `estimator`:
+            >>> estimator.estimate(optimizer.solve()).fits
+            True
+        """
+        fixed = _plain_choices(self._estimator.mesh_shape)
+        (best,) = self._estimator._planner.search(fixed, self._objective, count=1)
+        return LayoutRules(best.layout)
 
     def evaluate_layout(self, layout: Pairs) -> float:
-        """The objective: estimated seconds a step, or peak bytes a device."""
+        """The objective under a layout: estimated seconds a step, or peak bytes a device.
+
+        Example, with the class's `optimizer`:
+            >>> optimizer.evaluate_layout("hidden:all") < optimizer.evaluate_layout("batch:all")
+            True
+        """
         plan = self._estimator.estimate(layout)
-        return (
-            plan.estimated_step_seconds if self._objective == "time" else plan.estimated_peak_bytes
-        )
+        if self._objective == "time":
+            return plan.estimated_step_seconds
+        return plan.estimated_peak_bytes
 
 
 def layout(
@@ -112,9 +144,24 @@ def layout(
     objective: PlanObjective = "time",
     hardware: str | Chip | None = None,
 ) -> LayoutRules:
-    return LayoutOptimizer(
-        MemoryEstimator(graph, mesh_shape, outputs, hardware=hardware), objective
-    ).solve()
+    """The best layout of a graph on a given mesh, by estimate.
+
+    It counts no optimizer state. To count that, use a `MemoryEstimator` and a `LayoutOptimizer`.
+
+    Example:
+        >>> with mt.Graph() as graph:
+        ...     x = mt.placeholder("x", "batch:64,io:1024")
+        ...     loss = mt.reduce_mean(mt.layers.dense(x, "hidden:65536"))
+        >>> print(mt.layout(graph, "all:8", [loss], hardware="v5e-8"))
+        hidden:all
+
+    Args:
+        outputs: What the step computes. With a loss, it computes every variable's gradient too.
+        objective: `"time"` for the fastest step that fits, or `"memory"` for the least peak.
+        hardware: A name such as `"v5e-64"`, or a `Chip`. By default, the kind of device at hand.
+    """
+    estimator = MemoryEstimator(graph, mesh_shape, outputs, hardware=hardware)
+    return LayoutOptimizer(estimator, objective).solve()
 
 
 def layout_and_mesh_shape(
@@ -126,7 +173,64 @@ def layout_and_mesh_shape(
     objective: PlanObjective = "time",
     hardware: str | Chip | None = None,
 ) -> tuple[LayoutRules, Shape]:
+    """The best layout of a graph on so many devices, by estimate, and the mesh shape for it.
+
+    Each mesh axis is named after a dimension that it splits.
+
+    Example:
+        >>> with mt.Graph() as graph:
+        ...     x = mt.placeholder("x", "batch:64,io:1024")
+        ...     loss = mt.reduce_mean(mt.layers.dense(x, "hidden:65536"))
+        >>> rules, mesh_shape = mt.layout_and_mesh_shape(graph, 8, [loss], hardware="v5e-8")
+        >>> print(rules, mesh_shape)
+        hidden:hidden [hidden=8]
+
+    Args:
+        outputs: What the step computes. With a loss, it computes every variable's gradient too.
+        max_mesh_shape_dimensions: The most axes that the mesh may have.
+        objective: `"time"` for the fastest step that fits, or `"memory"` for the least peak.
+        hardware: A name such as `"v5e-64"`, or a `Chip`. By default, the kind of device at hand.
+    """
     planner = _planner(graph, outputs, num_devices, hardware)
-    fixed = Choices(None, None, "", "none", 1)
+    fixed = _plain_choices(mesh_shape=None)
     (best,) = planner.search(fixed, objective, max_mesh_shape_dimensions, count=1)
     return LayoutRules(best.layout), Shape(best.mesh_shape)
+
+
+def _plain_choices(mesh_shape: Shape | None) -> Choices:
+    """Leaves the layout to the search, and the mesh shape too if it is None."""
+    return Choices(mesh_shape, layout=None, storage_layout="", remat="none", microbatches=1)
+
+
+def _planner(
+    graph: Graph,
+    outputs: Iterable[Tensor],
+    device_count: int,
+    hardware: str | Chip | None,
+    slots: float = 0,
+    schedule: ScheduleName = "list",
+) -> Planner:
+    chip = _chip(hardware, device_count)
+    workload = Workload.of(graph, outputs, slots)
+    if not (workload.outputs or workload.losses):
+        raise UserError("there is nothing to plan for: give outputs, or call add_loss")
+    return Planner(workload, Hardware(chip, device_count), schedule)
+
+
+def _chip(hardware: str | Chip | None, device_count: int) -> Chip:
+    """The chip that a `hardware` argument stands for."""
+    if isinstance(hardware, str):
+        named = Hardware.named(hardware)
+        if named.count != device_count:
+            raise UserError(
+                f"{hardware} has {named.count} devices, and the mesh has {device_count}"
+            )
+        return named.chip
+    if chip := hardware or chip_of(jax.devices()[0]):
+        return chip
+    return dataclasses.replace(_measured_chip(), island_size=device_count)
+
+
+@functools.cache
+def _measured_chip() -> Chip:
+    return measure(jax.local_devices())

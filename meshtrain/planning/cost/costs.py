@@ -1,241 +1,353 @@
-"""A step's memory and time under many layouts at once.
+"""The cost model: estimates of a step's peak memory and time, under many layouts at once.
 
-A mesh axis divides whatever has a dimension that it splits. So all that matters of a buffer or a
-kernel is the set of its dimensions, and the costs of a thousand layouts are a few matrix products.
+Tensors have named dimensions. A layout says which axes of the device mesh split which dimensions.
+The input here is a `Trace`, which lists the parts of one step at full size, with no layout in mind:
+
+    buffers     arrays, each with its bytes and the run of events (moments) during which it is live
+    work        kernels, each with its FLOPs and the bytes that it reads and writes
+    exchanges   tensors that need a collective if the layout splits certain dimensions
+
+Each part has an `Extent`, the set of its dimensions' names. A mesh axis divides whatever has a
+dimension that it splits. So a device's *share* of a part is 1 / (the product of the sizes of those
+axes). A part with a batch dimension is also divided by the number of microbatches. Then:
+
+    peak memory   the most, over all events, of the live buffers' bytes x their shares
+    a kernel      the slower of its share of the arithmetic and of the memory traffic, plus a launch
+    a collective  a device's bytes x the network's seconds a byte, plus a latency
+    the step      all kernels + all collectives - what overlaps, each counted as often as it runs
+
+Take y = x @ w in float32, forward only, on one mesh axis of 4 devices. Each does 8e13 FLOP/s, reads
+5e11 bytes/s from memory and sends 1e11 bytes/s through a switch. Launches and latency are free.
+
+                                         whole     a device's part, if the axis splits
+                                                   batch    inputs   outputs
+    x [batch=1000, inputs=2000]           8 MB        2        2        8
+    w [inputs=2000, outputs=4000]        32 MB       32        8        8
+    y [batch=1000, outputs=4000]         16 MB        4       16        4
+    peak memory, MB                                  38       26       20
+
+    arithmetic, us                  16e9 FLOPs       50       50       50
+    memory traffic (x, w and y), us                  76       52       40
+    the kernel: the slower one, us                   76       52       50
+    all-reduce of y, us                               -      240        -
+    the step, us                                     76      292       50
+
+The product sums over `inputs`. Splitting that leaves each device with a partial sum of all of y. To
+add those up, an all-reduce sends 3/4 of the 16 MB twice: 2 x 12e6 / 1e11 s = 240 us.
+
+Parts with the same dimensions have the same share. So `Costs` adds the parts up once into matrices
+with a row for each set of dimensions, and multiplies those by a [layout, set of dimensions] matrix
+of shares. That is how a few matrix products rate a thousand layouts.
+
+Two kinds of layout add to this:
+
+- *Storage rules* (FSDP) split a variable further while it is stored. It is all-gathered for use,
+  and its gradient is reduce-scattered. Only an extent that is marked `stored` obeys them.
+- Splitting the dimension of a stack of layers makes a *pipeline*. A device then runs 1 / stages of
+  the layers, but microbatches + stages - 1 times (ticks), which counts the pipeline's bubble.
+
+An *axis set*, below, is a set of mesh axes as the bits of an integer: `a & ~b` is "in a, not in b".
 """
 
 import collections
-import functools
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from meshtrain.planning.cost.parts import COLLECTIVES, Buffer, Exchange, Extent, Names, Place
+from meshtrain.planning.cost.layout_arrays import (
+    DimensionBits,
+    Layouts,
+    Splits,
+    index_distinct,
+    look_up,
+    products_by_axis_set,
+)
+from meshtrain.planning.cost.parts import COLLECTIVES, Buffer, Exchange, Extent, Names
 from meshtrain.planning.cost.trace import Trace
 from meshtrain.planning.hardware.chips import Hardware
-from meshtrain.planning.hardware.network import links
+from meshtrain.planning.hardware.network import Links, links
 
-_EXPOSED = 0.1  # The share of what could overlap that is taken not to.
-
-
-class Layouts(NamedTuple):
-    """A row for each layout and a column for each mesh axis. Dimensions are bits."""
-
-    sizes: np.ndarray
-    dims: np.ndarray
-    stored_dims: np.ndarray
-    microbatches: np.ndarray  # One column.
+# Of the communication that could overlap with compute, the fraction that is assumed not to.
+_EXPOSED_FRACTION = 0.1
 
 
 class Times(NamedTuple):
-    """An entry for each layout."""
+    """Seconds in one step, and bytes for one device. Each array is [layout]."""
 
-    compute: np.ndarray
+    compute: np.ndarray  # All kernels.
     memory_bound: np.ndarray  # The part of `compute` in kernels that wait for memory.
-    collectives: dict[str, np.ndarray]
+    collectives: dict[str, np.ndarray]  # By the collective's name, whether it overlaps or not.
     collective_bytes: dict[str, np.ndarray]
     step: np.ndarray
 
 
-class Bits:
-    """Gives each dimension that may be split a bit."""
+class _BufferClass(NamedTuple):
+    """All that decides a device's share of a buffer. Buffers of one class are added up."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self.of = {name: 1 << index for index, name in enumerate(names)}
-        self._mask = functools.cache(lambda names: sum(self.of.get(name, 0) for name in names))
+    extent: Extent
+    stacks: Names  # The dimensions of the stacks of layers that it is made in.
+    when: str  # Decides its number of copies: see `Costs._copies`.
+    if_split: Names  # If there are any, it exists only under a layout that splits one of them.
 
-    def __call__(self, names: Iterable[str]) -> int:
-        return self._mask(frozenset(names))
-
-    def names(self, mask: int) -> list[str]:
-        return [name for name, bit in self.of.items() if mask & bit]
-
-
-class _Groups:
-    """The sets of mesh axes of some layouts. A set is a number, with a bit for each axis."""
-
-    def __init__(self, layouts: Layouts, bits: Bits, rows: Names, stacks: Names) -> None:
-        self._layouts, self._bits, self._rows = layouts, bits, rows
-        self.microbatches = layouts.microbatches
-        self.sizes = _products(layouts.sizes)
-        self.is_pipelined = self.ways([Extent(stacks)]) > 1
-
-    def splitting(self, extents: Sequence[Extent]) -> np.ndarray:
-        keys = [(self._bits(x.dims), x.stored) for x in extents]
-        columns = _columns(keys)
-        masks = np.array([(mask, mask * stored) for mask, stored in columns], np.int64)
-        _, dims, stored_dims, _ = self._layouts
-        hits = (dims[..., None] & masks[:, 0]) | (stored_dims[..., None] & masks[:, 1])
-        axes = ((hits != 0) << np.arange(dims.shape[1])[:, None]).sum(1)
-        return axes[:, [columns[key] for key in keys]]
-
-    def at(self, table: np.ndarray, axes: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(table, axes, 1)
-
-    def ways(self, extents: Sequence[Extent]) -> np.ndarray:
-        return self.at(self.sizes, self.splitting(extents))
-
-    def has_rows(self, extents: Sequence[Extent]) -> np.ndarray:
-        return np.array([not self._rows.isdisjoint(x.dims) for x in extents], bool)
-
-    def shares(self, extents: Sequence[Extent]) -> np.ndarray:
-        """What one device has, of one microbatch."""
-        return 1 / (self.ways(extents) * np.where(self.has_rows(extents), self.microbatches, 1))
-
-    def stages(self, stacks: Sequence[Names]) -> np.ndarray:
-        return self.ways([Extent(names) for names in stacks])
-
-    def repeats(self, places: Sequence[Place]) -> np.ndarray:
-        """How often a device does it in a step, counting the ticks at which a stage is idle."""
-        stages = self.stages([place.stacks for place in places])
-        ticks = np.where([place.once for place in places], 1, self.microbatches + stages - 1)
-        return np.array([place.passes for place in places]) * ticks / stages
+    @classmethod
+    def of(cls, buffer: Buffer) -> "_BufferClass":
+        return cls(buffer.extent, buffer.stacks, buffer.when, buffer.if_split)
 
 
-def _products(sizes: np.ndarray) -> np.ndarray:
-    """For each set of axes, the product of their sizes."""
-    table = np.ones((len(sizes), 1))
-    for column in sizes.T:
-        table = np.concatenate([table, table * column[:, None]], 1)
-    return table
+class _Collective(NamedTuple):
+    """One kind of collective, as a list of exchanges needs it."""
 
-
-def _columns(keys: Iterable[Hashable]) -> dict[Any, int]:
-    return {key: index for index, key in enumerate(dict.fromkeys(keys))}
+    name: str
+    axes: np.ndarray  # [layout, exchange]: the axis set that it runs over. If empty, it is free.
+    bytes: np.ndarray  # [layout, exchange]: on one device, each time that it runs.
+    runs: np.ndarray  # [layout, exchange]: how often it runs in a step.
+    seconds_per_byte: np.ndarray  # [layout, axis set]
 
 
 class Costs:
-    def __init__(self, trace: Trace, bits: Bits, rows: Iterable[str], hardware: Hardware) -> None:
-        self._bits, self._rows, self._hardware = bits, frozenset(rows), hardware
-        self._stacks = frozenset().union(*(work.place.stacks for work in trace.work))
-        self.events = [event.name for event in trace.events]
+    """One trace on one kind of hardware, as matrices with which to rate layouts.
 
-        self.lives = trace.lives
-        self._classes = _columns(map(_class_of, self.lives))
-        live = np.zeros((len(self._classes), len(trace.events)))
-        for buffer, (start, end) in self.lives.items():
-            live[self._classes[_class_of(buffer)], start:end] += buffer.bytes
-        self._live = np.unique(live, axis=1)
+    Args:
+        bits: How the layouts that will be rated write their dimensions.
+        batch_dims: The dimensions that microbatches divide.
+    """
 
-        self._work = collections.Counter(trace.work)
-        self._extents = _columns(
-            extent for work in self._work for extent in (work.extent, *dict(work.traffic))
-        )
-        self._flops, self._traffic = np.zeros((2, len(self._extents), len(self._work)))
-        for column, work in enumerate(self._work):
-            self._flops[self._extents[work.extent], column] = work.flops
-            for extent, size in work.traffic:
-                self._traffic[self._extents[extent], column] += size
+    def __init__(
+        self, trace: Trace, bits: DimensionBits, batch_dims: Iterable[str], hardware: Hardware
+    ) -> None:
+        self._bits, self._batch_dims, self._hardware = bits, frozenset(batch_dims), hardware
+        self._stack_dims = frozenset().union(*(kernel.place.stacks for kernel in trace.work))
 
-        self._exchanges: dict[str, collections.Counter[Exchange]] = {
+        # Memory. A buffer is live from event `start` up to, but not at, event `end`.
+        self._lives = trace.lives
+        self._classes = index_distinct(map(_BufferClass.of, trace.lives))
+        live_bytes = np.zeros((len(self._classes), len(trace.events)))  # [class, event]
+        for buffer, (start, end) in trace.lives.items():
+            live_bytes[self._classes[_BufferClass.of(buffer)], start:end] += buffer.bytes
+        self._live_bytes = np.unique(live_bytes, axis=1)  # Of events that are alike, one will do.
+
+        # Compute. A kernel's FLOPs have one extent, and each tensor that it touches has its own.
+        self._kernel_counts = collections.Counter(trace.work)
+        extents = []
+        for kernel in self._kernel_counts:
+            extents += [kernel.extent, *(extent for extent, _ in kernel.traffic)]
+        self._extents = index_distinct(extents)
+        self._flops = np.zeros((len(self._extents), len(self._kernel_counts)))  # [extent, kernel]
+        self._traffic_bytes = np.zeros_like(self._flops)  # [extent, kernel]
+        for column, kernel in enumerate(self._kernel_counts):
+            self._flops[self._extents[kernel.extent], column] = kernel.flops
+            for extent, size in kernel.traffic:
+                self._traffic_bytes[self._extents[extent], column] += size
+
+        # Communication. For each kind of exchange, how often each one stands in the trace.
+        self._exchange_counts: dict[str, collections.Counter[Exchange]] = {
             kind: collections.Counter(x for x in trace.exchanges if x.kind == kind and x.bytes)
-            for kind in ("reduce", "move", "permute")
+            for kind in _COLLECTIVES_FOR
         }
 
     def peak_bytes(self, layouts: Layouts) -> np.ndarray:
-        return (self._scales(self._groups(layouts)) @ self._live).max(1)
+        """[layout]: the most that one device holds at any event of the step."""
+        fractions = self._fractions_held(self._splits(layouts))  # [layout, class]
+        bytes_by_event = fractions @ self._live_bytes  # [layout, event]
+        return bytes_by_event.max(1)
 
     def buffer_bytes(self, layout: Layouts) -> dict[Buffer, float]:
-        """What a device holds of each buffer, under one layout."""
-        (scales,) = self._scales(self._groups(layout))
-        return {b: float(b.bytes * scales[self._classes[_class_of(b)]]) for b in self.lives}
+        """The bytes that one device holds of each buffer, under a single layout."""
+        (fractions,) = self._fractions_held(self._splits(layout))  # [class]
+        return {
+            buffer: float(buffer.bytes * fractions[self._classes[_BufferClass.of(buffer)]])
+            for buffer in self._lives
+        }
 
     def times(self, layouts: Layouts) -> Times:
-        chip, groups = self._hardware.chip, self._groups(layouts)
-        shares = groups.shares(list(self._extents))
+        """The step's time under each layout, and its parts."""
+        splits = self._splits(layouts)
+        compute, memory_bound = self._kernel_seconds(splits)
+
+        seconds_by_name = {name: np.zeros_like(compute) for name in COLLECTIVES}
+        bytes_by_name = {name: np.zeros_like(compute) for name in COLLECTIVES}
+        can_overlap = np.zeros_like(compute)  # Seconds.
+        for name, exchanges, seconds, sizes in self._collective_costs(splits):
+            seconds_by_name[name] += seconds.sum(1)
+            bytes_by_name[name] += sizes.sum(1)
+            # Gathering a weight, or summing its gradient, can go on while other layers compute.
+            # A collective of activations cannot: the next kernel waits for it.
+            if self._hardware.chip.overlaps:
+                can_overlap += seconds[:, [x.of_weights for x in exchanges]].sum(1)
+
+        # There must be as much compute to hide behind.
+        hidden = (1 - _EXPOSED_FRACTION) * np.minimum(can_overlap, compute)
+        step = compute + sum(seconds_by_name.values()) - hidden
+        return Times(compute, memory_bound, seconds_by_name, bytes_by_name, step)
+
+    def _splits(self, layouts: Layouts) -> Splits:
+        return Splits(layouts, self._bits, self._batch_dims)
+
+    def _fractions_held(self, splits: Splits) -> np.ndarray:
+        """[layout, class]: the bytes on one device, for each byte of a buffer at full size."""
+        shares = splits.shares([x.extent for x in self._classes])
+        is_unconditional = [not x.if_split for x in self._classes]
+        condition_holds = splits.ways([Extent(x.if_split) for x in self._classes]) > 1
+        return np.where(condition_holds | is_unconditional, shares * self._copies(splits), 0)
+
+    def _copies(self, splits: Splits) -> np.ndarray:
+        """[layout, class]: how many copies of its share of a buffer a device holds. Most have 1."""
+        extents = [x.extent for x in self._classes]
+        when = np.array([x.when for x in self._classes])  # [class]
+        microbatches = splits.layouts.microbatches  # [layout, 1]
+        has_pipeline = splits.stages([self._stack_dims]) > 1  # [layout, 1]
+        stages = splits.stages([x.stacks for x in self._classes])  # 1 outside a pipeline.
+
+        # Without a pipeline the microbatches run in turn. With one, the parts of the model before
+        # and after it run on all the microbatches at once.
+        holds_all_microbatches = has_pipeline & (stages == 1) & splits.has_batch(extents)
+        copies = np.where(holds_all_microbatches, microbatches, 1)
+
+        # What a stage saves for the backward pass, it saves at every tick.
+        ticks = microbatches + stages - 1
+        copies = np.where((when == "each tick") & (stages > 1), ticks, copies)
+
+        # A running sum of gradients exists only if there are microbatches or ticks to sum over.
+        accumulates = (microbatches > 1) | has_pipeline
+        copies = np.where(when == "accumulating", np.where(accumulates, 1, 0), copies)
+
+        # A weight has an all-gathered copy only if storage rules split it further than the layout.
+        stored_ways = splits.ways([Extent(extent.dims, stored=True) for extent in extents])
+        is_gathered = stored_ways > splits.ways(extents)
+        return np.where(when == "gathered", np.where(is_gathered, 1, 0), copies)
+
+    def _kernel_seconds(self, splits: Splits) -> tuple[np.ndarray, np.ndarray]:
+        """[layout] twice: the seconds of all kernels, and of those that memory traffic limits."""
+        chip = self._hardware.chip
+        shares = splits.shares(list(self._extents))  # [layout, extent]
+        # From here on, [layout, kernel].
         arithmetic = shares @ self._flops / (chip.flops * chip.efficiency)
-        traffic = shares @ self._traffic / chip.memory_bandwidth
-        repeats = groups.repeats([work.place for work in self._work]) * list(self._work.values())
-        seconds = repeats * (np.maximum(arithmetic, traffic) + chip.kernel_seconds)
-        compute = seconds.sum(1)
+        traffic = shares @ self._traffic_bytes / chip.memory_bandwidth
+        runs = splits.runs_per_step([kernel.place for kernel in self._kernel_counts])
+        runs = runs * list(self._kernel_counts.values())
+        seconds = runs * (np.maximum(arithmetic, traffic) + chip.kernel_seconds)
+        return seconds.sum(1), np.where(traffic > arithmetic, seconds, 0).sum(1)
 
-        by_kind, sizes = ({kind: np.zeros_like(compute) for kind in COLLECTIVES} for _ in range(2))
-        early = np.zeros_like(compute)
-        for kind, exchanges, each_seconds, each_bytes in self._collectives(groups, layouts):
-            by_kind[kind] += each_seconds.sum(1)
-            sizes[kind] += each_bytes.sum(1)
-            early += each_seconds @ [float(x.of_weights and chip.overlaps) for x in exchanges]
-        hidden = (1 - _EXPOSED) * np.minimum(early, compute)
-        step = compute + sum(by_kind.values()) - hidden
-        return Times(compute, (seconds * (traffic > arithmetic)).sum(1), by_kind, sizes, step)
-
-    def _groups(self, layouts: Layouts) -> _Groups:
-        return _Groups(layouts, self._bits, self._rows, self._stacks)
-
-    def _scales(self, groups: _Groups) -> np.ndarray:
-        """The share of each class of buffers that is on a device."""
-        extents, stacks, when, if_split = map(list, zip(*self._classes, strict=True))
-        count, stages, cases = groups.microbatches, groups.stages(stacks), np.array(when)
-        # Outside a pipeline's stages, all its microbatches are in memory together.
-        together = groups.is_pipelined & (stages == 1) & groups.has_rows(extents)
-        is_gathered = groups.ways([x._replace(stored=True) for x in extents]) > groups.ways(extents)
-        copies = np.select(
-            [cases == "gathered", cases == "accumulating", (cases == "each tick") & (stages > 1)],
-            [is_gathered, (count > 1) | groups.is_pipelined, count + stages - 1],
-            np.where(together, count, 1),
-        )
-        exists = (groups.ways([*map(Extent, if_split)]) > 1) | [not names for names in if_split]
-        return groups.shares(extents) * copies * exists
-
-    def _collectives(
-        self, groups: _Groups, layouts: Layouts
-    ) -> Iterable[tuple[str, Any, Any, Any]]:
-        """For each kind of collective, its exchanges, and the seconds and bytes of each."""
-        left, reach = np.full(len(layouts.sizes), self._hardware.islands), []
-        for column in layouts.sizes.T:
-            reach.append(np.gcd(column, left))
-            left = left // reach[-1]
-        link = links(self._hardware, groups.sizes, _products(np.stack(reach, 1)))
-
-        for kind, counts in self._exchanges.items():
-            if not (exchanges := list(counts)):
+    def _collective_costs(
+        self, splits: Splits
+    ) -> Iterator[tuple[str, list[Exchange], np.ndarray, np.ndarray]]:
+        """Each collective's name, its exchanges, and their [layout, exchange] seconds and bytes."""
+        network = self._network(splits)
+        for kind, counts in self._exchange_counts.items():
+            exchanges = list(counts)
+            if not exchanges:
                 continue
-            own = groups.splitting([x.extent for x in exchanges])
-            other = groups.splitting([x.other for x in exchanges])
-            local = groups.shares([x.extent for x in exchanges]) * [x.bytes for x in exchanges]
-            repeats = groups.repeats([x.place for x in exchanges]) * list(counts.values())
-            if kind == "reduce":
-                summed = other & ~own
-                scattered = summed & groups.splitting([x.scattered for x in exchanges])
-                rest = local / groups.at(groups.sizes, scattered)
-                parts = [
-                    ("reduce-scatter", scattered, local, link.gather_seconds),
-                    ("all-reduce", summed & ~scattered, rest, 2 * link.gather_seconds),
-                ]
-            elif kind == "move":
-                parts = [
-                    ("all-gather", other & ~own, local, link.gather_seconds),
-                    (
-                        "all-to-all",
-                        other & own & ~_unmoved(groups, exchanges),
-                        local,
-                        link.all_to_all_seconds,
-                    ),
-                ]
-            else:
-                # A stage hands its state on once a tick, not once for each of its layers.
-                repeats = repeats * groups.stages(
-                    [x.place.stacks & x.other.dims for x in exchanges]
-                )
-                parts = [("collective-permute", other, local, link.permute_seconds)]
-            for name, axes, size, rate in parts:
-                seconds = size * groups.at(rate, axes) + groups.at(link.latency, axes)
-                is_real = groups.at(groups.sizes, axes) > 1
-                yield name, exchanges, repeats * seconds, repeats * size * is_real
+            shard_bytes = splits.shares([x.extent for x in exchanges])
+            shard_bytes = shard_bytes * [x.bytes for x in exchanges]
+            runs = splits.runs_per_step([x.place for x in exchanges]) * list(counts.values())
+            for collective in _COLLECTIVES_FOR[kind](exchanges, shard_bytes, runs, splits, network):
+                transfer = collective.bytes * look_up(collective.seconds_per_byte, collective.axes)
+                seconds = collective.runs * (transfer + look_up(network.latency, collective.axes))
+                is_needed = splits.devices(collective.axes) > 1
+                sizes = np.where(is_needed, collective.runs * collective.bytes, 0)
+                yield collective.name, exchanges, seconds, sizes
+
+    def _network(self, splits: Splits) -> Links:
+        """The network's seconds a byte and its latency, each as a [layout, axis set] table.
+
+        Fast links join the chips of an island (a GPU node, or a TPU slice), and slow links join the
+        islands. The mesh's first axes are those that cross islands. On 4 nodes of 8 GPUs, the
+        axes of a mesh of sizes [2, 4, 4] span 2, 2 and 1 nodes.
+        """
+        islands_left = np.full(len(splits.layouts.sizes), self._hardware.islands)  # [layout]
+        islands_by_axis = []
+        for axis_sizes in splits.layouts.sizes.T:
+            spanned = np.gcd(axis_sizes, islands_left)
+            islands_by_axis.append(spanned)
+            islands_left = islands_left // spanned
+        islands = products_by_axis_set(np.stack(islands_by_axis, 1))
+        return links(self._hardware, splits.group_sizes, islands)
 
 
-def _class_of(buffer: Buffer) -> tuple[Extent, Names, str, Names]:
-    return buffer.extent, buffer.stacks, buffer.when, buffer.if_split
+# Each of the next three functions turns one kind of exchange into collectives. An exchange has the
+# tensor's own `extent` and an `other` one, whose meaning depends on the kind. `shard_bytes` is one
+# device's share of the tensor. It, `runs` and every axis set are [layout, exchange].
 
 
-def _unmoved(groups: _Groups, moves: Sequence[Exchange]) -> np.ndarray:
-    """The axes that split the same data before and after each move."""
-    axes = np.zeros((), np.int64)
+def _sums(
+    exchanges: Sequence[Exchange],
+    shard_bytes: np.ndarray,
+    runs: np.ndarray,
+    splits: Splits,
+    network: Links,
+) -> list[_Collective]:
+    """The tensor is the result of a sum, and `other` has all the dimensions of its operands.
+
+    An axis that splits the operands and not the result leaves partial sums on its devices. If the
+    result is next split over that axis (`scattered`), a reduce-scatter adds them up. Otherwise it
+    takes an all-reduce, which costs a reduce-scatter and an all-gather.
+    """
+    result_axes = splits.axes([x.extent for x in exchanges])
+    operand_axes = splits.axes([x.other for x in exchanges])
+    summed = operand_axes & ~result_axes
+    scattered = summed & splits.axes([x.scattered for x in exchanges])
+    bytes_left = shard_bytes / splits.devices(scattered)  # The reduce-scatter goes first.
+    rate = network.gather_seconds
+    return [
+        _Collective("reduce-scatter", scattered, shard_bytes, runs, rate),
+        _Collective("all-reduce", summed & ~scattered, bytes_left, runs, 2 * rate),
+    ]
+
+
+def _moves(
+    exchanges: Sequence[Exchange],
+    shard_bytes: np.ndarray,
+    runs: np.ndarray,
+    splits: Splits,
+    network: Links,
+) -> list[_Collective]:
+    """The same values get another split, by a reshape, a renaming or the read of a stored weight.
+
+    `other` is the extent before. An axis that splits the tensor only before needs an all-gather.
+    One that splits it before and after, but along other data, needs an all-to-all. One that
+    splits it only after is free, since each device just keeps its slice.
+    """
+    after = splits.axes([x.extent for x in exchanges])
+    before = splits.axes([x.other for x in exchanges])
+    resharded = before & after & ~_axes_that_stay(exchanges, splits)
+    return [
+        _Collective("all-gather", before & ~after, shard_bytes, runs, network.gather_seconds),
+        _Collective("all-to-all", resharded, shard_bytes, runs, network.all_to_all_seconds),
+    ]
+
+
+def _permutes(
+    exchanges: Sequence[Exchange],
+    shard_bytes: np.ndarray,
+    runs: np.ndarray,
+    splits: Splits,
+    network: Links,
+) -> list[_Collective]:
+    """Each device sends its share to its neighbour, along the axes that split `other`.
+
+    That is how a convolution gets its borders, and how a pipeline's state gets to the next stage.
+    """
+    axes = splits.axes([x.other for x in exchanges])
+    # `runs` gave each stage 1 / stages of the work in a stack. But every stage passes its state on
+    # at every tick, so for a permute along the stack itself that division is undone.
+    runs = runs * splits.stages([x.place.stacks & x.other.dims for x in exchanges])
+    return [_Collective("collective-permute", axes, shard_bytes, runs, network.permute_seconds)]
+
+
+_COLLECTIVES_FOR = {"reduce": _sums, "move": _moves, "permute": _permutes}
+
+
+def _axes_that_stay(moves: Sequence[Exchange], splits: Splits) -> np.ndarray:
+    """[layout, move]: the axis set that splits the same data before and after each move.
+
+    A move's `aligned` pairs each old dimension with the new one that indexes the same data.
+    """
+    staying = np.zeros((), np.int64)
+    # Takes every move's first pair, then every move's second, and so on. No axis splits "".
     for pairs in itertools.zip_longest(*(move.aligned for move in moves), fillvalue=("", "")):
-        before, after = (
-            groups.splitting([Extent(frozenset([pair[side]])) for pair in pairs]) for side in (0, 1)
-        )
-        axes = axes | (before & after)
-    return axes
+        before = splits.axes([Extent(frozenset([old])) for old, _ in pairs])
+        after = splits.axes([Extent(frozenset([new])) for _, new in pairs])
+        staying = staying | (before & after)
+    return staying

@@ -10,34 +10,45 @@ from rich.text import Text
 from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.search.plans import Plan
 
+HEADINGS = ("", "Plan", "Estimated step", "Estimated peak a device", "Verdict")
+
 
 @dataclasses.dataclass
 class Findings:
+    """All that a report tells."""
+
     hardware: Hardware
     parameters: int
     plans: list[Plan]  # Best first.
     search_seconds: float = 0.0
-    smallest_hardware: str | None = None  # That would do, if nothing fits on this.
+    smallest_hardware: str | None = None  # If nothing fits: the least on which something would.
 
     @property
     def shortfall_bytes(self) -> int:
-        least = min(plan.peak_bytes for plan in self.plans)
-        return 0 if self.plans[0].fits else max(1, round(least - self.hardware.chip.memory_bytes))
+        """How far the smallest plan is over a device's memory; 0 if a plan fits."""
+        if self.plans[0].fits:
+            return 0
+        least_peak = min(plan.peak_bytes for plan in self.plans)
+        return max(1, round(least_peak - self.hardware.chip.memory_bytes))
 
 
 def size(count: float) -> str:
+    """A count of bytes as text, such as "1.25 GB"."""
     return filesize.decimal(round(count), precision=2)
 
 
 def duration(seconds: float) -> str:
+    """A time as text, such as "1.25 s" or "125 ms"."""
     return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
 
 
 def settings(plan: Plan) -> dict[str, object]:
+    """The plan's settings, by the names of their gin macros."""
     return {name.upper(): value for name, value in vars(plan.choices).items()}
 
 
 def verdict(plan: Plan) -> str:
+    """Whether the plan fits, and whether that is the compiler's word or an estimate."""
     fit = "fits" if plan.fits else "does not fit"
     if plan.compiled_peak_bytes is None:
         return f"{fit}, by estimate only"
@@ -45,6 +56,10 @@ def verdict(plan: Plan) -> str:
 
 
 def headline(findings: Findings) -> list[str]:
+    """A few lines on the best plan, and how the second and the user's own compare with it.
+
+    If nothing fits, the last line says by how much, and what hardware would do.
+    """
     best, hardware = findings.plans[0], findings.hardware
     lines = [
         f"{findings.parameters:,} parameters on {hardware.name}, "
@@ -64,53 +79,52 @@ def headline(findings: Findings) -> list[str]:
     for rank, plan in enumerate(findings.plans[1:], 2):
         name = "Your own" if plan.is_own else f"Plan {rank}"
         if plan.fits and (plan.is_own or rank == 2):
-            lines.append(
-                f"{name} takes {duration(plan.estimated_step_seconds)}: {reason(best, plan)}."
-            )
+            step = duration(plan.estimated_step_seconds)
+            lines.append(f"{name} takes {step}: {_differences(best, plan)}.")
         elif plan.is_own:
             lines.append(f"{name} needs {size(plan.peak_bytes)}, and {verdict(plan)}.")
     return lines
 
 
-def reason(best: Plan, other: Plan) -> str:
-    """The two largest differences in where the time goes, what is lost first."""
-    gaps = {
-        k: other.seconds.get(k, 0) - best.seconds.get(k, 0) for k in best.seconds | other.seconds
+def _differences(best: Plan, other: Plan) -> str:
+    """The two parts of the step in which `other` differs most, with the larger loss first.
+
+    For example: "3 ms more of all-gather and 1 ms less of compute".
+    """
+    extra_seconds = {
+        part: other.seconds.get(part, 0) - best.seconds.get(part, 0)
+        for part in best.seconds | other.seconds
     }
-    largest = sorted(gaps, key=lambda kind: -abs(gaps[kind]))[:2]
-    return " and ".join(
-        f"{duration(abs(gaps[kind]))} {'more' if gaps[kind] > 0 else 'less'} of {kind}"
-        for kind in sorted(largest, key=lambda kind: -gaps[kind])
-    )
+    largest = sorted(extra_seconds, key=lambda part: -abs(extra_seconds[part]))[:2]
+    phrases = []
+    for part in sorted(largest, key=lambda part: -extra_seconds[part]):
+        direction = "more" if extra_seconds[part] > 0 else "less"
+        phrases.append(f"{duration(abs(extra_seconds[part]))} {direction} of {part}")
+    return " and ".join(phrases)
 
 
 def cells(rank: int, plan: Plan) -> list[list[str]]:
-    """The lines of each column of the table. A column's first line is its total."""
+    """A plan's row of the table: the lines of text under each of `HEADINGS`."""
+    label = [str(rank), "yours"] if plan.is_own else [str(rank)]
+    bindings = [f"{name} = {value}" for name, value in settings(plan).items() if value != ""]
+    times = [f"{part} {duration(seconds)}" for part, seconds in plan.seconds.items()]
+    sizes = [f"{kind} {size(count)}" for kind, count in plan.peak_bytes_by_kind.items() if count]
     return [
-        [f"{rank}", *["yours"] * plan.is_own],
-        [f"{name} = {value}" for name, value in settings(plan).items() if value != ""],
-        [
-            duration(plan.estimated_step_seconds),
-            *(f"{kind} {duration(seconds)}" for kind, seconds in plan.seconds.items()),
-        ],
-        [
-            size(plan.estimated_peak_bytes),
-            *(f"{kind} {size(count)}" for kind, count in plan.peak_bytes_by_kind.items() if count),
-        ],
+        label,
+        bindings,
+        [duration(plan.estimated_step_seconds), *times],
+        [size(plan.estimated_peak_bytes), *sizes],
         [verdict(plan), f"limited by {plan.limiting_factor}"],
     ]
 
 
-HEADINGS = ("", "Plan", "Estimated step", "Estimated peak a device", "Verdict")
-
-
-def table(plans: Sequence[Plan], shown: Sequence[Plan]) -> Table:
+def table(plans: Sequence[Plan], count: int) -> Table:
+    """A table for the terminal, of the first `count` plans and the user's own."""
     result = Table(box=box.SIMPLE_HEAD, show_lines=True, pad_edge=False)
     for heading in HEADINGS:
-        result.add_column(
-            heading, overflow="fold", no_wrap=heading.startswith("Est") or not heading
-        )
+        may_wrap = heading in ("Plan", "Verdict")
+        result.add_column(heading, overflow="fold", no_wrap=not may_wrap)
     for rank, plan in enumerate(plans, 1):
-        if plan in shown:
+        if rank <= count or plan.is_own:
             result.add_row(*(Text("\n".join(lines)) for lines in cells(rank, plan)))
     return result

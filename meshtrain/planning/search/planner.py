@@ -1,12 +1,7 @@
-"""A best-first search of the plans, with a fixed budget, so that every host finds the same."""
+"""The planner: estimates one plan for a workload, or searches for the best."""
 
-import collections
 import copy
-import functools
-import heapq
-import itertools
-from collections.abc import Iterable
-from typing import Literal, NamedTuple, get_args
+from typing import get_args
 
 import numpy as np
 
@@ -14,31 +9,27 @@ from meshtrain.language.errors import UserError, check_choice, refuse
 from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.sharding.checks import split_faults
 from meshtrain.planning.cost.costs import Costs
-from meshtrain.planning.cost.parts import MEMORY_KINDS
+from meshtrain.planning.cost.parts import MEMORY_KINDS, Buffer
 from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.chips import Hardware
-from meshtrain.planning.search.plans import Choices, Plan
+from meshtrain.planning.search.best_first import BestFirstSearch
+from meshtrain.planning.search.plans import Choices, Plan, PlanObjective
 from meshtrain.planning.search.space import Candidate, Space
 
-PlanObjective = Literal["time", "memory"]
-
-BUDGET = 40_000  # Candidates rated. A space with fewer is searched whole.
-_WAVE = 24  # Candidates whose neighbours are rated together.
-_CROWDING = 0.05  # Each look at a family of like plans puts its others this much further back.
-_LARGEST_TENSORS = 5
-_RESOLUTION = 1e-3
-
-
-class _Rating(NamedTuple):
-    overflow: float  # The peak, if it does not fit.
-    objective: float
-    rules: int  # Of two that are as good, the simpler.
-    other_objective: float
+BUDGET = 40_000  # The candidates that a search looks at. A space with fewer is searched whole.
+_LARGEST_TENSOR_COUNT = 5
 
 
 class Planner:
+    """Plans one workload on given hardware. All its figures are estimates.
+
+    Args:
+        schedule: The order in which operations are taken to run.
+        attention: The attention kernel that the step will be lowered with.
+    """
+
     def __init__(
         self,
         workload: Workload,
@@ -47,19 +38,28 @@ class Planner:
         attention: KernelName = "auto",
     ) -> None:
         self.workload, self.hardware = workload, hardware
-        options = schedule, hardware.chip.platform, attention
-        self.trace = functools.cache(lambda remat: Trace(workload, remat, *options))
+        self._schedule, self._attention = schedule, attention
+        self._traces: dict[str, Trace] = {}
+
+    def trace(self, remat: str) -> Trace:
+        """The step's trace under a remat policy. It is made once, and serves every layout."""
+        if remat not in self._traces:
+            platform = self.hardware.chip.platform
+            self._traces[remat] = Trace(
+                self.workload, remat, self._schedule, platform, self._attention
+            )
+        return self._traces[remat]
 
     def on(self, hardware: Hardware) -> "Planner":
-        """For another number of the same chips."""
+        """A planner for another number of the same chips. It shares this one's traces."""
         other = copy.copy(self)
         other.hardware = hardware
         return other
 
     def estimate(self, choices: Choices) -> Plan:
         """The figures of one plan, all of whose settings are given."""
-        space = Space(self.workload, self.hardware.count, choices, 1)
-        candidate = next(space.seeds())
+        space = Space(self.workload, self.hardware.count, choices, max_axes=1)
+        candidate = next(space.seeds())  # With nothing free, the space has just this one.
         if not space.legal([candidate]):
             raise UserError(
                 f"mesh {choices.mesh_shape} and layout {choices.layout} do not divide the model"
@@ -74,105 +74,84 @@ class Planner:
         count: int = 10,
         budget: int = BUDGET,
     ) -> list[Plan]:
-        """The best plan of each of the best `count` families. Those that fit come first."""
+        """Up to `count` plans, best first, no two of them alike. Those that fit come first.
+
+        Args:
+            fixed: The settings to keep. Those that are None are searched.
+            max_axes: The most axes that a mesh may have.
+            budget: About how many candidates to look at.
+        """
         check_choice("objective", objective, get_args(PlanObjective))
         space = Space(self.workload, self.hardware.count, fixed, max_axes)
         costs = {remat: self._costs(space, remat) for remat in space.remats}
-        limit = self.hardware.chip.memory_bytes
-        seen: set[Candidate] = set()
-        best: dict[object, tuple[_Rating, Candidate]] = {}
-        looks: collections.Counter[object] = collections.Counter()
-        frontier: list[tuple[float, float, int, Candidate]] = []
-
-        def rate(candidates: Iterable[Candidate]) -> None:
-            fresh = [c for c in dict.fromkeys(candidates) if c not in seen]
-            seen.update(fresh)
-            for remat, cost in costs.items():
-                if group := space.legal([c for c in fresh if c.remat == remat]):
-                    layouts = space.arrays(group)
-                    peaks, seconds = cost.peak_bytes(layouts), cost.times(layouts).step
-                    rounded = _rounded(seconds), _rounded(peaks)
-                    for figures in zip(group, *rounded, peaks > limit, strict=True):
-                        admit(*figures)
-
-        def admit(candidate: Candidate, seconds: float, peak: float, overflows: bool) -> None:
-            overflow = peak if overflows else 0
-            figures = (seconds, peak) if objective == "time" else (peak, seconds)
-            rules = sum(a.dims.bit_count() + a.stored_dims.bit_count() for a in candidate.axes)
-            entry = _Rating(overflow, figures[0], rules, figures[1]), candidate
-            family = space.family(candidate)
-            best[family] = min(entry, best.get(family, entry))
-            # One that does not fit may still lead to one that does.
-            promise = figures[0] * max(1, peak / limit)
-            heapq.heappush(frontier, (promise, promise, 0, candidate))
-
-        rate(itertools.islice(space.seeds(), budget // 2))
-        while frontier and len(seen) < budget:
-            wave: list[Candidate] = []
-            while frontier and len(wave) < _WAVE:
-                _, promise, known, candidate = heapq.heappop(frontier)
-                family = space.family(candidate)
-                if known < looks[family]:
-                    later = promise * (1 + _CROWDING * looks[family])
-                    heapq.heappush(frontier, (later, promise, looks[family], candidate))
-                else:
-                    looks[family] += 1
-                    wave.append(candidate)
-            rate(other for candidate in wave for other in space.neighbours(candidate))
-        if not best:
+        search = BestFirstSearch(space, costs, objective, self.hardware.chip.memory_bytes)
+        ranked = search.run(budget)
+        if not ranked:
             raise UserError(
                 f"no layout divides this model over {self.hardware.count} devices with at most "
                 f"{max_axes} mesh axes. Make BATCH_SIZE a multiple of {self.hardware.count}, or "
                 "leave more of the settings as 'auto'."
             )
-        ranked = [candidate for *_, candidate in sorted(best.values())[:count]]
-        plans = [self._plan(space, candidate, costs[candidate.remat]) for candidate in ranked]
-        # The space makes only legal rules, but it takes the given ones as they are.
+        plans = [self._plan(space, x, costs[x.remat]) for x in ranked[:count]]
+
+        # The space makes only legal rules, but it takes the user's as they are.
         faults = {plan: list(split_faults(self.workload.graph, plan.rules)) for plan in plans}
-        refuse(faults[plans[0]] if all(faults.values()) else [])
+        if all(faults.values()):
+            refuse(faults[plans[0]])
         return [plan for plan in plans if not faults[plan]]
 
     def _costs(self, space: Space, remat: str) -> Costs:
-        rows = self.workload.graph.row_dimensions
-        return Costs(self.trace(remat), space.bits, rows, self.hardware)
+        batch_dims = self.workload.graph.row_dimensions
+        return Costs(self.trace(remat), space.bits, batch_dims, self.hardware)
 
     def _plan(self, space: Space, candidate: Candidate, costs: Costs) -> Plan:
-        layout, choices = space.arrays([candidate]), space.choices(candidate)
-        times, sizes = costs.times(layout), costs.buffer_bytes(layout)
-        over_step = {kind: np.zeros(len(costs.events)) for kind in MEMORY_KINDS}
-        for buffer, (start, end) in costs.lives.items():
-            over_step[buffer.kind][start:end] += sizes[buffer]
-        total = np.sum(list(over_step.values()), 0)
-        moment, peak = total.argmax(), round(total.max())
-        at_peak = [
-            (b.name if b.kind != "slots" else f"slots of {b.name}", round(sizes[b]))
-            for b, (start, end) in costs.lives.items()
-            if start <= moment < end
-        ]
+        """A candidate with its estimates in detail, for a report."""
+        layout, trace = space.arrays([candidate]), self.trace(candidate.remat)
 
+        buffer_bytes = costs.buffer_bytes(layout)
+        memory = {kind: np.zeros(len(trace.events)) for kind in MEMORY_KINDS}  # Each [event].
+        for buffer, (start, end) in trace.lives.items():
+            memory[buffer.kind][start:end] += buffer_bytes[buffer]
+        total = np.sum(list(memory.values()), 0)  # [event]
+        peak_event, peak_bytes = int(total.argmax()), round(total.max())
+        fits = peak_bytes <= self.hardware.chip.memory_bytes
+
+        times = costs.times(layout)  # Each array has one entry, for the one layout.
         seconds = {"compute": float(times.compute[0])}
-        seconds |= {kind: float(x[0]) for kind, x in times.collectives.items() if x[0]}
-        waiting = float(times.memory_bound[0])
-        factors = seconds | {"compute": seconds["compute"] - waiting, "memory traffic": waiting}
-        fits = peak <= self.hardware.chip.memory_bytes
+        seconds |= {name: float(x[0]) for name, x in times.collectives.items() if x[0]}
+        slowest_part = _slowest_part(seconds, float(times.memory_bound[0]))
+        collective_bytes = {name: round(x[0]) for name, x in times.collective_bytes.items() if x[0]}
+
         return Plan(
-            **vars(choices),
+            **vars(space.choices(candidate)),
             estimated_step_seconds=float(times.step[0]),
-            estimated_peak_bytes=peak,
+            estimated_peak_bytes=peak_bytes,
             fits=fits,
-            limiting_factor=max(factors, key=factors.__getitem__) if fits else "memory size",
+            limiting_factor=slowest_part if fits else "memory size",
             seconds=seconds,
-            collective_bytes={
-                kind: round(x[0]) for kind, x in times.collective_bytes.items() if x[0]
-            },
-            peak_bytes_by_kind={kind: round(x[moment]) for kind, x in over_step.items()},
-            largest_tensors=sorted(at_peak, key=lambda pair: -pair[1])[:_LARGEST_TENSORS],
-            memory_over_step={
-                kind: x.round().astype(int).tolist() for kind, x in over_step.items()
-            },
+            collective_bytes=collective_bytes,
+            peak_bytes_by_kind={kind: round(x[peak_event]) for kind, x in memory.items()},
+            largest_tensors=_largest_tensors(trace, buffer_bytes, peak_event),
+            memory_over_step={kind: x.round().astype(int).tolist() for kind, x in memory.items()},
         )
 
 
-def _rounded(figures: np.ndarray) -> list[float]:
-    """A finer difference means nothing, and its last bits differ between processors."""
-    return np.exp(np.round(np.log(figures + 1e-30) / _RESOLUTION) * _RESOLUTION).tolist()
+def _slowest_part(seconds: dict[str, float], memory_bound_seconds: float) -> str:
+    """What takes the longest: compute, memory traffic or one of the collectives."""
+    parts = dict(seconds)
+    parts["compute"] -= memory_bound_seconds
+    parts["memory traffic"] = memory_bound_seconds
+    return max(parts, key=lambda name: parts[name])
+
+
+def _largest_tensors(
+    trace: Trace, buffer_bytes: dict[Buffer, float], event: int
+) -> list[tuple[str, int]]:
+    """The names and bytes of the largest buffers that are live at an event."""
+    live = []
+    for buffer, (start, end) in trace.lives.items():
+        if start <= event < end:
+            name = f"slots of {buffer.name}" if buffer.kind == "slots" else buffer.name
+            live.append((name, round(buffer_bytes[buffer])))
+    live.sort(key=lambda name_and_bytes: name_and_bytes[1], reverse=True)
+    return live[:_LARGEST_TENSOR_COUNT]

@@ -1,10 +1,12 @@
 """A plan, and what is estimated of it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 from meshtrain.language.shapes import Pairs, Shape
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
+
+PlanObjective = Literal["time", "memory"]  # The least step time that fits, or the least memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +22,21 @@ class Choices:
 
 @dataclasses.dataclass(eq=False)
 class Plan:
-    """Bytes are for one device. Until it is compiled, `fits` is an estimate too."""
+    """Five settings, with the time and memory of a step under them. Bytes are for one device.
+
+    Attributes:
+        fits: Whether the peak is within a device's memory. An estimate, until the plan is compiled.
+        limiting_factor: "memory size" if it does not fit. Otherwise what takes the longest:
+            "compute", "memory traffic" or the name of a collective.
+        seconds: Of compute, and of each collective. They overlap, so their sum may exceed the step.
+        collective_bytes: What each collective works on, over a whole step.
+        peak_bytes_by_kind: The peak, as variables, slots (optimizer state), gradients, activations
+            and temporaries.
+        largest_tensors: The names and bytes of the largest at the peak.
+        memory_over_step: For each of those kinds, its bytes at each moment of the step.
+        compiled_peak_bytes: The compiler's figure, if the plan was compiled.
+        is_own: Whether this is the user's own plan, which the settings give with nothing solved.
+    """
 
     mesh_shape: str
     layout: str
@@ -31,28 +47,36 @@ class Plan:
     estimated_peak_bytes: int
     fits: bool
     limiting_factor: str
-    seconds: dict[str, float]  # Compute and each collective. They overlap, so they add up to more.
+    seconds: dict[str, float]
     collective_bytes: dict[str, int]
     peak_bytes_by_kind: dict[str, int]
-    largest_tensors: list[tuple[str, int]]  # At the peak.
+    largest_tensors: list[tuple[str, int]]
     memory_over_step: dict[str, list[int]] = dataclasses.field(repr=False)
     compiled_peak_bytes: int | None = None
-    is_own: bool = False  # The one that the configuration gives with nothing solved.
+    is_own: bool = False
 
     @property
     def choices(self) -> Choices:
+        """The settings alone."""
         return Choices(
             self.mesh_shape, self.layout, self.storage_layout, self.remat, self.microbatches
         )
 
     @property
     def rules(self) -> Layout:
-        return Layout(Shape(self.mesh_shape), *map(LayoutRules, (self.layout, self.storage_layout)))
+        """The mesh shape and both layouts, parsed."""
+        return Layout(
+            Shape(self.mesh_shape), LayoutRules(self.layout), LayoutRules(self.storage_layout)
+        )
 
     @property
     def peak_bytes(self) -> int:
+        """The compiler's figure if there is one, and else the estimate."""
         return self.compiled_peak_bytes or self.estimated_peak_bytes
 
     def as_json(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self) | {"estimate_only": self.compiled_peak_bytes is None}
-        return {k: v for k, v in fields.items() if v is not None and k != "memory_over_step"}
+        """The plan's entry in `plan.json`."""
+        fields = dataclasses.asdict(self)
+        del fields["memory_over_step"]
+        fields["estimate_only"] = self.compiled_peak_bytes is None
+        return {name: value for name, value in fields.items() if value is not None}

@@ -1,6 +1,35 @@
-"""The plans that are legal for a graph, and the small changes that lead from one to the next."""
+"""The plans that are legal for a graph, and the small changes that lead from one to the next.
 
-import collections
+A plan under search is a `Candidate`: some mesh axes, a remat policy and a number of microbatches.
+An `Axis` has a size and the dimensions that it splits, as a bit mask. It gets a name only when the
+candidate is turned into settings, so plans that differ only in their axes' names are one candidate.
+
+Take a feed-forward layer, x[batch=64, io=16] -> h[batch, hidden=256] -> y[batch, io], on 4 devices
+with at most 2 axes. The heaviest dimension has the lowest bit: hidden = 1, batch = 2, io = 4.
+
+    Candidate(axes=(Axis(2, dims=2), Axis(2, dims=1)), remat="none", microbatches=1)
+
+    MESH_SHAPE = 'batch:2,hidden:2'    LAYOUT = 'hidden:hidden,batch:batch'
+
+Two dimensions conflict if a tensor or an operation has both, and then one axis cannot split both.
+Here all three conflict. In a Transformer `heads` and `d_ff` do not, so they can share an axis.
+
+The search starts from the `seeds`: each way to factor the devices into axes, with each choice of
+dimensions for each axis. Here there are six distinct ones:
+
+    hidden:4    batch:4    io:4    batch:2,hidden:2    hidden:2,io:2    batch:2,io:2
+
+It goes on to the `neighbours` of the good ones, which differ in one thing. For batch:2,hidden:2:
+
+    another remat policy or number of microbatches     the same mesh, with 2 microbatches
+    other dimensions on one axis                       batch:2,io:2
+    another storage rule (FSDP) on one axis            the same mesh, with io:batch in storage
+    a factor of one axis's size moved to another       batch:4
+
+Seeds and neighbours obey the conflicts, but their sizes may not divide. `legal` drops those, many
+at a time. A setting that the user has fixed is the same in every candidate.
+"""
+
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,272 +38,317 @@ from typing import NamedTuple
 import numpy as np
 
 from meshtrain.language.errors import UserError, refuse, suggest
-from meshtrain.language.graph import Graph
 from meshtrain.language.operations.control import Loop
-from meshtrain.language.operations.fused_attention import PlainAttention
 from meshtrain.lowering.remat import REMAT_POLICIES
 from meshtrain.lowering.sharding.layout import LayoutRules
 from meshtrain.lowering.sharding.mesh import device_count_faults, parse_mesh_shape
-from meshtrain.planning.cost.costs import Bits, Layouts
-from meshtrain.planning.cost.exchanges import span_of
+from meshtrain.planning.cost.layout_arrays import Layouts
 from meshtrain.planning.cost.workload import Workload
+from meshtrain.planning.search.dimensions import Dimensions
 from meshtrain.planning.search.plans import Choices
 
-_MOST_DIMENSIONS = 62  # Each is a bit of an int64. Any others, the lightest, stay whole.
+Family = tuple[frozenset[tuple[int, int]], bool, str]  # See `Space.family`.
 
 
 class Axis(NamedTuple):
+    """One axis of a mesh."""
+
     size: int
-    dims: int = 0
-    stored_dims: int = 0
+    dims: int = 0  # A mask of the dimensions that it splits in every tensor.
+    stored_dims: int = 0  # A mask of those that it splits only in stored variables (FSDP).
 
 
 class Candidate(NamedTuple):
+    """A plan under search. All have as many axes: first those that the user has named."""
+
     axes: tuple[Axis, ...]
     remat: str
     microbatches: int
 
 
 class Space:
+    """The candidates for a workload on so many devices.
+
+    Args:
+        fixed: The settings that the user has made. Those that are None are searched.
+        max_axes: The most axes that a mesh may have, if both the mesh and the layout are searched.
+    """
+
     def __init__(self, workload: Workload, devices: int, fixed: Choices, max_axes: int) -> None:
-        graph = workload.graph
         self._devices, self._fixed = devices, fixed
-        self._rules, self._storage = (
-            LayoutRules(x or "") for x in (fixed.layout, fixed.storage_layout)
-        )
-        self._mesh = (
-            None if fixed.mesh_shape is None else parse_mesh_shape(fixed.mesh_shape, devices)
-        )
-        refuse(device_count_faults(self._mesh, devices) if self._mesh is not None else [])
+        self._fixed_rules = LayoutRules(fixed.layout or "")
+        self._fixed_storage_rules = LayoutRules(fixed.storage_layout or "")
+        self._fixed_mesh = None
+        if fixed.mesh_shape is not None:
+            self._fixed_mesh = parse_mesh_shape(fixed.mesh_shape, devices)
+            refuse(device_count_faults(self._fixed_mesh, devices))
 
-        # Sizes are gathered from the whole graph, as the lowering checks all of it.
-        weight: collections.Counter[str] = collections.Counter()
-        sizes: dict[str, int] = collections.defaultdict(int)
-        for x in graph.tensors:
-            for name, size in x.shape:
-                weight[name] += x.bytes
-                sizes[name] = math.gcd(sizes[name], size)
-        ruled = [*self._rules, *self._storage]
-        refuse(
-            [f"no tensor has a dimension {n}. {suggest(n, sizes)}" for n in ruled if n not in sizes]
-        )
-        whole, together = _constraints([graph, *workload.other_graphs], sizes)
-        names = [
-            n for n, _ in weight.most_common() if sizes[n] > 1 and n[0] != "_" and n not in whole
-        ]
-        self.bits = bits = Bits(
-            list(dict.fromkeys([*names[: _MOST_DIMENSIONS - len(ruled)], *ruled]))
-        )
-        self._free_dims = [bits.of[name] for name in names if name in bits.of]
-        self._sizes = np.array([sizes[name] for name in bits.of], np.int64)
-        self._conflicts = dict.fromkeys(bits.of.values(), 0)
-        for group in set(map(bits, together)):
-            for bit in self._conflicts:
-                self._conflicts[bit] |= group & ~bit if group & bit else 0
+        self._dimensions = Dimensions(workload, [*self._fixed_rules, *self._fixed_storage_rules])
+        self.bits = self._dimensions.bits
+        self.remats = [fixed.remat] if fixed.remat else _useful_remats(workload)
+        if fixed.microbatches:
+            self._microbatch_counts = [fixed.microbatches]
+        else:
+            self._microbatch_counts = _safe_microbatch_counts(workload, self._dimensions.batch_size)
 
-        loops = [operation for operation in graph.operations if isinstance(operation, Loop)]
-        self._stacks, self._rows = bits(loop.dim.name for loop in loops), bits(graph.row_dimensions)
-        stored = bits(
-            name for variable in graph.all_variables for name in variable.layer_shape.names
-        )
-        self._storable = [bit for bit in self._free_dims if bit & stored]
-        self._batch = math.gcd(
-            *(size for name, size in sizes.items() if name in graph.row_dimensions)
-        )
-        trains = bool(workload.slots)
-        self.remats = (
-            [fixed.remat] if fixed.remat else list(REMAT_POLICIES) if loops and trains else ["none"]
-        )
-        # Batch statistics are taken for each microbatch, so there the number changes results.
-        counts = _divisors(self._batch or 1) if trains and not graph.assignments else [1]
-        self.microbatch_counts = [fixed.microbatches] if fixed.microbatches else counts
-
-        used = [
-            axis
-            for rules in (self._rules, self._storage)
-            for axes in rules.values()
-            for axis in axes
-        ]
-        self._names = list(self._mesh.names if self._mesh is not None else dict.fromkeys(used))
-        if absent := [axis for axis in used if axis not in self._names]:
-            raise UserError(
-                f"mesh {self._mesh} has no axis {absent[0]}. {suggest(absent[0], self._names)}"
-            )
-        is_open = self._mesh is None and fixed.layout is None
-        self._axis_count = max(len(self._names), max_axes if is_open else 1)
+        self._axis_names = self._names_from_user()
+        may_add_axes = fixed.mesh_shape is None and fixed.layout is None
+        self._axis_count = max(len(self._axis_names), max_axes if may_add_axes else 1)
 
     def seeds(self) -> Iterator[Candidate]:
-        """Each shape of mesh, with a full set of rules on each axis, and then with single rules."""
-        for grow in (True, False):
+        """Where the search starts: with the most remat, and the fewest microbatches.
+
+        First come the meshes whose axes each split as many dimensions as they can, and then those
+        whose axes each split one.
+        """
+        remat, microbatches = self.remats[-1], self._microbatch_counts[0]
+        for fill in (True, False):
             for sizes in self._mesh_sizes():
-                options = [self._seed_axes(i, size, grow) for i, size in enumerate(sizes)]
+                options = [self._seed_axes(index, size, fill) for index, size in enumerate(sizes)]
                 for axes in itertools.product(*options):
-                    yield Candidate(
-                        self._canonical(axes), self.remats[-1], self.microbatch_counts[0]
-                    )
+                    yield Candidate(self._canonical(axes), remat, microbatches)
 
     def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
-        axes, remat, count = candidate
-        yield from (Candidate(axes, other, count) for other in self.remats)
-        yield from (Candidate(axes, remat, other) for other in self.microbatch_counts)
-        for index, axis in enumerate(axes):
-            for changed in self._changes(axis) if axis.size > 1 else ():
-                yield Candidate(
-                    self._canonical([*axes[:index], changed, *axes[index + 1 :]]), remat, count
-                )
-        for giver, taker in (
-            itertools.permutations(range(len(axes)), 2) if self._mesh is None else ()
-        ):
-            for factor in _divisors(axes[giver].size)[1:]:
-                moved = list(axes)
-                moved[giver] = axes[giver]._replace(size=axes[giver].size // factor)
-                grown = [axes[taker]._replace(size=axes[taker].size * factor)]
-                for axis in grown if axes[taker].size > 1 else self._seed_axes(taker, factor, True):
-                    moved[taker] = axis
-                    yield Candidate(self._canonical(moved), remat, count)
+        """The candidates that are one change away. Some are illegal, and some come twice."""
+        axes, remat, microbatches = candidate
+        for other_remat in self.remats:
+            yield Candidate(axes, other_remat, microbatches)
+        for other_count in self._microbatch_counts:
+            yield Candidate(axes, remat, other_count)
+        for other_axes in self._with_other_rules(axes):
+            yield Candidate(self._canonical(other_axes), remat, microbatches)
+        if self._fixed_mesh is None:
+            for other_axes in self._with_other_sizes(axes):
+                yield Candidate(self._canonical(other_axes), remat, microbatches)
 
     def arrays(self, candidates: Sequence[Candidate]) -> Layouts:
-        axes = np.array([candidate.axes for candidate in candidates], np.int64)
-        counts = np.array([[candidate.microbatches] for candidate in candidates])
-        return Layouts(axes[..., 0], axes[..., 1], axes[..., 2], counts)
+        """The candidates in the form that the cost model takes."""
+        axes = np.array([x.axes for x in candidates], np.int64)  # [candidate, axis, field of Axis]
+        microbatches = np.array([[x.microbatches] for x in candidates])  # [candidate, 1]
+        return Layouts(axes[..., 0], axes[..., 1], axes[..., 2], microbatches)
 
     def legal(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """Those in which every size divides, and every axis splits something."""
         if not candidates:
             return []
-        layouts = self.arrays(candidates)
-        bits = np.array(list(self.bits.of.values()), np.int64)
-        splits = ((layouts.dims | layouts.stored_dims)[..., None] & bits) != 0
-        ways = np.where(splits, layouts.sizes[..., None], 1).prod(1)
-        ways = ways * np.where(bits & self._rows, layouts.microbatches, 1)
-        is_used = ((layouts.dims | layouts.stored_dims) != 0) | (layouts.sizes == 1)
-        divides = (self._sizes % ways == 0).all(1) & (self._batch % layouts.microbatches[:, 0] == 0)
-        return list(itertools.compress(candidates, divides & is_used.all(1)))
+        dimensions, layouts = self._dimensions, self.arrays(candidates)
+        bits = np.array(list(dimensions.sizes), np.int64)  # [dimension]
+        sizes = np.array(list(dimensions.sizes.values()), np.int64)  # [dimension]
 
-    def family(self, candidate: Candidate) -> tuple[object, ...]:
-        """What tells plans apart at a glance: how each axis's heaviest dimension is split."""
-        ways: dict[int, int] = collections.defaultdict(lambda: 1)
-        for size, dims, _ in candidate.axes:
-            ways[dims & -dims] *= size
-        is_stored = any(axis.stored_dims for axis in candidate.axes)
-        return frozenset(ways.items()) - {(0, 1)}, is_stored, candidate.remat
+        masks = layouts.dims | layouts.stored_dims  # [candidate, axis]
+        is_split = (masks[..., None] & bits) != 0  # [candidate, axis, dimension]
+        ways = np.where(is_split, layouts.sizes[..., None], 1).prod(1)  # [candidate, dimension]
+        ways = ways * np.where(bits & dimensions.batch_mask, layouts.microbatches, 1)
+
+        # Each [candidate].
+        shards_divide = (sizes % ways == 0).all(1)
+        microbatches_divide = dimensions.batch_size % layouts.microbatches[:, 0] == 0
+        uses_all_axes = ((masks != 0) | (layouts.sizes == 1)).all(1)
+        is_legal = shards_divide & microbatches_divide & uses_all_axes
+        return list(itertools.compress(candidates, is_legal))
+
+    def family(self, candidate: Candidate) -> Family:
+        """A key that is the same for plans that look alike, so that a report can show one of each.
+
+        It has how many ways each axis's heaviest dimension is split, whether there is a storage
+        rule, and the remat policy.
+        """
+        ways: dict[int, int] = {}
+        has_storage_rule = False
+        for size, dims, stored_dims in candidate.axes:
+            heaviest = dims & -dims  # The lowest bit.
+            if heaviest or size > 1:
+                ways[heaviest] = ways.get(heaviest, 1) * size
+            if stored_dims:
+                has_storage_rule = True
+        return frozenset(ways.items()), has_storage_rule, candidate.remat
 
     def choices(self, candidate: Candidate) -> Choices:
-        """The candidate as settings. A new axis is named for the heaviest dimension on it."""
-        names = list(self._names)
-        for axis in candidate.axes[len(names) :]:
-            heaviest = self.bits.names(axis.dims & self._rows or axis.dims or axis.stored_dims)
-            options = [*heaviest, *(f"axis_{n}" for n in range(len(candidate.axes) + 1))]
-            names.append(next(name for name in options if name not in names))
-        pairs = list(zip(names, candidate.axes, strict=True))
-        shown = [(name, axis) for name, axis in pairs if axis.size > 1 or name in self._names]
-
-        def rules(given: object, field: str) -> str:
-            if given is not None:
-                return str(LayoutRules(given))  # type: ignore[arg-type]
-            on = {
-                d: [n for n, axis in shown if getattr(axis, field) & bit]
-                for d, bit in self.bits.of.items()
-            }
-            return str(LayoutRules({dim: axes for dim, axes in on.items() if axes}))
-
+        """The candidate as settings, in the text that a user would write."""
+        axes = self._named_axes(candidate)
+        mesh_shape = ",".join(f"{name}:{axis.size}" for name, axis in axes.items()) or "batch:1"
+        rules, storage_rules = self._fixed_rules, self._fixed_storage_rules
+        if self._fixed.layout is None:
+            rules = self._rules({name: axis.dims for name, axis in axes.items()})
+        if self._fixed.storage_layout is None:
+            storage_rules = self._rules({name: axis.stored_dims for name, axis in axes.items()})
         return Choices(
-            ",".join(f"{name}:{axis.size}" for name, axis in shown) or "batch:1",
-            rules(self._fixed.layout, "dims"),
-            rules(self._fixed.storage_layout, "stored_dims"),
-            candidate.remat,
-            candidate.microbatches,
+            mesh_shape, str(rules), str(storage_rules), candidate.remat, candidate.microbatches
         )
+
+    def _names_from_user(self) -> list[str]:
+        """The axes of the user's mesh, or else those that the user's rules mention."""
+        rules = [*self._fixed_rules.values(), *self._fixed_storage_rules.values()]
+        mentioned = list(dict.fromkeys(axis for axes in rules for axis in axes))
+        if self._fixed_mesh is None:
+            return mentioned
+        names = list(self._fixed_mesh.names)
+        for axis in mentioned:
+            if axis not in names:
+                hint = suggest(axis, names)
+                raise UserError(f"mesh {self._fixed_mesh} has no axis {axis}. {hint}")
+        return names
+
+    def _named_axes(self, candidate: Candidate) -> dict[str, Axis]:
+        """The axes by name. A new one is named for its batch dimension, or its heaviest one."""
+        named = dict(zip(self._axis_names, candidate.axes, strict=False))
+        spare_names = [f"axis_{number}" for number in range(len(candidate.axes) + 1)]
+        for axis in candidate.axes[len(self._axis_names) :]:
+            if axis.size > 1:
+                mask = (axis.dims & self._dimensions.batch_mask) or axis.dims or axis.stored_dims
+                options = [*self.bits.names(mask), *spare_names]
+                named[next(name for name in options if name not in named)] = axis
+        return named
+
+    def _rules(self, mask_by_axis: dict[str, int]) -> LayoutRules:
+        """From the dimensions of each axis to the axes of each dimension."""
+        rules = {}
+        for dimension, bit in self.bits.bit_of.items():
+            if axes := [axis for axis, mask in mask_by_axis.items() if mask & bit]:
+                rules[dimension] = axes
+        return LayoutRules(rules)
 
     def _mesh_sizes(self) -> list[tuple[int, ...]]:
-        if self._mesh is not None:
-            return [self._mesh.sizes or (1,)]
-        every = _factorisations(self._devices, self._axis_count)
-        named = len(self._names)
-        distinct = [sizes for sizes in every if list(sizes[named:]) == sorted(sizes[named:])]
+        """Each way to share the devices among the axes. Those that use few axes come first."""
+        if self._fixed_mesh is not None:
+            return [self._fixed_mesh.sizes or (1,)]
+        distinct = []
+        for sizes in _factorisations(self._devices, self._axis_count):
+            unnamed = list(sizes[len(self._axis_names) :])
+            if unnamed == sorted(unnamed):  # Axes with no name are interchangeable.
+                distinct.append(sizes)
         return sorted(distinct, key=lambda sizes: -sizes.count(1))
 
-    def _seed_axes(self, index: int, size: int, grow: bool) -> list[Axis]:
-        name = self._names[index] if index < len(self._names) else None
-        dims, stored = (
-            self.bits(dim for dim, axes in rules.items() if name in axes)
-            for rules in (self._rules, self._storage)
-        )
-        if self._fixed.layout is not None or size == 1:
-            return [Axis(size, dims, stored)]
-        divisible = [
-            bit for bit in self._free_dims if self._sizes[bit.bit_length() - 1] % size == 0
-        ]
-        masks = []
-        for mask in divisible:
-            for bit in divisible if grow else ():
-                mask |= 0 if self._conflicts[bit] & mask else bit
-            masks.append(mask)
-        return [Axis(size, mask, stored) for mask in dict.fromkeys(masks)]
+    def _fixed_axis(self, index: int, size: int) -> Axis:
+        """The axis at `index`, with only the user's rules on it."""
+        if index >= len(self._axis_names):
+            return Axis(size)
+        name = self._axis_names[index]
+        dims = [dim for dim, axes in self._fixed_rules.items() if name in axes]
+        stored_dims = [dim for dim, axes in self._fixed_storage_rules.items() if name in axes]
+        return Axis(size, self.bits.mask(dims), self.bits.mask(stored_dims))
 
-    def _changes(self, axis: Axis) -> Iterator[Axis]:
-        for bit in self._free_dims if self._fixed.layout is None else ():
-            if dims := (axis.dims ^ bit) & ~self._conflicts[bit]:
-                yield axis._replace(dims=dims)
-            yield axis._replace(dims=bit)
-        for bit in [0, *self._storable] if self._fixed.storage_layout is None else ():
-            yield axis._replace(stored_dims=bit)
+    def _seed_axes(self, index: int, size: int, fill: bool) -> list[Axis]:
+        """First choices for the axis at `index`: one for each dimension that `size` divides.
+
+        With `fill`, each also takes every further dimension that does not conflict, heaviest first.
+        """
+        fixed_axis = self._fixed_axis(index, size)
+        if self._fixed.layout is not None or size == 1:
+            return [fixed_axis]
+        dimensions = self._dimensions
+        divisible = [bit for bit in dimensions.splittable if dimensions.sizes[bit] % size == 0]
+        masks = []
+        for first_bit in divisible:
+            mask = first_bit
+            if fill:
+                for bit in divisible:
+                    if not dimensions.conflicts[bit] & mask:
+                        mask |= bit
+            masks.append(mask)
+        return [Axis(size, mask, fixed_axis.stored_dims) for mask in dict.fromkeys(masks)]
+
+    def _with_other_rules(self, axes: Sequence[Axis]) -> Iterator[list[Axis]]:
+        """The meshes in which one axis splits other dimensions."""
+        for index, axis in enumerate(axes):
+            if axis.size > 1:
+                for changed in self._rule_changes(axis):
+                    yield [*axes[:index], changed, *axes[index + 1 :]]
+
+    def _rule_changes(self, axis: Axis) -> Iterator[Axis]:
+        size, dims, stored_dims = axis
+        if self._fixed.layout is None:
+            for bit in self._dimensions.splittable:
+                # Takes the dimension off the axis, or puts it on in place of those that conflict.
+                toggled = (dims ^ bit) & ~self._dimensions.conflicts[bit]
+                if toggled:
+                    yield Axis(size, toggled, stored_dims)
+                yield Axis(size, bit, stored_dims)  # That dimension alone.
+        if self._fixed.storage_layout is None:
+            yield Axis(size, dims, stored_dims=0)
+            for bit in self._dimensions.storable:
+                yield Axis(size, dims, stored_dims=bit)
+
+    def _with_other_sizes(self, axes: Sequence[Axis]) -> Iterator[list[Axis]]:
+        """The meshes in which one axis has given a factor of its size to another."""
+        for giver, taker in itertools.permutations(range(len(axes)), 2):
+            for factor in _divisors(axes[giver].size)[1:]:
+                shrunk = axes[giver]._replace(size=axes[giver].size // factor)
+                if axes[taker].size > 1:
+                    options = [axes[taker]._replace(size=axes[taker].size * factor)]
+                else:  # It was not in use, and needs dimensions to split.
+                    options = self._seed_axes(taker, factor, fill=True)
+                for grown in options:
+                    resized = list(axes)
+                    resized[giver], resized[taker] = shrunk, grown
+                    yield resized
 
     def _canonical(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
-        """One form for each plan. Stages and rows go outermost, where the slow links are."""
-        named = list(axes[: len(self._names)])
-        rest: dict[tuple[int, int], int] = {}
-        for index, (size, dims, stored) in enumerate(named):
-            if size == 1:
-                named[index] = self._seed_axes(index, 1, False)[0]
+        """The one form of a mesh, so that the search rates no plan twice.
+
+        Named axes keep their places. Of the others, those with the same rules are merged, and the
+        unused go last. A storage rule is dropped where the layout already has it.
+        """
+        named_count = len(self._axis_names)
+        result = []
+        for index, axis in enumerate(axes[:named_count]):
+            if axis.size == 1:
+                result.append(self._fixed_axis(index, 1))
             elif self._fixed.storage_layout is None:
-                named[index] = Axis(size, dims, stored & ~dims)
-        for size, dims, stored in axes[len(named) :]:
+                result.append(Axis(axis.size, axis.dims, axis.stored_dims & ~axis.dims))
+            else:
+                result.append(axis)
+
+        size_by_rules: dict[tuple[int, int], int] = {}
+        for size, dims, stored_dims in axes[named_count:]:
             if size > 1:
-                rest[dims, stored & ~dims] = rest.get((dims, stored & ~dims), 1) * size
-        order = sorted(
-            rest, key=lambda k: (not k[0] & self._stacks, not k[0] & self._rows, k[1] > 0, k)
-        )
-        merged = [*named, *(Axis(rest[key], *key) for key in order)]
-        return (*merged, *[Axis(1)] * (len(axes) - len(merged)))
+                rules = dims, stored_dims & ~dims
+                size_by_rules[rules] = size_by_rules.get(rules, 1) * size
+        for rules in sorted(size_by_rules, key=self._axis_order):
+            result.append(Axis(size_by_rules[rules], *rules))
+        unused = [Axis(1)] * (len(axes) - len(result))
+        return (*result, *unused)
+
+    def _axis_order(self, rules: tuple[int, int]) -> tuple[object, ...]:
+        """A sort key that puts pipeline stages first, and then the batch.
+
+        A mesh's first axes cross the slow links, and these two kinds communicate the least.
+        """
+        dims, stored_dims = rules
+        splits_layers = dims & self._dimensions.stack_mask
+        splits_batch = dims & self._dimensions.batch_mask
+        return not splits_layers, not splits_batch, stored_dims > 0, rules
 
 
-def _constraints(
-    graphs: Sequence[Graph], sizes: dict[str, int]
-) -> tuple[set[str], list[frozenset[str]]]:
-    """The dimensions that must stay whole, and the sets of which no two may share an axis."""
-    whole: set[str] = set()
-    together = []
-    for operation in (operation for graph in graphs for operation in graph.operations):
-        whole |= operation.unsplittable
-        together += [frozenset(x.shape.names) for x in operation.outputs]
-        if operation.function:
-            together.append(span_of(operation).dims)
-        if isinstance(operation, Loop):
-            inner = [
-                *operation.body.captures,
-                *(x for op in operation.body.walk() for x in op.outputs),
-            ]
-            together += [frozenset([operation.dim.name, *x.shape.names]) for x in inner]
-        if isinstance(plain := operation.function, PlainAttention):
-            # A kernel holds whole keys, and query heads lie with the key heads that they share.
-            whole |= {plain.memory_length.name, plain.key_dim.name}
-            if plain.grouped_heads:
-                heads, key_heads = plain.grouped_heads
-                together[-1] -= {key_heads.name}
-                if key_heads.size > 1 and heads.name in sizes:
-                    sizes[heads.name] = math.gcd(sizes[heads.name], key_heads.size)
-    return whole, together
+def _useful_remats(workload: Workload) -> list[str]:
+    """The policies worth trying. Remat acts only on the backward pass of a loop."""
+    has_loop = any(isinstance(operation, Loop) for operation in workload.graph.operations)
+    return list(REMAT_POLICIES) if has_loop and workload.slots else ["none"]
+
+
+def _safe_microbatch_counts(workload: Workload, batch_size: int) -> list[int]:
+    """The numbers of microbatches that leave a training step's results as they are.
+
+    A graph that assigns to variables has batch statistics, which are taken for each microbatch.
+    """
+    is_training = bool(workload.slots)
+    if is_training and not workload.graph.assignments:
+        return _divisors(batch_size or 1)
+    return [1]
 
 
 def _divisors(number: int) -> list[int]:
+    """All the divisors, from 1 up."""
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})
 
 
 def _factorisations(number: int, count: int) -> list[tuple[int, ...]]:
+    """Each way to write `number` as `count` factors: for 4 and 2, (1, 4), (2, 2) and (4, 1)."""
     if count == 1:
         return [(number,)]
     return [
-        (n, *rest) for n in _divisors(number) for rest in _factorisations(number // n, count - 1)
+        (first, *rest)
+        for first in _divisors(number)
+        for rest in _factorisations(number // first, count - 1)
     ]

@@ -29,6 +29,9 @@ from meshtrain.training.run.run import Run
 from meshtrain.training.run.setup import Setup
 from meshtrain.training.step.slots import slot_bytes
 
+# An estimate of memory is good to about a sixth, so a plan just over the limit may yet fit.
+_ESTIMATE_MARGIN = 1.15
+
 logger = logging.getLogger(__name__)
 
 
@@ -36,21 +39,28 @@ def solved_run(
     experiment: Experiment, training: bool, devices: Sequence[Any], starts_over: bool
 ) -> Run:
     """The run, under the best plan that fits if any setting is `'auto'`."""
-    if not experiment.parallelism.free:
+    parallelism = experiment.parallelism
+    if not parallelism.free:
         return Run(experiment, training, devices, starts_over)
+
     solver = Solver(experiment, hardware_at_hand(devices, experiment), starts_over)
     findings = solver.search()
-    proves = training and experiment.parallelism.max_compiles and not experiment.debug_nans
-    run = solver.prove(findings, devices) if proves else solver.run(findings.plans[0], devices)
-    if run is None and findings.plans[0].fits:
-        raise UserError(
-            "none of the plans that were compiled fits, though others may. "
-            "Raise MAX_PLAN_COMPILES, or set PLAN_OBJECTIVE=memory."
-        )
-    if run is None:
-        solver.find_larger_hardware(findings)
-        raise UserError(f"{report.headline(findings)[-1]} --mode=plan shows what takes the room.")
+    if training and parallelism.max_compiles and not experiment.debug_nans:
+        run = solver.prove(findings, devices)
+    else:
+        run = solver.run(findings.plans[0], devices)
+
     best = findings.plans[0]
+    if run is None:
+        if best.fits:  # By estimate: it was not among those compiled.
+            raise UserError(
+                "none of the plans that were compiled fits, though others may. "
+                "Raise MAX_PLAN_COMPILES, or set PLAN_OBJECTIVE=memory."
+            )
+        findings.smallest_hardware = solver.smallest_hardware()
+        shortfall = report.headline(findings)[-1]
+        raise UserError(f"{shortfall} --mode=plan shows what takes the room.")
+
     chosen = ", ".join(f"{name}={value!r}" for name, value in report.settings(best).items())
     run.solution = f"{chosen}; it {report.verdict(best)}"
     if not training:  # Training has it in its summary.
@@ -59,144 +69,187 @@ def solved_run(
 
 
 def workload_of(graph: Graph, experiment: Experiment) -> Workload:
-    """The training step, on a graph of the model's loss."""
-    owners = experiment.update.owners(graph)
-    losses, summaries = (
-        [term.total for calls in terms.values() for term in calls]
-        for terms in (graph.losses, graph.summaries)
-    )
-    slots = {name: slot_bytes(owner, graph.variables[name]) for name, owner in owners.items()}
-    return Workload(graph, summaries, losses, slots)
+    """The training step as the planner takes it, from a graph of the model's loss."""
+    losses = [term.total for terms in graph.losses.values() for term in terms]
+    summaries = [term.total for terms in graph.summaries.values() for term in terms]
+    optimizer_state_bytes = {
+        name: slot_bytes(optimizer, graph.variables[name])
+        for name, optimizer in experiment.update.owners(graph).items()
+    }
+    return Workload(graph, summaries, losses, optimizer_state_bytes)
 
 
 def hardware_at_hand(devices: Sequence[Any], experiment: Experiment) -> Hardware:
-    """Published figures if there are any, and else the first host's measurements."""
+    """Describes the devices, by published figures if there are any, and else by measurement."""
     if chip := chip_of(devices[0], experiment.chips):
         stats = jax.local_devices()[0].memory_stats() or {}
         limit = min(chip.memory_bytes, stats.get("bytes_limit", math.inf))
         chip = dataclasses.replace(chip, memory_bytes=limit, platform=devices[0].platform)
     else:
-        chip = _measured(devices)
-    hardware = Hardware(Chip(**hosts.gather(vars(chip))[0]), len(devices))
-    return hardware.with_memory(experiment.device_memory_bytes)
+        chip = _measured_chip(devices)
+    # Every host takes the first host's figures, so that all make the same plan.
+    agreed_chip = Chip(**hosts.gather(vars(chip))[0])
+    return Hardware(agreed_chip, len(devices)).with_memory(experiment.device_memory_bytes)
 
 
-def _measured(devices: Sequence[Any]) -> Chip:
-    """Kept beside the compiled programs, so that the same command makes the same plan."""
+def _measured_chip(devices: Sequence[Any]) -> Chip:
+    """Measures the devices, or reads what was measured before.
+
+    The figures are kept in the compilation cache, so that the same command makes the same plan.
+    """
     name = f"meshtrain-{devices[0].device_kind}-{len(devices)}-{jax.process_count()}.json"
-    saved = epath.Path(jax.config.values["jax_compilation_cache_dir"]) / name
-    if text := hosts.gather(saved.read_text() if saved.exists() else "")[0]:
-        return Chip(**json.loads(text))
+    path = epath.Path(jax.config.values["jax_compilation_cache_dir"]) / name
+    # Measuring takes all hosts, so the first host's file decides for all whether to measure.
+    saved_text = hosts.gather(path.read_text() if path.exists() else "")[0]
+    if saved_text:
+        return Chip(**json.loads(saved_text))
     logger.info("There are no figures for %s, so it is measured.", devices[0].device_kind)
     chip = measure(devices)
     with contextlib.suppress(OSError):
-        saved.parent.mkdir(parents=True, exist_ok=True)
-        saved.write_text(json.dumps(vars(chip)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(vars(chip)))
     return chip
 
 
 class Solver:
+    """Plans an experiment's training step: `search` estimates, and `prove` compiles.
+
+    A setting is free if it is left to the planner. The user's own plan is the one in which each
+    free setting has its default.
+    """
+
     def __init__(self, experiment: Experiment, hardware: Hardware, starts_over: bool) -> None:
-        self._experiment, self._given = experiment, experiment.parallelism
-        if self._given.submeshes or self._given.placement or self._given.devices:
+        parallelism = experiment.parallelism
+        if parallelism.submeshes or parallelism.placement or parallelism.devices:
             raise UserError("a plan is for one mesh; unset SUBMESHES, MESH_DEVICES and PLACEMENT")
+        self._experiment, self._parallelism = experiment, parallelism
         self._setup = setup = Setup(experiment, hardware.chip.platform, starts_over)
         self._started = time.perf_counter()
         graph, _ = setup.build(setup.model.loss, setup.features, experiment.batch_size, True)
-        others = self._inference_graphs() if self._given.free else []
-        self.workload = dataclasses.replace(workload_of(graph, experiment), other_graphs=others)
-        self.planner = Planner(self.workload, hardware, attention=self._given.attention)
+        other_graphs = self._inference_graphs() if parallelism.free else []
+        workload = workload_of(graph, experiment)
+        self.workload = dataclasses.replace(workload, other_graphs=other_graphs)
+        self.planner = Planner(self.workload, hardware, attention=parallelism.attention)
 
     def search(self) -> report.Findings:
-        """The best plans, and among them the one that the settings give with nothing solved."""
-        hardware, plans = self.planner.hardware, []
-        if self._given.free:
-            goal = self._given.objective, self._given.max_mesh_axes
-            plans = self.planner.search(self._fixed(), *goal)
+        """The best plans by estimate, with the user's own among them if it is legal."""
+        hardware, parallelism = self.planner.hardware, self._parallelism
+        if parallelism.free:
+            plans = self.planner.search(
+                self._fixed_choices(), parallelism.objective, parallelism.max_mesh_axes
+            )
+            with contextlib.suppress(UserError):  # The defaults need not divide the model.
+                _add_users_plan(plans, self.planner.estimate(self._users_choices()))
         else:
             self._setup.checked_graph(hardware.count, training=True)
-        try:
-            own = self.planner.estimate(self._own())
-        except UserError:
-            if not plans:
-                raise
-        else:
-            same = [p for p in plans if _figures(p) == _figures(own)]
-            (same or [own])[0].is_own = True
-            plans += [] if same else [own]
+            plans = [self.planner.estimate(self._users_choices())]
+            plans[0].is_own = True
         parameters = sum(variable.shape.size for variable in self.workload.graph.all_variables)
         return report.Findings(hardware, parameters, plans, time.perf_counter() - self._started)
 
     def prove(self, findings: report.Findings, devices: Sequence[Any]) -> Run | None:
-        """Compiles the plans in turn until one fits, and puts that one first."""
+        """Compiles the plans in turn until one fits. Returns its run, or None if none did.
+
+        It writes the compiler's verdicts into the plans of `findings`, and sorts them again.
+        """
         limit = findings.hardware.chip.memory_bytes
-        # An estimate is good to about a sixth, so one just over the limit may yet fit.
-        hopeful = [
-            p
-            for p in findings.plans
-            if p.estimated_peak_bytes < 1.15 * limit or not self._given.free
-        ]
-        found = None
-        for plan in hopeful[: self._given.max_compiles]:
+        plans = findings.plans
+        if self._parallelism.free:  # With nothing free, the one plan is compiled in any case.
+            plans = [plan for plan in plans if plan.estimated_peak_bytes < _ESTIMATE_MARGIN * limit]
+        proven_run = None
+        for plan in plans[: self._parallelism.max_compiles]:
             logger.info("Compiling %s for %s.", plan.mesh_shape, findings.hardware.name)
             run = self.run(plan, devices)
             plan.compiled_peak_bytes, compiled = compile_step(run.train_step.lower())
             plan.fits = compiled is not None and plan.compiled_peak_bytes <= limit
             if plan.fits:
-                found = run
+                proven_run = run
                 break
             plan.limiting_factor = "memory size"
-        findings.plans.sort(
-            key=lambda plan: (not plan.fits, not (plan.fits and plan.compiled_peak_bytes))
-        )
-        return found
+        findings.plans.sort(key=_proven_first)
+        return proven_run
 
     def run(self, plan: Plan, devices: Sequence[Any]) -> Run:
-        settled = dataclasses.replace(self._given, **vars(plan.choices))
+        """The experiment's run, with the plan's settings in place of its own."""
+        settled = dataclasses.replace(self._parallelism, **vars(plan.choices))
         experiment = dataclasses.replace(self._experiment, parallelism=settled)
         return Run(experiment, True, devices, self._setup.starts_over)
 
-    def find_larger_hardware(self, findings: report.Findings) -> None:
-        """Doubles the number of chips until, with every setting free, some plan fits."""
-        hardware, least = findings.hardware, math.inf
-        counts = (hardware.count << n for n in range(MAX_DEVICES.bit_length()))
-        for count in (count for count in counts if count <= MAX_DEVICES):
-            if count == hardware.count and len(self._given.free) == len(vars(Choices())):
-                continue
-            larger = Hardware(hardware.chip, count)
+    def smallest_hardware(self) -> str | None:
+        """Doubles the number of chips until, with every setting free, some plan fits by estimate.
+
+        Returns that hardware in words, or None if more chips stop helping.
+        """
+        chip, count = self.planner.hardware.chip, self.planner.hardware.count
+        if len(self._parallelism.free) == len(dataclasses.fields(Choices)):
+            count *= 2  # This many have been searched with every setting free already.
+        previous_peak = math.inf
+        while count <= MAX_DEVICES:
+            hardware = Hardware(chip, count)
+            planner = self.planner.on(hardware)
             try:
-                (best,) = self.planner.on(larger).search(
-                    Choices(), "memory", count=1, budget=BUDGET // 8
-                )
-            except UserError:
-                return
+                (best,) = planner.search(Choices(), "memory", count=1, budget=BUDGET // 8)
+            except UserError:  # No layout divides the model over so many.
+                return None
             if best.fits:
-                findings.smallest_hardware = f"{larger.name}, with every setting 'auto'"
-            if best.fits or best.estimated_peak_bytes >= least:
-                return
-            least = best.estimated_peak_bytes
+                return f"{hardware.name}, with every setting 'auto'"
+            if best.estimated_peak_bytes >= previous_peak:
+                return None
+            previous_peak = best.estimated_peak_bytes
+            count *= 2
+        return None
 
-    def _fixed(self) -> Choices:
-        return dataclasses.replace(self._own(), **dict.fromkeys(self._given.free))
+    def _fixed_choices(self) -> Choices:
+        """The settings that the search must keep, with None for each that is free."""
+        return dataclasses.replace(self._users_choices(), **dict.fromkeys(self._parallelism.free))
 
-    def _own(self) -> Choices:
-        defaults = {name: getattr(Parallelism(), name) for name in self._given.free}
-        own = dataclasses.replace(self._given, **defaults)
-        layout = own.layout
-        if layout is None:
-            mesh = parse_mesh_shape(own.mesh_shape, self.planner.hardware.count)
-            layout = LayoutRules(own.default_layout).restricted(
-                dimension_names(self.workload.graph), mesh
-            )
-        return Choices(own.mesh_shape, layout, own.storage_layout, own.remat, int(own.microbatches))
+    def _users_choices(self) -> Choices:
+        """The user's settings, with the default for each that is free."""
+        defaults = {name: getattr(Parallelism(), name) for name in self._parallelism.free}
+        settings = dataclasses.replace(self._parallelism, **defaults)
+        layout = settings.layout
+        if layout is None:  # Those of the default rules that apply to this model and mesh.
+            mesh_shape = parse_mesh_shape(settings.mesh_shape, self.planner.hardware.count)
+            dimensions = dimension_names(self.workload.graph)
+            layout = LayoutRules(settings.default_layout).restricted(dimensions, mesh_shape)
+        return Choices(
+            settings.mesh_shape,
+            layout,
+            settings.storage_layout,
+            settings.remat,
+            int(settings.microbatches),
+        )
 
     def _inference_graphs(self) -> list[Graph]:
-        setup, size = self._setup, self._experiment.batch_size
+        """The graph that predicts, if the model can. A solved layout must be legal for it too."""
+        model, batch_size = self._setup.model, self._experiment.batch_size
         try:
-            return [setup.build(setup.model.predict, setup.model.prompt_features(), size, False)[0]]
+            graph, _ = self._setup.build(model.predict, model.prompt_features(), batch_size, False)
         except UserError:
             return []
+        return [graph]
 
 
-def _figures(plan: Plan) -> tuple[float, int]:
+def _add_users_plan(plans: list[Plan], users_plan: Plan) -> None:
+    """Marks the user's plan among `plans`, or appends it.
+
+    The search names its axes in its own way, so a plan is recognised by its estimates.
+    """
+    for plan in plans:
+        if _estimates(plan) == _estimates(users_plan):
+            plan.is_own = True
+            return
+    users_plan.is_own = True
+    plans.append(users_plan)
+
+
+def _estimates(plan: Plan) -> tuple[float, int]:
+    """A plan's step time, to six digits, and its peak memory."""
     return float(f"{plan.estimated_step_seconds:.6g}"), plan.estimated_peak_bytes
+
+
+def _proven_first(plan: Plan) -> int:
+    """A sort key: compiled and fits, then fits by estimate, then does not fit."""
+    if not plan.fits:
+        return 2
+    return 0 if plan.compiled_peak_bytes else 1

@@ -1,4 +1,5 @@
 import dataclasses
+import doctest
 import itertools
 import math
 
@@ -15,6 +16,7 @@ from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.search.planner import Planner
 from meshtrain.planning.search.plans import Choices
+from meshtrain.planning.search.space import Axis, Candidate, Space
 from meshtrain.training.run.solving import Solver
 from tests.helpers import make_experiment
 
@@ -83,6 +85,54 @@ def test_memory_and_time_by_hand():
     )
     with pytest.raises(mt.UserError, match="two dimensions"):
         estimator.estimate("inputs:a,batch:a")
+
+
+@pytest.mark.parametrize(
+    ("dimension", "megabytes", "microseconds"),
+    [("batch", 38, 76), ("inputs", 26, 292), ("outputs", 20, 50)],
+)
+def test_the_worked_example_of_the_cost_model(dimension, megabytes, microseconds):
+    with mt.Graph() as graph:
+        x = mt.placeholder("x", "batch:1000,inputs:2000")
+        y = mt.einsum([x, mt.get_variable("w", "inputs:2000,outputs:4000")])
+    rates = {"flops": 8e13, "memory_bandwidth": 5e11, "link_bandwidth": 1e11, "efficiency": 1}
+    chip = mt.Chip("example", "", memory_bytes=1e9, hop_seconds=0, kernel_seconds=0, **rates)
+    plan = mt.MemoryEstimator(graph, "all:4", [y], hardware=chip).estimate(f"{dimension}:all")
+    assert plan.estimated_peak_bytes == megabytes * 10**6
+    assert plan.estimated_step_seconds == pytest.approx(microseconds * 1e-6)
+
+
+def test_the_worked_example_of_the_space():
+    with mt.Graph() as graph:
+        x = mt.placeholder("x", "batch:64,io:16")
+        loss = mt.reduce_mean(mt.layers.dense_relu_dense(x, mt.Dimension("hidden", 256)))
+    space = Space(Workload.of(graph, [loss]), 4, Choices(), max_axes=2)
+    assert space.bits.bit_of == {"hidden": 1, "batch": 2, "io": 4}
+    assert {space.choices(seed).mesh_shape for seed in space.seeds()} == {
+        *("hidden:4", "batch:4", "io:4"),
+        *("batch:2,hidden:2", "hidden:2,io:2", "batch:2,io:2"),
+    }
+    candidate = Candidate((Axis(2, dims=2), Axis(2, dims=1)), "none", 1)
+    mesh, rules = "batch:2,hidden:2", "hidden:hidden,batch:batch"
+    assert space.choices(candidate) == Choices(mesh, rules, "", "none", 1)
+    assert set(map(space.choices, space.neighbours(candidate))) >= {
+        Choices(mesh, rules, "", "none", 2),
+        Choices("batch:2,io:2", "batch:batch,io:io", "", "none", 1),
+        Choices(mesh, rules, "io:batch", "none", 1),
+        Choices("batch:4", "batch:batch", "", "none", 1),
+    }
+
+
+@pytest.mark.parametrize("name", mt.planning.__all__)
+def test_the_examples_in_docstrings(name):
+    """A method's example goes on from its class's."""
+    public = getattr(mt, name)
+    methods = [method for key, method in vars(public).items() if callable(method) and key[0] != "_"]
+    text = "\n".join(documented.__doc__ for documented in (public, *methods))
+    examples = doctest.DocTestParser().get_doctest(text, {"mt": mt}, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted
+    assert not failed
 
 
 def test_the_list_schedule_frees_memory_first():
