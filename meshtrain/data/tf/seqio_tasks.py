@@ -22,7 +22,7 @@ from meshtrain.data.files.formats import Example
 from meshtrain.data.text.objectives import Lengths
 from meshtrain.data.text.vocabulary import MASK, SentencePiece, Vocabulary
 from meshtrain.data.tf.downloads import ensure_prepared
-from meshtrain.data.tf.sources import EvenlySharded, SequenceSource
+from meshtrain.data.tf.raw_examples import EvenlySharded, SequenceSource
 from meshtrain.language.errors import UserError, suggest
 from meshtrain.language.features import TokenIds
 
