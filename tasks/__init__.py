@@ -1,4 +1,7 @@
-"""The shipped seqio tasks. Importing this package registers them."""
+"""The shipped seqio tasks. Importing this package registers them.
+
+`example_task` makes a task of your own from a list of examples.
+"""
 
 from meshtrain.data.tf.seqio_tasks import example_task
 from meshtrain_tasks import c4, glue, images, python_reference, spheres, wmt

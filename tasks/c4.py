@@ -8,5 +8,6 @@ seqio.TaskRegistry.add(
     "c4_en",
     seqio.TfdsDataSource("c4/en:3.1.0", splits=["train", "validation"]),
     output_features={},
+    # Keeps the text, and drops the URL and the other fields.
     preprocessors=[functools.partial(seqio.preprocessors.rekey, key_map={"text": "text"})],
 )

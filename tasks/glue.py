@@ -31,34 +31,36 @@ _TASKS: dict[str, tuple[Sequence[str], Sequence[str]]] = {
 
 @seqio.map_over_dataset
 def as_pair(example: Mapping[str, tf.Tensor], name: str) -> dict[str, tf.Tensor]:
+    """A TFDS example of the task `name`, as `sst2 sentence: ...` and a label such as `positive`."""
     fields, labels = _TASKS[name]
-    parts = [part for field in fields for part in (f"{field}:", example[field])]
+    parts = [name]
+    for field in fields:
+        parts += [f"{field}:", example[field]]
     if labels:
         targets = tf.gather(labels, example["label"])
     else:
+        # The score, to the nearest 0.2.
         targets = tf.as_string(tf.round(example["label"] * 5) / 5, precision=1)
-    return {"inputs": tf.strings.join([name, *parts], " "), "targets": targets}
+    return {"inputs": tf.strings.join(parts, " "), "targets": targets}
 
 
 def matthews(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    return {
-        "matthews": sklearn_metrics.matthews_corrcoef(targets, [p.strip() for p in predictions])
-    }
+    """The Matthews correlation coefficient, from -1 to 1: CoLA's metric."""
+    guesses = [prediction.strip() for prediction in predictions]
+    return {"matthews": sklearn_metrics.matthews_corrcoef(targets, guesses)}
 
 
 def f1(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    truth, guesses = (
-        [t.strip() in ("equivalent", "duplicate") for t in ts] for ts in (targets, predictions)
-    )
+    """The F1 score of the positive class of MRPC or QQP, from 0 to 1."""
+    truth = [_is_positive(target) for target in targets]
+    guesses = [_is_positive(prediction) for prediction in predictions]
     return {"f1": sklearn_metrics.f1_score(truth, guesses, zero_division=0)}
 
 
 def correlations(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    """Text that is not a number counts as -1, below every true score."""
-    truth, guesses = (
-        [float(t) if t.strip().replace(".", "", 1).isdecimal() else -1.0 for t in texts]
-        for texts in (targets, predictions)
-    )
+    """Pearson's and Spearman's correlations of STS-B's scores. Constant predictions get 0."""
+    truth = [_as_score(target) for target in targets]
+    guesses = [_as_score(prediction) for prediction in predictions]
     if np.ptp(guesses) == 0:
         return {"pearson": 0.0, "spearman": 0.0}
     return {
@@ -67,6 +69,17 @@ def correlations(targets: Sequence[str], predictions: Sequence[str]) -> dict[str
     }
 
 
+def _is_positive(label: str) -> bool:
+    return label.strip() in ("equivalent", "duplicate")
+
+
+def _as_score(text: str) -> float:
+    """The number in `text`. Text that is not a number counts as -1, below every true score."""
+    is_number = text.strip().replace(".", "", 1).isdecimal()
+    return float(text) if is_number else -1.0
+
+
+# The tasks that are not judged by accuracy alone.
 _METRICS = {
     "cola": [accuracy, matthews],
     "mrpc": [accuracy, f1],

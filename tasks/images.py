@@ -2,6 +2,13 @@
 
 import seqio
 
-for name in ("mnist:3.0.1", "fashion_mnist:3.0.1", "cifar10:3.0.2"):
-    source = seqio.TfdsDataSource(name, splits={"train": "train", "validation": "test"})
-    seqio.TaskRegistry.add(name.partition(":")[0], source, output_features={})
+_TFDS_VERSIONS = {"mnist": "3.0.1", "fashion_mnist": "3.0.1", "cifar10": "3.0.2"}
+
+for _name, _version in _TFDS_VERSIONS.items():
+    seqio.TaskRegistry.add(
+        _name,
+        seqio.TfdsDataSource(
+            f"{_name}:{_version}", splits={"train": "train", "validation": "test"}
+        ),
+        output_features={},
+    )

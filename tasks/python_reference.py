@@ -13,14 +13,16 @@ _HELD_OUT_ONE_IN = 10
 
 
 def paragraphs(held_out: bool) -> list[dict[str, str]]:
-    """The topics repeat whole sections, so a paragraph's split goes by its text alone."""
+    """The distinct paragraphs that are held out for validation, or else all the others."""
     blocks = (block for name in sorted(topics) for block in re.split(r"\n\s*\n", topics[name]))
-    distinct = dict.fromkeys(" ".join(block.split()) for block in blocks if block.strip())
-    return [
-        {"text": text}
-        for text in distinct
-        if (zlib.crc32(text.encode()) % _HELD_OUT_ONE_IN == 0) == held_out
-    ]
+    on_one_line = (" ".join(block.split()) for block in blocks if block.strip())
+    distinct = dict.fromkeys(on_one_line)  # Unlike a set, it keeps their order.
+    return [{"text": text} for text in distinct if _is_held_out(text) == held_out]
+
+
+def _is_held_out(paragraph: str) -> bool:
+    """Chooses a paragraph's split by its text alone, since the topics repeat whole sections."""
+    return zlib.crc32(paragraph.encode()) % _HELD_OUT_ONE_IN == 0
 
 
 _splits = {

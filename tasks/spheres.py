@@ -11,12 +11,15 @@ _SIZE = 16
 
 
 def volumes(count: int, seed: int) -> list[dict[str, np.ndarray]]:
-    rng, grid = np.random.default_rng(seed), np.indices((_SIZE,) * 3)
+    """Examples whose `label` is 1 inside a random ball, and whose `image` is that plus noise."""
+    rng = np.random.default_rng(seed)
+    coordinates = np.indices((_SIZE, _SIZE, _SIZE))  # [3, size, size, size]
     examples = []
     for _ in range(count):
-        centre, radius = rng.uniform(4, _SIZE - 4, (3, 1, 1, 1)), rng.uniform(3, 6)
-        inside = np.linalg.norm(grid - centre, axis=0) < radius
-        image = inside + rng.normal(size=inside.shape)
+        centre = rng.uniform(4, _SIZE - 4, (3, 1, 1, 1))
+        radius = rng.uniform(3, 6)
+        inside = np.linalg.norm(coordinates - centre, axis=0) < radius  # [size, size, size]
+        image = np.where(inside, 1.0, 0.0) + rng.normal(size=inside.shape)
         examples.append({"image": image.astype(np.float32), "label": inside.astype(np.int32)})
     return examples
 

@@ -19,19 +19,30 @@ _LANGUAGES = {
 
 
 @seqio.map_over_dataset
-def as_pair(example: Mapping[str, tf.Tensor], source: str, target: str) -> dict[str, tf.Tensor]:
-    instruction = f"translate {_LANGUAGES[source]} to {_LANGUAGES[target]}: "
-    return {"inputs": instruction + example[source], "targets": example[target]}
+def as_pair(
+    example: Mapping[str, tf.Tensor], from_language: str, to_language: str
+) -> dict[str, tf.Tensor]:
+    """A TFDS example as `translate English to German: ...` and its translation."""
+    instruction = f"translate {_LANGUAGES[from_language]} to {_LANGUAGES[to_language]}: "
+    return {"inputs": instruction + example[from_language], "targets": example[to_language]}
 
 
-for _other in _LANGUAGES.keys() - {"en"}:
-    for _source, _target in (("en", _other), (_other, "en")):
+def _register_both_directions(language: str) -> None:
+    """Registers the tasks from English to `language` and back, which share one TFDS data set."""
+    for from_language, to_language in (("en", language), (language, "en")):
         seqio.TaskRegistry.add(
-            f"wmt14_{_source}_{_target}",
+            f"wmt14_{from_language}_{to_language}",
             seqio.TfdsDataSource(
-                f"wmt14_translate/{_other}-en:1.0.0", splits=["train", "validation", "test"]
+                f"wmt14_translate/{language}-en:1.0.0", splits=["train", "validation", "test"]
             ),
             output_features={},
-            preprocessors=[functools.partial(as_pair, source=_source, target=_target)],
+            preprocessors=[
+                functools.partial(as_pair, from_language=from_language, to_language=to_language)
+            ],
             metric_fns=[bleu],
         )
+
+
+for _language in _LANGUAGES:
+    if _language != "en":
+        _register_both_directions(_language)

@@ -1,4 +1,11 @@
-"""Examples, from seqio tasks and users' files. TensorFlow is imported only when one is read."""
+"""A run's examples, from seqio tasks and users' files.
+
+`Data` holds the settings. Its `files` is a file format: `TextFiles`, `ArrayFiles` or `CriteoFiles`.
+Its `objective` turns text into a model's features: `Continuation`, `FillMask`, `TextToText` or
+`Classification`. `metrics` has functions to evaluate with.
+
+To read the code, start at `corpus.py`. TensorFlow is imported only when a task or a file is read.
+"""
 
 from meshtrain.data import metrics
 from meshtrain.data.files.array_files import ArrayFiles

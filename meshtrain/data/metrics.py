@@ -1,4 +1,9 @@
-"""Metrics over a whole evaluation set, in seqio's form."""
+"""Metrics over a whole evaluation set: `accuracy`, `bleu` and `auc`.
+
+Each is in seqio's form: it takes all the targets and all the predictions, in the same order, and
+returns its values by name. Name them in gin, as in `METRICS = [@accuracy, @bleu]`, or give them to
+a seqio task as its `metric_fns`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +13,26 @@ import gin
 
 @gin.register
 def accuracy(targets: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]:
-    """The fraction of predictions that equal their targets, spaces at the ends apart."""
+    """The fraction of predictions that equal their targets, as `accuracy`.
+
+    They are compared as text, without the spaces at their ends.
+
+    >>> accuracy(["yes", "no"], [" yes", "yes"])
+    {'accuracy': 0.5}
+    """
     pairs = zip(targets, predictions, strict=True)
-    return {"accuracy": sum(str(a).strip() == str(b).strip() for a, b in pairs) / len(targets)}
+    matches = [str(target).strip() == str(prediction).strip() for target, prediction in pairs]
+    return {"accuracy": matches.count(True) / len(targets)}
 
 
 @gin.register
 def bleu(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    """sacreBLEU with its default settings, from 0 to 100."""
+    """The whole set's BLEU score, from 0 to 100, as `bleu`: sacreBLEU with its default settings.
+
+    Args:
+        targets: One reference text for each prediction.
+        predictions: The model's texts, not tokenised.
+    """
     import sacrebleu
 
     return {"bleu": sacrebleu.corpus_bleu(predictions, [targets], force=True).score}
@@ -23,7 +40,14 @@ def bleu(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]
 
 @gin.register
 def auc(targets: Sequence[int], predictions: Sequence[float]) -> dict[str, float]:
-    """The area under the ROC curve, as a fraction. With only one class there is none."""
+    """The area under the ROC curve, from 0 to 1, as `auc`. With only one class, nothing.
+
+    Args:
+        targets: Each example's class, 0 or 1.
+        predictions: Each example's score for class 1, such as its probability.
+    """
     from sklearn.metrics import roc_auc_score
 
-    return {"auc": roc_auc_score(targets, predictions)} if len(set(targets)) > 1 else {}
+    if len(set(targets)) < 2:
+        return {}
+    return {"auc": roc_auc_score(targets, predictions)}

@@ -17,13 +17,39 @@ from meshtrain.language.errors import UserError
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """Where the examples come from. docs/configuration.md describes each setting."""
+    """Where a run's examples come from, and how they become the model's rows.
+
+    The training data is `train_file` or `task`, or with neither `default_task`. The shipped configs
+    set the fields from the macros in capitals. docs/data.md has the formats and the tasks.
+
+        Data(train_file="corpus/*.txt", files=TextFiles(), objective=Continuation())
+
+    Attributes:
+        task: A registered seqio task or mixture, or `synthetic` (MIXTURE_OR_TASK_NAME).
+        default_task: The config's own task. It must have no vocabulary of its own.
+        task_modules: Python modules to import, which register tasks.
+        tfds_data_dir: Where TFDS keeps its data sets (TFDS_DATA_DIR).
+        cache_dirs: Where seqio has cached the task, already tokenised (SEQIO_CACHE_DIRS).
+        train_split: The task's split to train on.
+        eval_split: The task's split to evaluate on.
+        train_file: A file, a glob or a list of them to train on (TRAIN_FILE).
+        eval_file: The same, to evaluate on in place of the task's split (EVAL_FILE).
+        files: How those files and `--input_file` are read, such as `TextFiles()`.
+        objective: How text becomes the model's features, such as `FillMask()`. Arrays need none.
+        vocabulary: A SentencePiece model, a `tokenizer.json` or a folder with one (VOCABULARY).
+        vocab_size: The model's number of token ids (VOCAB_SIZE). By default it is the tokenizer's,
+            or 1,024 for one that the run trains.
+        metrics: Functions of (targets, predictions) for `eval_file`. A task has its own (METRICS).
+        pack: Whether a training row may hold several examples.
+        shards: How many shards the training stream has. It divides the batch size (DATA_SHARDS).
+        max_eval_examples: Cuts each evaluation set to this many examples (MAX_EVAL_EXAMPLES).
+    """
 
     task: str | None = None
     default_task: str | None = None
     task_modules: Sequence[str] = ()
     tfds_data_dir: Location | None = None
-    cache_dirs: Sequence[Location] = ()  # Where seqio has cached the task, already tokenised.
+    cache_dirs: Sequence[Location] = ()
     train_split: str = "train"
     eval_split: str = "validation"
     train_file: Locations | None = None
@@ -32,7 +58,7 @@ class Data:
     objective: Objective | None = None
     vocabulary: Location | None = None
     vocab_size: PositiveInt | None = None
-    metrics: Sequence[Callable[..., Any]] = ()  # For files; a task has its own.
+    metrics: Sequence[Callable[..., Any]] = ()
     pack: bool = True
     shards: PositiveInt | None = None
     max_eval_examples: PositiveInt | None = None
@@ -50,4 +76,7 @@ class Data:
 
     @property
     def task_name(self) -> str | None:
-        return None if self.train_file else self.task or self.default_task
+        """The task to train on, or None if the training data is files."""
+        if self.train_file:
+            return None
+        return self.task or self.default_task

@@ -1,4 +1,44 @@
-"""The training stream: logical shards that can each be saved and resumed exactly."""
+"""The training stream: turns examples into batches, and can be saved and resumed exactly.
+
+An *example* is one record of the data, such as a line of text. A *row* is one fixed-length entry of
+a batch. Tokenising and packing may put several short examples in one row, or spread a long one over
+several rows, so it is not known beforehand how many examples a batch will take.
+
+The data is split into *shards*. Each shard has its own reader, which goes round its part of the
+data without end, and each gives the same number of rows to every batch. A host runs only the shards
+whose rows its devices need. The number of shards is fixed for a run, so the batches are the same
+on any number of hosts.
+
+A reader gives a *chunk* of examples at a time (up to 128 from a seqio task). The shard converts
+the whole chunk to rows and shuffles them. They *wait* in the shard until batches take them.
+
+    reader --chunk of examples--> convert, shuffle --rows--> waiting --rows_per_shard--> batch
+
+Take a batch of 4 rows from 2 shards, and follow shard 0, which gives rows 0 and 1 of each batch:
+
+    batch   reads               gives   left waiting
+    1       chunk 0 -> a b c    a b     c
+    2       chunk 1 -> d e f g  c d     e f g
+    3       nothing             e f     g
+
+The training loop *reads ahead*. Say that it has read all three batches but trained only on the
+first when it saves a checkpoint. A reader cannot go back, so the loop hands batches 2 and 3 to
+`state` as `unused`, and the shard's *position* holds their rows:
+
+    reader's state   just after chunk 1
+    chunks read      2
+    chunks to skip   0
+    rows             c d e f g     (the unused rows, then the waiting ones)
+
+Saving changes nothing in the running stream, whose next batch is 4. A stream that is restored
+from this position starts with c d e f g waiting, so it gives batches 2 and 3 again and then reads
+chunk 2. The random numbers for a chunk depend only on the seed, the shard's number and the chunk's
+number, so no generator has to be saved.
+
+*Chunks to skip* is 0 unless the reader has failed, or cannot give its state. The position then
+holds the last state that the reader did give, and the number of chunks read since. A restored shard
+reads that many chunks and drops them: their rows were trained on, or are in the position.
+"""
 
 import io
 import logging
@@ -11,65 +51,79 @@ from meshtrain.data.files.formats import Example
 from meshtrain.data.text.packing import Rows, join_rows, row_count, select_rows
 from meshtrain.language.errors import UserError
 
+# After this many chunks in succession that give no rows, the data is taken to have none.
 _MAX_EMPTY_CHUNKS = 100
 
 logger = logging.getLogger(__name__)
 
 
 class Reader(Protocol):
-    """One shard's endless examples, a chunk at a time."""
+    """One shard's examples, a chunk at a time and without end."""
 
-    def read(self, rng: np.random.Generator) -> list[Example]: ...
+    def read(self, rng: np.random.Generator) -> list[Example]:
+        """The next chunk. A reader that makes up its examples draws them from `rng`."""
 
-    def state(self) -> bytes: ...
+    def state(self) -> bytes:
+        """The reader's place in its data. It is empty if there is nothing to remember."""
 
-    def restore(self, state: bytes) -> None: ...
+    def restore(self, state: bytes) -> None:
+        """Moves a new reader to the place that `state` gave."""
 
 
+# Tokenises and packs a chunk of examples into any number of rows, perhaps none.
+# `Rows` maps each array of a batch, by name, to its values: [rows, ...].
 Converter = Callable[[list[Example], np.random.Generator], Rows]
 
 
 class Shard:
-    """Turns a reader's chunks into rows, and holds those that no batch has taken yet.
+    """Turns one reader's chunks into rows, and holds the rows that no batch has taken yet.
 
-    A position is the reader's state and the waiting rows. A reader that has failed has no state to
-    trust, so then the position is its last good state and the number of chunks read since.
+    Args:
+        seed: The run's seed.
+        index: This shard's number among all the shards of the run.
     """
 
     def __init__(self, reader: Reader, convert: Converter, seed: int, index: int) -> None:
-        self._reader, self._convert, self._key = reader, convert, (seed, index)
-        self._chunks = 0
+        self._reader = reader
+        self._convert = convert
+        self._seed = seed
+        self._index = index
+        self._chunks_read = 0
         self._waiting: Rows = {}
         self._failure: Exception | None = None
-        self._good_state, self._chunks_at_good_state = b"", 0  # Empty for the very start.
+        # The last state that the reader gave, and when. An empty one means the start of the data.
+        self._reader_state = b""
+        self._chunks_at_reader_state = 0
 
     def fill(self, count: int) -> None:
-        """Reads until `count` rows are waiting. Once that has failed, it always does."""
+        """Reads chunks until at least `count` rows are waiting.
+
+        After one failure, every call raises that error again. The reader may have lost a chunk, so
+        reading on would skip data.
+        """
         if self._failure:
             raise self._failure
         try:
             while row_count(self._waiting) < count:
-                self._waiting = join_rows([self._waiting, self._next_rows()])
+                self._waiting = join_rows([self._waiting, self._rows_of_next_chunk()])
         except Exception as error:
             self._failure = error
             raise
 
     def take(self, count: int) -> Rows:
+        """Removes and returns the `count` rows that have waited longest."""
         self.fill(count)
         taken = select_rows(self._waiting, slice(count))
         self._waiting = select_rows(self._waiting, slice(count, None))
         return taken
 
     def state(self, unused: Sequence[Rows]) -> bytes:
-        try:
-            if not self._failure:
-                self._good_state, self._chunks_at_good_state = self._reader.state(), self._chunks
-        except UserError as error:
-            logger.warning("A resume will read some of the data again to find its place: %s", error)
+        """The position before the `unused` rows, which were taken but not trained on, as an npz."""
+        self._update_reader_state()
         arrays: dict[str, Any] = {
-            "_reader": np.frombuffer(self._good_state, np.uint8),
-            "_chunks": self._chunks,
-            "_chunks_to_skip": self._chunks - self._chunks_at_good_state,
+            "_reader": np.frombuffer(self._reader_state, np.uint8),
+            "_chunks": self._chunks_read,
+            "_chunks_to_skip": self._chunks_read - self._chunks_at_reader_state,
         }
         arrays |= join_rows([*unused, self._waiting])
         file = io.BytesIO()
@@ -77,45 +131,76 @@ class Shard:
         return file.getvalue()
 
     def restore(self, state: bytes) -> None:
+        """Moves a new shard to the position that `state` gave."""
         arrays = dict(np.load(io.BytesIO(state)))
-        self._good_state, self._chunks = arrays.pop("_reader").tobytes(), int(arrays.pop("_chunks"))
-        self._chunks_at_good_state = self._chunks - int(arrays.pop("_chunks_to_skip", 0))
-        self._waiting = arrays
-        if self._good_state:
-            self._reader.restore(self._good_state)
-        for chunk in range(self._chunks_at_good_state, self._chunks):
-            self._reader.read(self._rng(chunk))
+        self._reader_state = arrays.pop("_reader").tobytes()
+        self._chunks_read = int(arrays.pop("_chunks"))
+        chunks_to_skip = int(arrays.pop("_chunks_to_skip", 0))
+        self._chunks_at_reader_state = self._chunks_read - chunks_to_skip
+        self._waiting = arrays  # All that is left is rows.
 
-    def _rng(self, chunk: int) -> np.random.Generator:
-        return np.random.default_rng([*self._key, chunk])
+        if self._reader_state:
+            self._reader.restore(self._reader_state)
+        for chunk_number in range(self._chunks_at_reader_state, self._chunks_read):
+            self._reader.read(self._rng(chunk_number))
 
-    def _next_rows(self) -> Rows:
+    def _update_reader_state(self) -> None:
+        """Asks the reader for its state. The earlier state is kept if there is none to trust."""
+        if self._failure:
+            return
+        try:
+            self._reader_state = self._reader.state()
+        except UserError as error:
+            logger.warning("A resume will read some of the data again to find its place: %s", error)
+            return
+        self._chunks_at_reader_state = self._chunks_read
+
+    def _rng(self, chunk_number: int) -> np.random.Generator:
+        """The generator for all that is random in one chunk: reading, converting and shuffling."""
+        return np.random.default_rng([self._seed, self._index, chunk_number])
+
+    def _rows_of_next_chunk(self) -> Rows:
+        """The shuffled rows of the next chunk that gives any."""
         for _ in range(_MAX_EMPTY_CHUNKS):
-            rng = self._rng(self._chunks)
-            rows = self._convert(self._reader.read(rng), rng)
-            self._chunks += 1
+            rng = self._rng(self._chunks_read)
+            chunk = self._reader.read(rng)
+            rows = self._convert(chunk, rng)
+            self._chunks_read += 1
             if rows:
-                # Packing sorts by length, and a long text's windows lie side by side.
+                # Packing sorts the rows by length, and the rows of one long text lie side by side.
                 return select_rows(rows, rng.permutation(row_count(rows)))
         raise UserError("the training data gives no examples; its texts are empty or too short")
 
 
 class Stream:
-    """Row `r` of every batch comes from shard `r // rows_per_shard`."""
+    """This host's shards, read in step. It is a `Source`, which is what the training loop reads.
+
+    Row `r` of every batch comes from shard `r // rows_per_shard`. The loop joins the shards' rows
+    and puts them on the devices.
+
+    Args:
+        shards: The shards that this host reads, by their numbers.
+    """
 
     def __init__(self, shards: Mapping[int, Shard], rows_per_shard: int) -> None:
-        self._shards, self.rows_per_shard = shards, rows_per_shard
+        self._shards = shards
+        self.rows_per_shard = rows_per_shard
 
     def read(self) -> dict[int, Rows]:
-        """The next batch, shard by shard. If any shard fails, no shard's rows are taken."""
+        """Each shard's rows of the next batch."""
+        # All are filled before any is taken from, so that a failure leaves them at the same batch.
         for shard in self._shards.values():
             shard.fill(self.rows_per_shard)
         return {index: shard.take(self.rows_per_shard) for index, shard in self._shards.items()}
 
     def state(self, unused: Sequence[Mapping[int, Rows]] = ()) -> dict[int, bytes]:
-        """Each shard's position, before the `unused` batches that were read ahead."""
-        return {i: shard.state([batch[i] for batch in unused]) for i, shard in self._shards.items()}
+        """Each shard's position before the `unused` batches, which were read ahead."""
+        return {
+            index: shard.state([batch[index] for batch in unused])
+            for index, shard in self._shards.items()
+        }
 
     def restore(self, states: Mapping[int, bytes]) -> None:
+        """Moves each shard of a new stream to its saved position, which any host may have saved."""
         for index, shard in self._shards.items():
             shard.restore(states[index])

@@ -13,7 +13,10 @@ SYNTHETIC = "synthetic"
 
 @dataclasses.dataclass(frozen=True)
 class SyntheticReader:
-    """Fills every token feature to its length. Its only state is the shard's count of chunks."""
+    """A `stream.Reader` of random examples, which fill every token feature to its length.
+
+    It has no state, since each chunk is drawn from the generator that `read` is given.
+    """
 
     features: Features
     vocabulary: TokenIds | None
@@ -21,7 +24,10 @@ class SyntheticReader:
 
     def read(self, rng: np.random.Generator) -> list[Example]:
         columns = {name: self._draw(feature, rng) for name, feature in self.features.items()}
-        return [{name: columns[name][i] for name in columns} for i in range(self.chunk_size)]
+        return [
+            {name: column[index] for name, column in columns.items()}
+            for index in range(self.chunk_size)
+        ]
 
     def state(self) -> bytes:
         return b""
@@ -30,6 +36,7 @@ class SyntheticReader:
         pass
 
     def _draw(self, feature: Feature | TokenFeature, rng: np.random.Generator) -> np.ndarray:
+        """One feature of a chunk, [chunk_size, ...]. Integers with no limit are 0 or 1."""
         if isinstance(feature, TokenFeature):
             limit = feature.id_limit(self.vocabulary)
             return rng.integers(0, limit, (self.chunk_size, feature.length.size), np.int32)

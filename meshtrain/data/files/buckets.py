@@ -16,6 +16,7 @@ _ADVICE = (
 
 
 def is_in_bucket(path: str | os.PathLike[str]) -> bool:
+    """Whether a path is a URL, such as `gs://bucket/run`, and not a local one."""
     return "://" in os.fspath(path)
 
 

@@ -15,17 +15,28 @@ from meshtrain.data.files.formats import Example, FileFormat, Prompt
 from meshtrain.data.files.tables import read_delimited
 from meshtrain.language.errors import UserError
 
-_COUNTS = 13
-_FIELDS = [*(f"I{n + 1}" for n in range(_COUNTS)), *(f"C{n + 1}" for n in range(26))]
+_COUNT_COLUMNS = [f"I{number}" for number in range(1, 14)]
+_CATEGORY_COLUMNS = [f"C{number}" for number in range(1, 27)]
+_FEATURE_COLUMNS = [*_COUNT_COLUMNS, *_CATEGORY_COLUMNS]
+_ALL_COLUMNS = ["label", *_FEATURE_COLUMNS]
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,30}(\.0)?")  # pandas writes 7 as 7.0.
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class CriteoFiles(FileFormat):
-    """A table of a label, 13 counts and 26 categories, as `label`, `ids` and `weights`.
+    """Reads Criteo's click logs, for `Data.files`: a table of a label, 13 counts and 26 categories.
 
-    A field's id is a hash of its place and its value, or for a count its order of magnitude.
-    A missing field weighs nothing. Rows to predict may lack the label.
+    The columns come in that order, or under the header `label`, `I1` to `I13`, `C1` to `C26`. Rows
+    to predict from may lack the label. Each row becomes an example with:
+
+        label     0 or 1
+        ids       [39], a hash of each field's column and value (of a count, its order of magnitude)
+        weights   [39], 1 for a field that is there and 0 for one that is missing
+
+    Attributes:
+        vocab_size: The ids lie in `range(vocab_size)`.
+        encoding: The files' text encoding.
     """
 
     vocab_size: PositiveInt
@@ -35,27 +46,45 @@ class CriteoFiles(FileFormat):
         return (prompt.example for prompt in self.prompts(path, with_targets=True))
 
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
-        columns = {name: name for name in ["label"] * with_targets + _FIELDS}
-        for number, row in read_delimited(path, columns, self.encoding, ["label", *_FIELDS]):
-            where, cells = f"{path}:{number}", [row[name] for name in _FIELDS]
-            example = self._hashed(cells, where)
+        wanted = _ALL_COLUMNS if with_targets else _FEATURE_COLUMNS
+        columns = {name: name for name in wanted}
+        for number, row in read_delimited(path, columns, self.encoding, usual_header=_ALL_COLUMNS):
+            where = f"{path}:{number}"
+            example = self._hashed(row, where)
             if with_targets:
-                if row["label"].removesuffix(".0") not in ("0", "1"):
-                    raise UserError(f"{where}: the label is 0 or 1, not {row['label'][:40]!r}")
-                example["label"] = np.int32(row["label"][0])
-            yield Prompt(where, {"inputs": "\t".join(cells)}, example)
+                example["label"] = _label(row["label"], where)
+            shown = "\t".join(row[name] for name in _FEATURE_COLUMNS)
+            yield Prompt(where, {"inputs": shown}, example)
 
-    def _hashed(self, cells: list[str], where: str) -> Example:
-        values = [*(_magnitude(cell, where) for cell in cells[:_COUNTS]), *cells[_COUNTS:]]
-        hashes = [zlib.crc32(f"{place}:{value}".encode()) for place, value in enumerate(values)]
+    def _hashed(self, row: dict[str, str], where: str) -> Example:
+        """A row's `ids` and `weights`."""
+        magnitudes = [_magnitude(row[name], where) for name in _COUNT_COLUMNS]
+        categories = [row[name] for name in _CATEGORY_COLUMNS]
+        hashes = [
+            zlib.crc32(f"{column}:{value}".encode())
+            for column, value in enumerate([*magnitudes, *categories])
+        ]
+        is_present = [row[name] != "" for name in _FEATURE_COLUMNS]
         return {
             "ids": (np.array(hashes) % self.vocab_size).astype(np.int32),
-            "weights": np.array([bool(cell) for cell in cells], np.float32),
+            "weights": np.array(is_present, np.float32),
         }
 
 
+def _label(cell: str, where: str) -> np.int32:
+    digit = cell.removesuffix(".0")
+    if digit not in ("0", "1"):
+        raise UserError(f"{where}: the label is 0 or 1, not {cell[:40]!r}")
+    return np.int32(digit)
+
+
 def _magnitude(cell: str, where: str) -> int:
-    if not re.fullmatch(r"(-?[0-9]{1,30}(\.0)?)?", cell):  # pandas writes 7 as 7.0.
+    """A count's number of binary digits: 2 for 2 and 3, 3 for 4 to 7. Below 2, the count itself."""
+    if not cell:
+        return 0
+    if not _WHOLE_NUMBER.fullmatch(cell):
         raise UserError(f"{where}: {cell[:40]!r} stands where a whole count is expected")
-    count = float(cell or 0)
-    return int(count if count < 2 else 1 + math.log2(count))
+    count = float(cell)
+    if count < 2:
+        return int(count)
+    return int(1 + math.log2(count))

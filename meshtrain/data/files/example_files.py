@@ -13,13 +13,18 @@ from meshtrain.data.files.paths import find_files
 from meshtrain.data.files.records import Records
 from meshtrain.language.errors import UserError, located
 
-_CHUNK_SIZE = 64
+_EXAMPLES_CHECKED_AT_ONCE = 64
 
 
 class ExampleFiles:
-    """Nothing is read until a method needs it.
+    """The files that one setting names. Nothing is read until a method needs it.
+
+    TFRecord files of ids (`hold_ids`) are read where they lie. The examples of any other files are
+    first copied to the temporary folder, from where they can be read in any order.
 
     Args:
+        patterns: Names of files, or globs.
+        setting: `TRAIN_FILE` or `EVAL_FILE`, for messages.
         read: Gives the examples of one file.
         check: Raises if the model cannot take some examples.
     """
@@ -32,26 +37,34 @@ class ExampleFiles:
         check: Callable[[Sequence[Example]], object],
     ) -> None:
         self._patterns = [patterns] if isinstance(patterns, str) else patterns
-        self._setting, self._read, self._check = setting, read, check
+        self._setting = setting
+        self._read = read
+        self._check = check
         self.hold_ids = all(".tfrecord" in epath.Path(name).name for name in self._patterns)
 
     def paths(self) -> list[epath.Path]:
+        """The files, in a stable order. A pattern that matches none is refused."""
         return find_files(self._patterns, self._setting)
 
     @property
     def records(self) -> Records:
-        return self._spooled[0]
+        """All the examples, as copied to the temporary folder."""
+        records, _ = self._copied
+        return records
 
     def summary(self) -> str:
-        """Changes when the files do."""
+        """A few words on the content, which change when the files do."""
         if self.hold_ids:
             sizes = [path.stat().length for path in self.paths()]
             return f"{len(sizes)} file(s) of {sum(sizes):,} bytes"
-        records, checksum = self._spooled
+        records, checksum = self._copied
         return f"{len(records)} examples with checksum {checksum:08x}"
 
     def task(self, split: str, metrics: Sequence[Callable[..., Any]]) -> Any:
-        """Bad files are refused before the slow import of TensorFlow."""
+        """The files as a `seqio.Task` with one split. Plain text has no use for the `metrics`.
+
+        Bad files are refused before the slow import of TensorFlow.
+        """
         if self.hold_ids:
             paths = self.paths()
             from meshtrain.data.tf.token_files import token_task
@@ -60,14 +73,17 @@ class ExampleFiles:
         records = self.records
         from meshtrain.data.tf.seqio_tasks import example_task
 
-        metrics = () if "text" in records[0] else metrics
+        if "text" in records[0]:
+            metrics = ()
         return example_task(self._setting, {split: lambda: records}, metric_fns=metrics)
 
     @functools.cached_property
-    def _spooled(self) -> tuple[Records, int]:
-        """Reads the files once, which also finds every fault in them before training starts."""
-        paths, records, checksum = self.paths(), Records(), 0
-        for example in self._examples(paths):
+    def _copied(self) -> tuple[Records, int]:
+        """All the examples and their checksum. Copying finds every fault before training starts."""
+        paths = self.paths()
+        records = Records()
+        checksum = 0
+        for example in self._checked_examples(paths):
             records.append(example)
             for value in example.values():
                 content = value.encode() if isinstance(value, str) else value.tobytes()
@@ -76,15 +92,18 @@ class ExampleFiles:
             raise UserError(f"{self._setting} holds no examples: {', '.join(map(str, paths[:3]))}")
         return records, checksum
 
-    def _examples(self, paths: Sequence[epath.Path]) -> Iterator[Example]:
-        form = None
+    def _checked_examples(self, paths: Sequence[epath.Path]) -> Iterator[Example]:
+        """Every file's examples, which must be alike and must suit the model."""
+        first_types = None
         for path in paths:
-            for chunk in batched(self._read(path), _CHUNK_SIZE):
-                own = {name: _kind(value) for name, value in chunk[0].items()}
-                if own != (form := form or own):
+            for chunk in batched(self._read(path), _EXAMPLES_CHECKED_AT_ONCE):
+                types = {name: _type_name(value) for name, value in chunk[0].items()}
+                if not first_types:
+                    first_types = types
+                if types != first_types:
                     raise UserError(
                         f"{paths[0]} and {path} must hold the same kind of example, "
-                        f"not {form} and {own}"
+                        f"not {first_types} and {types}"
                     )
                 with located(path):
                     self._check(chunk)
@@ -92,9 +111,12 @@ class ExampleFiles:
 
 
 def batched(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
+    """The examples in lists of `size`. The last list may be shorter."""
     unread = iter(examples)
-    return iter(lambda: list(itertools.islice(unread, size)), [])
+    while chunk := list(itertools.islice(unread, size)):
+        yield chunk
 
 
-def _kind(value: Any) -> str:
+def _type_name(value: Any) -> str:
+    """`text`, or an array's dtype and shape, as in `uint8[28, 28]`."""
     return "text" if isinstance(value, str) else f"{value.dtype}{list(value.shape)}"

@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+# One record of the data: each field's name, and its text, ids or array.
 Example = dict[str, Any]
+
+# An example of text has the field `text`, or else the pair `inputs` and `targets`.
+TEXT_FIELDS = ("text", "inputs", "targets")
 
 
 class Prompt(NamedTuple):
     """A row of `--input_file`."""
 
-    where: str
+    where: str  # Its file and line, for messages.
     shown: dict[str, Any]  # What the output repeats of it.
     example: Example
 
@@ -22,8 +26,13 @@ class FileFormat(abc.ABC):
 
     @abc.abstractmethod
     def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Example]:
-        """The examples to train or evaluate on, for a model that takes these kinds of text."""
+        """The examples to train or evaluate on.
+
+        Args:
+            takes_text: Whether the model can learn from plain text.
+            takes_pairs: Whether it can learn from inputs and targets.
+        """
 
     @abc.abstractmethod
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
-        """The rows to predict or score."""
+        """The rows to predict from or, `with_targets`, to score."""

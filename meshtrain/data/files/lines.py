@@ -14,6 +14,12 @@ from meshtrain.language.errors import UserError
 
 MAX_LINE_CHARACTERS = 2**24
 
+NumberedLine = tuple[int, str]  # Lines are numbered from 1.
+
+# Decodes bad bytes as NUL, which no text holds, so that the fault gets its line's number.
+_BAD_BYTES_AS_NUL = "meshtrain.nul"
+codecs.register_error(_BAD_BYTES_AS_NUL, lambda error: ("\0", error.end))
+
 
 def file_type(path: epath.Path) -> str:
     """The suffix that tells the format: `.tsv` for `Train.TSV.gz`."""
@@ -32,8 +38,12 @@ def open_bytes(path: epath.Path) -> Iterator[IO[bytes]]:
 
 def read_lines(
     path: epath.Path, encoding: str = "utf-8", setting: str | None = "FILE_ENCODING"
-) -> Iterator[tuple[int, str]]:
-    """Each line with its number, and without its line ending or a byte-order mark."""
+) -> Iterator[NumberedLine]:
+    """Each line with its number, and without its line ending or a byte-order mark.
+
+    Args:
+        setting: The setting that chooses the encoding, for messages; or None if none does.
+    """
     try:
         codecs.lookup(encoding)
     except LookupError as error:
@@ -41,8 +51,8 @@ def read_lines(
     other_fix = f", or name its encoding, as in --gin.{setting}=cp1252" if setting else ""
     fault = f"this is not {encoding} text. Save it as {encoding}{other_fix}."
     with open_bytes(path) as file:
-        # Bad bytes become NULs, which no text holds, so that the fault gets its line's number.
-        text = io.TextIOWrapper(file, encoding, errors="meshtrain.nul")
+        text = io.TextIOWrapper(file, encoding, errors=_BAD_BYTES_AS_NUL)
+        # Reading stops just past the limit, so a file with no line breaks cannot fill the memory.
         lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), "")
         try:
             for number, line in enumerate(lines, 1):
@@ -56,6 +66,3 @@ def read_lines(
                 yield number, line.removeprefix("\ufeff").removesuffix("\n")
         except UnicodeError as error:  # UTF-16 or UTF-32, with no byte-order mark.
             raise UserError(f"{path}:1: {fault}") from error
-
-
-codecs.register_error("meshtrain.nul", lambda error: ("\0", error.end))

@@ -19,6 +19,7 @@ _MAX_COMMAS_IN_A_NAME = 16  # Keeps the reading of a long list from taking quadr
 
 
 def absolute(path: str) -> str:
+    """A local path made absolute, with `~` expanded. A bucket's URL is returned as it is."""
     if path.startswith("gs://") and not importlib.util.find_spec("gcsfs"):
         raise ValueError("needs gcsfs to reach a bucket (pip install gcsfs); give a local path")
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
@@ -27,19 +28,25 @@ def absolute(path: str) -> str:
 def split_list(text: str) -> list[str]:
     """The items of `a,b` or `[a, b]`. Commas and brackets in a name that exists are kept."""
     items = rejoined(text.split(","))
-    is_bracketed = text.startswith("[") and text.endswith("]")
-    if is_bracketed and not os.path.exists(items[0].partition("/")[0]):
-        return rejoined(text[1:-1].split(","))
+    if text.startswith("[") and text.endswith("]"):
+        first_name = items[0].partition("/")[0]  # With its opening bracket.
+        if not os.path.exists(first_name):
+            return rejoined(text[1:-1].split(","))
     return items
 
 
 def rejoined(pieces: Sequence[str]) -> list[str]:
-    """Undoes a split at commas wherever the comma is in the name of a file or a folder."""
-    items, rest = [], list(pieces)
+    """Undoes a split at commas wherever the comma is in the name of a file or a folder.
+
+    If there is a file `a,b.txt`, then `["a", "b.txt", "c.txt"]` gives `["a,b.txt", "c.txt"]`.
+    """
+    items = []
+    rest = list(pieces)
     while rest:
         item = rest.pop(0)
         while count := _pieces_that_complete_a_name(item.lstrip(), rest):
-            item, rest = ",".join([item, *rest[:count]]), rest[count:]
+            item = ",".join([item, *rest[:count]])
+            del rest[:count]
         items.append(item.strip())
     return items
 
@@ -51,7 +58,7 @@ def _pieces_that_complete_a_name(start: str, pieces: Sequence[str]) -> int:
         start = f"{start},{end_of_name}"
         if "://" not in piece and _is_there(start):
             return count
-        if slash:
+        if slash:  # The name ends here, so no later piece can complete it.
             break
     return 0
 
@@ -74,6 +81,7 @@ def _split_at_commas(value: Any) -> Any:
 
 # A setting of this type is saved as an absolute path, so a run opens from any working folder.
 Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+# One location or several, which may also be written as `a,b`.
 Locations = Annotated[
     Location | Annotated[Sequence[Location], Field(min_length=1)], BeforeValidator(_split_at_commas)
 ]
@@ -81,8 +89,10 @@ Locations = Annotated[
 
 def find_files(patterns: str | Sequence[str], setting: str) -> list[epath.Path]:
     """The files that these names or globs match, in a stable order. Each must match one."""
+    if isinstance(patterns, str):
+        patterns = [patterns]
     files = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         try:
             files += _files_of(epath.Path(pattern), setting)
         except OSError as error:
@@ -91,11 +101,13 @@ def find_files(patterns: str | Sequence[str], setting: str) -> list[epath.Path]:
 
 
 def _files_of(path: epath.Path, setting: str) -> list[epath.Path]:
+    """The sorted files that one name or glob matches. To match none is a mistake."""
     if path.is_dir():
         raise UserError(f"{setting} names the folder {path}; name its files, as in {path}/*.txt")
-    if any("**" in each.name and not each.exists() for each in (path, *path.parents)):
+    if any("**" in part.name and not part.exists() for part in (path, *path.parents)):
         raise UserError(f"{path}: write one * for each level of folders; ** is not supported")
-    if files := sorted(match for match in _matches(path) if not match.is_dir()):
+    files = sorted(match for match in _matches(path) if not match.is_dir())
+    if files:
         return files
     siblings = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = suggest(path.name, siblings) if siblings else "Check the path."
@@ -111,11 +123,17 @@ def _matches(path: epath.Path) -> Iterator[epath.Path]:
         yield path
     elif glob.has_magic(str(path)):
         for folder in _matches(path.parent):
-            if (folder / path.name).exists():
-                yield folder / path.name
-            elif glob.has_magic(path.name) and folder.is_dir():
-                # A bucket may list a folder within itself, under an empty name.
-                names = {child.name for child in folder.iterdir() if child != folder}
-                if not path.name.startswith("."):  # As in a shell, * leaves hidden files out.
-                    names = {name for name in names if not name.startswith(".")}
-                yield from (folder / name for name in fnmatch.filter(names, path.name))
+            yield from _matches_in(folder, path.name)
+
+
+def _matches_in(folder: epath.Path, pattern: str) -> list[epath.Path]:
+    """The entry of a folder that has this very name, or else those that match it as a glob."""
+    if (folder / pattern).exists():
+        return [folder / pattern]
+    if not glob.has_magic(pattern) or not folder.is_dir():
+        return []
+    # A bucket may list a folder within itself, under an empty name.
+    names = {child.name for child in folder.iterdir() if child != folder}
+    if not pattern.startswith("."):  # As in a shell, * leaves hidden files out.
+        names = {name for name in names if not name.startswith(".")}
+    return [folder / name for name in fnmatch.filter(names, pattern)]

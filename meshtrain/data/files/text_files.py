@@ -10,15 +10,29 @@ from etils import epath
 from pydantic import NonNegativeInt
 
 from meshtrain.data.files.formats import Example, FileFormat, Prompt
-from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, file_type, read_lines
-from meshtrain.data.files.tables import TABLE_TYPES, Rows, read_table
+from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, NumberedLine, file_type, read_lines
+from meshtrain.data.files.tables import TABLE_TYPES, NumberedFields, read_table
 from meshtrain.language.errors import UserError
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class TextFiles(FileFormat):
-    """docs/data.md has the formats."""
+    """Reads plain text and tables (TSV, CSV, JSONL), for `Data.files`. The suffix tells which.
+
+    A table gives pairs of `inputs` and `targets`, or plain text from one column. A column is a name
+    in the header, in any case, or a number from 0 in a file that has no header. For example,
+    `TextFiles(inputs_column="sentence", targets_column="label")`. docs/data.md has the formats.
+
+    Attributes:
+        encoding: The files' text encoding.
+        unit: What one example of a plain text is. Blank lines separate paragraphs.
+        text_column: If it is set, this one column of a table is read as plain text.
+        inputs_column: The column of a pair's inputs.
+        targets_column: The column of a pair's targets.
+        inputs_prefix: Text to put before every input, in prediction too.
+        labels: The targets that may occur. If they are words, a table may give their numbers.
+    """
 
     encoding: str = "utf-8"
     unit: Literal["line", "paragraph", "file"] = "line"
@@ -47,15 +61,22 @@ class TextFiles(FileFormat):
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
         """Each line of a plain text is a row, blank or not."""
         if file_type(path) in TABLE_TYPES:
-            rows = self._pairs(path, with_targets)
+            rows = self._table_pairs(path, with_targets)
         else:
-            field = "targets" if with_targets else "inputs"
-            rows = ((n, {"inputs": "", field: line}) for n, line in read_lines(path, self.encoding))
+            rows = self._lines_as_pairs(path, with_targets)
         for number, row in rows:
             prefixed = row | {"inputs": self.inputs_prefix + row["inputs"]}
-            yield Prompt(f"{path}:{number}", row, prefixed)
+            yield Prompt(f"{path}:{number}", shown=row, example=prefixed)
 
-    def _pairs(self, path: epath.Path, with_targets: bool) -> Rows:
+    def _lines_as_pairs(self, path: epath.Path, with_targets: bool) -> NumberedFields:
+        """Each line of a plain text as the targets to score, or as the inputs to predict from."""
+        for number, line in read_lines(path, self.encoding):
+            if with_targets:
+                yield number, {"inputs": "", "targets": line}
+            else:
+                yield number, {"inputs": line}
+
+    def _table_pairs(self, path: epath.Path, with_targets: bool) -> NumberedFields:
         columns = {"inputs": self.inputs_column}
         if with_targets:
             columns["targets"] = self.targets_column
@@ -64,34 +85,49 @@ class TextFiles(FileFormat):
                 row["targets"] = label_name(row["targets"], self.labels, f"{path}:{number}")
             yield number, row
 
-    def _passages(self, path: epath.Path) -> Rows:
+    def _passages(self, path: epath.Path) -> NumberedFields:
+        """A plain text's lines, its paragraphs or the whole of it, each as `text`."""
         lines = read_lines(path, self.encoding)
         if self.unit == "line":
-            return ((number, {"text": line.strip()}) for number, line in lines)
-        if self.unit == "file":
-            return _joined(path, lines)
-        runs = itertools.groupby(lines, key=lambda numbered: bool(numbered[1].strip()))
-        return (row for filled, run in runs if filled for row in _joined(path, run))
+            for number, line in lines:
+                yield number, {"text": line.strip()}
+        elif self.unit == "file":
+            yield _passage(path, lines)
+        else:
+            for is_blank, group in itertools.groupby(lines, key=_is_blank):
+                if not is_blank:
+                    yield _passage(path, group)
 
 
-def _joined(path: epath.Path, lines: Iterator[tuple[int, str]]) -> Rows:
-    kept, size, first = [], 0, 0
+def _is_blank(numbered_line: NumberedLine) -> bool:
+    _, line = numbered_line
+    return not line.strip()
+
+
+def _passage(path: epath.Path, lines: Iterator[NumberedLine]) -> tuple[int, dict[str, str]]:
+    """Some lines joined as one `text`, with the number of the first."""
+    kept: list[str] = []
+    size = 0
+    first_number = 0
     for number, line in lines:
+        if not kept:
+            first_number = number
         kept.append(line)
-        size, first = size + len(line), first or number
+        size += len(line)
         if size > MAX_LINE_CHARACTERS:
             raise UserError(
-                f"{path}:{first}: the passage is over the limit of {MAX_LINE_CHARACTERS:,} "
+                f"{path}:{first_number}: the passage is over the limit of {MAX_LINE_CHARACTERS:,} "
                 "characters; set a smaller TEXT_UNIT"
             )
-    yield first, {"text": "\n".join(kept)}
+    return first_number, {"text": "\n".join(kept)}
 
 
 def label_name(value: str, labels: Sequence[str | int], where: str) -> str:
-    """The label that `value` names or, if the labels are words, numbers from 0."""
+    """The label that `value` names. If the labels are words, it may be a label's index instead."""
     names = [str(label) for label in labels]
     if value in names:
         return value
-    if value.isdecimal() and int(value) < len(names) and not any(map(str.isdecimal, names)):
+    labels_are_words = not any(name.isdecimal() for name in names)
+    if labels_are_words and value.isdecimal() and int(value) < len(names):
         return names[int(value)]
     raise UserError(f"{where}: the label {value!r} is not one of LABELS = {names}; list them all")

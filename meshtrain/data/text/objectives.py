@@ -18,14 +18,17 @@ from meshtrain.data.text.vocabulary import MASK, Vocabulary
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import NO_TOKEN
 
-Lengths = Mapping[str, int]
+Lengths = Mapping[str, int]  # The sequence length of each token feature.
 
 
 class Objective(abc.ABC):
-    """An example of text has `text`, or `inputs` and `targets`."""
+    """What a model learns from text, and how it is prompted.
 
-    takes_text: ClassVar[bool] = True
-    takes_pairs: ClassVar[bool] = True
+    An example of text is a plain text (`text`) or a pair (`inputs` and `targets`).
+    """
+
+    takes_text: ClassVar[bool] = True  # Whether it has `from_text`.
+    takes_pairs: ClassVar[bool] = True  # Whether it has `from_pairs`.
     symbols: ClassVar[Sequence[str]] = ()  # Pieces that the vocabulary must have.
     answer: ClassVar[str] = ""  # The feature that a prompt leaves empty.
 
@@ -40,6 +43,7 @@ class Objective(abc.ABC):
         raise UserError(f"{type(self).__name__} needs a task with text, not inputs and targets")
 
     def to_score(self, inputs: str, targets: str, vocabulary: Vocabulary) -> Example:
+        """The example whose likelihood is the score of `targets` given `inputs`."""
         return self.from_pairs([{"inputs": inputs, "targets": targets}], vocabulary)[0]
 
     @abc.abstractmethod
@@ -50,10 +54,17 @@ class Objective(abc.ABC):
     def render(
         self, text: str, prompt: Example, prediction: np.ndarray, vocabulary: Vocabulary
     ) -> Any:
-        """The model's prediction for one prompt, as it goes into the output."""
+        """The model's prediction for one prompt, as it goes into the output.
+
+        Args:
+            text: The prompt as the user wrote it.
+            prompt: What the method `prompt` made of that.
+            prediction: The model's output for it, such as ids of shape [length].
+        """
 
 
 def windows(ids: list[int], size: int) -> Iterator[list[int]]:
+    """Cuts `ids` into consecutive pieces of `size`. The last may be shorter."""
     if size < 1:
         raise UserError("TASK_FEATURE_LENGTHS leaves no room for text beside the special tokens")
     return (ids[start : start + size] for start in range(0, len(ids), size))
@@ -62,7 +73,12 @@ def windows(ids: list[int], size: int) -> Iterator[list[int]]:
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class FillMask(Objective):
-    """Plain text as `targets`. A prediction is the prompt with each [MASK] filled in."""
+    """BERT's objective, for `Data.objective`: predict hidden tokens. It has no fields.
+
+    Plain text is cut to the row's length, and each piece is framed by the tokenizer's special
+    tokens, as `targets`. The model chooses the tokens to hide. A prediction is the prompt with each
+    [MASK] filled in: `the [MASK] sat` may give `the cat sat`.
+    """
 
     takes_pairs: ClassVar[bool] = False
     symbols: ClassVar[Sequence[str]] = (MASK,)
@@ -74,26 +90,34 @@ class FillMask(Objective):
         return ({"targets": vocabulary.frame(window)} for window in windows(ids, room))
 
     def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
-        *before_masks, last = text.split(MASK)
+        parts = text.split(MASK)
         # The space before a mask belongs to the word that is hidden.
-        first, *others = [*(part.rstrip(" ") for part in before_masks), last]
-        ids: list[Any] = vocabulary.encode([first])[0]
-        for part in others:
+        parts[:-1] = [part.rstrip(" ") for part in parts[:-1]]
+        ids: list[Any] = vocabulary.encode([parts[0]])[0]
+        for part in parts[1:]:
             ids += [vocabulary.token_ids.mask, *vocabulary.encode_continuation(part)]
         return {"targets": vocabulary.frame(ids)}
 
     def render(
         self, text: str, prompt: Example, prediction: np.ndarray, vocabulary: Vocabulary
     ) -> str:
-        places = np.flatnonzero(np.array(prompt["targets"]) == vocabulary.token_ids.mask)
-        words = [vocabulary.decode([prediction[i]]).strip().removeprefix("##") for i in places]
-        return "".join(map(str.__add__, text.split(MASK), [*words, ""]))
+        masked = np.flatnonzero(np.array(prompt["targets"]) == vocabulary.token_ids.mask)
+        tokens = [vocabulary.decode([prediction[position]]) for position in masked]
+        # WordPiece marks a token that goes on with a word by ##.
+        words = [token.strip().removeprefix("##") for token in tokens]
+        parts = text.split(MASK)
+        return "".join(part + word for part, word in zip(parts, [*words, ""], strict=False))
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Continuation(Objective):
-    """Plain text as `targets`, or `targets` that go on from `inputs`, for a decoder alone."""
+    """A decoder-only model's objective, for `Data.objective`: the next token. It has no fields.
+
+    Plain text gets an end token, and is cut to the row's length as `targets`. A pair's `targets`
+    go on from its `inputs` in the same row. A prediction is the text that follows the prompt:
+    `the cat` may give ` sat on the mat`.
+    """
 
     answer: ClassVar[str] = "targets"
 
@@ -101,41 +125,64 @@ class Continuation(Objective):
         self, ids: list[int], vocabulary: Vocabulary, lengths: Lengths, rng: np.random.Generator
     ) -> Iterator[Example]:
         whole = [*vocabulary.prefix, *ids, *_end(vocabulary)]
-        return ({"targets": window} for window in windows(whole, lengths["targets"]) if window[1:])
+        # A window of one token has nothing to predict.
+        pieces = windows(whole, lengths["targets"])
+        return ({"targets": window} for window in pieces if len(window) > 1)
 
     def from_pairs(self, pairs: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
-        inputs, targets = (vocabulary.encode([p[k] for p in pairs]) for k in ("inputs", "targets"))
+        all_inputs = vocabulary.encode([pair["inputs"] for pair in pairs])
+        all_targets = vocabulary.encode([pair["targets"] for pair in pairs])
+        end = _end(vocabulary)
         return [
-            {"inputs": self._opening(first, vocabulary), "targets": [*second, *_end(vocabulary)]}
-            for first, second in zip(inputs, targets, strict=True)
+            {"inputs": self._opening(inputs, vocabulary), "targets": [*targets, *end]}
+            for inputs, targets in zip(all_inputs, all_targets, strict=True)
         ]
 
     def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
         return {"inputs": self._opening(vocabulary.encode([text])[0], vocabulary), "targets": []}
 
     def to_score(self, inputs: str, targets: str, vocabulary: Vocabulary) -> Example:
-        """With no end token: the likelihood that the text goes on so, whatever comes after."""
+        """The pair with no end token: the score is for `targets`, whatever comes after them."""
         return self.prompt(inputs, vocabulary) | {"targets": vocabulary.encode([targets])[0]}
 
     def render(
         self, text: str, prompt: Example, prediction: np.ndarray, vocabulary: Vocabulary
     ) -> str:
         # Decoded after its prompt, the continuation keeps the space that it may start with.
-        ids, added = list(prompt.get("inputs", ())), _written(prediction, vocabulary)
-        before, whole = vocabulary.decode(ids), vocabulary.decode(ids + added)
-        return whole[len(before) :] if whole.startswith(before) else vocabulary.decode(added)
+        prompt_ids = list(prompt.get("inputs", ()))
+        generated = _generated_ids(prediction, vocabulary)
+        prompt_text = vocabulary.decode(prompt_ids)
+        whole_text = vocabulary.decode(prompt_ids + generated)
+        if whole_text.startswith(prompt_text):
+            return whole_text.removeprefix(prompt_text)
+        return vocabulary.decode(generated)
 
     def _opening(self, ids: list[int], vocabulary: Vocabulary) -> list[int]:
-        """Never empty, as the first token of the targets must follow something."""
+        """A prompt's ids with their special tokens.
+
+        It is never empty, as the first token of the targets must follow something.
+        """
         opening = vocabulary.frame(ids) if vocabulary.ends_prompts else [*vocabulary.prefix, *ids]
-        bos, eos = vocabulary.token_ids.bos, vocabulary.token_ids.eos
-        return opening or [(eos or 0) if bos is None else bos]
+        if opening:
+            return opening
+        if vocabulary.token_ids.bos is not None:
+            return [vocabulary.token_ids.bos]
+        return [vocabulary.token_ids.eos or 0]
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class TextToText(Objective):
-    """Pairs as they are, and plain text by span corruption, for an encoder-decoder."""
+    """T5's objective, for `Data.objective`: an encoder reads `inputs`, a decoder writes `targets`.
+
+    A pair is taken as it is. Plain text becomes a pair by span corruption: `the cat sat down` may
+    give the inputs `the <extra_id_0> down` and the targets `<extra_id_0> cat sat`. A prediction is
+    the decoder's text.
+
+    Attributes:
+        noise_density: The fraction of a plain text's tokens that are cut out.
+        mean_span_length: The mean number of tokens in a span that is cut out.
+    """
 
     answer: ClassVar[str] = "targets"
     symbols: ClassVar[Sequence[str]] = SENTINELS
@@ -146,22 +193,21 @@ class TextToText(Objective):
     def from_text(
         self, ids: list[int], vocabulary: Vocabulary, lengths: Lengths, rng: np.random.Generator
     ) -> Iterator[Example]:
-        spans, end = SpanCorruption(self.noise_density, self.mean_span_length), _end(vocabulary)
-        size = spans.longest_text(lengths["inputs"] - len(end), lengths["targets"] - len(end))
+        corruption = SpanCorruption(self.noise_density, self.mean_span_length)
+        end = _end(vocabulary)
+        size = corruption.longest_text(lengths["inputs"] - len(end), lengths["targets"] - len(end))
         for window in windows(ids, size):
-            if len(window) > 1:
-                inputs, targets = spans.corrupt(window, _sentinels(vocabulary), rng)
+            if len(window) > 1:  # One token is needed to cut, and one to keep.
+                inputs, targets = corruption.corrupt(window, _sentinel_ids(vocabulary), rng)
                 yield {"inputs": inputs + end, "targets": targets + end}
 
     def from_pairs(self, pairs: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
-        # As in span corruption, the space before a sentinel belongs to the span that it names.
-        inputs, targets = (
-            vocabulary.encode([re.sub(r" (?=<extra_id_\d+>)", "", pair[name]) for pair in pairs])
-            for name in ("inputs", "targets")
-        )
+        all_inputs = vocabulary.encode([_unspace_sentinels(pair["inputs"]) for pair in pairs])
+        all_targets = vocabulary.encode([_unspace_sentinels(pair["targets"]) for pair in pairs])
+        end = _end(vocabulary)
         return [
-            {"inputs": [*first, *vocabulary.suffix], "targets": [*second, *_end(vocabulary)]}
-            for first, second in zip(inputs, targets, strict=True)
+            {"inputs": [*inputs, *vocabulary.suffix], "targets": [*targets, *end]}
+            for inputs, targets in zip(all_inputs, all_targets, strict=True)
         ]
 
     def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
@@ -170,13 +216,20 @@ class TextToText(Objective):
     def render(
         self, text: str, prompt: Example, prediction: np.ndarray, vocabulary: Vocabulary
     ) -> str:
-        return vocabulary.decode(_written(prediction, vocabulary))
+        return vocabulary.decode(_generated_ids(prediction, vocabulary))
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Classification(Objective):
-    """`inputs` and the index of `targets` among `labels`. A prediction is a label."""
+    """A classifier's objective, for `Data.objective`: choose a label for a text.
+
+    A pair becomes its tokenised `inputs`, and as `label` the index of its `targets` among `labels`.
+    A prediction is a label. For example, `Classification(labels=["negative", "positive"])`.
+
+    Attributes:
+        labels: The classes, in order. If they are words, the data may give their numbers instead.
+    """
 
     takes_text: ClassVar[bool] = False
     answer: ClassVar[str] = "label"
@@ -185,11 +238,11 @@ class Classification(Objective):
 
     def from_pairs(self, pairs: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
         names = [str(label) for label in self.labels]
-        indices = [names.index(label_name(str(p["targets"]), names, "the data")) for p in pairs]
+        labels = [label_name(str(pair["targets"]), names, "the data") for pair in pairs]
         encoded = vocabulary.encode([pair["inputs"] for pair in pairs])
         return [
-            {"inputs": vocabulary.frame(ids), "label": [index]}
-            for ids, index in zip(encoded, indices, strict=True)
+            {"inputs": vocabulary.frame(ids), "label": [names.index(label)]}
+            for ids, label in zip(encoded, labels, strict=True)
         ]
 
     def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
@@ -202,17 +255,24 @@ class Classification(Objective):
 
 
 def _end(vocabulary: Vocabulary) -> list[int]:
+    """The token that ends a text, or nothing if the vocabulary has none."""
     return list(vocabulary.token_ids.stops[:1])
 
 
-def _written(prediction: np.ndarray, vocabulary: Vocabulary) -> list[int]:
+def _generated_ids(prediction: np.ndarray, vocabulary: Vocabulary) -> list[int]:
     """The tokens that a decoder wrote before it stopped."""
-    return [i for i in prediction.tolist() if i not in (NO_TOKEN, *vocabulary.token_ids.stops)]
+    not_text = (NO_TOKEN, *vocabulary.token_ids.stops)
+    return [token for token in prediction.tolist() if token not in not_text]
+
+
+def _unspace_sentinels(text: str) -> str:
+    """Drops the space before each sentinel. In span corruption it belongs to the span."""
+    return re.sub(r" (?=<extra_id_\d+>)", "", text)
 
 
 @functools.lru_cache(maxsize=1)
-def _sentinels(vocabulary: Vocabulary) -> list[int]:
-    ids = [index for index in map(vocabulary.id_of, SENTINELS) if index is not None]
+def _sentinel_ids(vocabulary: Vocabulary) -> list[int]:
+    ids = [token for token in map(vocabulary.id_of, SENTINELS) if token is not None]
     if len(ids) < len(SENTINELS):
         raise UserError(
             f"span corruption needs a vocabulary with the pieces {SENTINELS[0]} to {SENTINELS[-1]}"

@@ -13,7 +13,7 @@ from meshtrain.language.errors import UserError
 from meshtrain.language.features import TokenIds
 
 TOKENIZER_FILE = "tokenizer.json"
-# Later files know better which tokens start and end a text.
+# Files beside a tokenizer that name the tokens which start and end a text. Later ones win.
 SIDE_FILES = (
     "special_tokens_map.json",
     "tokenizer_config.json",
@@ -25,18 +25,20 @@ VOCABULARY_FILES = (SENTENCEPIECE_FILE, TOKENIZER_FILE, *SIDE_FILES)
 
 
 class JsonTokenizer(Vocabulary):
+    """A Hugging Face tokenizer.
+
+    Args:
+        files: The content of `tokenizer.json` and of any `SIDE_FILES`, by name.
+    """
+
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self._files = dict(files)
         self._tokenizer = tokenizers.Tokenizer.from_buffer(files[TOKENIZER_FILE])
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        probe = self._tokenizer.encode("a")
-        text = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        self.prefix, self.suffix = probe.ids[: text[0]], probe.ids[text[-1] + 1 :]
-        bos, (eos, *other_stops) = (
-            self._special("bos", self.prefix)[0],
-            self._special("eos", self.suffix),
-        )
+        self.prefix, self.suffix = self._tokens_around_a_text()
+        bos = self._special_ids("bos", self.prefix)[0]
+        eos, *other_stops = self._special_ids("eos", self.suffix)
         size = self._tokenizer.get_vocab_size()
         self.token_ids = TokenIds(size, bos, eos, self.id_of(MASK), tuple(other_stops))
 
@@ -45,7 +47,8 @@ class JsonTokenizer(Vocabulary):
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        return self._tokenizer.decode([int(i) for i in ids], skip_special_tokens=not keep_special)
+        plain_ids = [int(token) for token in ids]
+        return self._tokenizer.decode(plain_ids, skip_special_tokens=not keep_special)
 
     def id_of(self, piece: str) -> int | None:
         return self._tokenizer.token_to_id(piece)
@@ -53,9 +56,21 @@ class JsonTokenizer(Vocabulary):
     def files(self) -> dict[str, bytes]:
         return self._files
 
-    def _special(self, role: str, from_template: Sequence[int]) -> list[Any]:
-        """The ids that play a role, or `[None]`."""
-        found: Any = list(from_template[-1:]) or None
+    def _tokens_around_a_text(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer adds before and after a text, found by encoding one."""
+        probe = self._tokenizer.encode("a")
+        # An added token belongs to no sequence.
+        of_text = [index for index, owner in enumerate(probe.sequence_ids) if owner is not None]
+        return probe.ids[: of_text[0]], probe.ids[of_text[-1] + 1 :]
+
+    def _special_ids(self, role: str, added: Sequence[int]) -> list[Any]:
+        """The ids that play the role `bos` or `eos`, or `[None]` if none does.
+
+        Args:
+            added: What the tokenizer adds at that end of a text. Its last id plays the role,
+                unless a side file names another.
+        """
+        found: Any = added[-1] if added else None
         for name in SIDE_FILES:
             settings = json.loads(self._files.get(name, b"{}"))
             if token := settings.get(f"{role}_token"):
@@ -73,7 +88,7 @@ def pieces_of(vocabulary: Vocabulary) -> list[str]:
         return list(processor.id_to_piece(list(range(len(processor)))))
     if TOKENIZER_FILE in files:
         tokenizer = tokenizers.Tokenizer.from_buffer(files[TOKENIZER_FILE])
-        return [tokenizer.id_to_token(i) or "" for i in range(tokenizer.get_vocab_size())]
+        return [tokenizer.id_to_token(index) or "" for index in range(tokenizer.get_vocab_size())]
     return []
 
 
@@ -81,7 +96,8 @@ def load_vocabulary(path: epath.Path) -> Vocabulary:
     """Reads a `tokenizer.json`, a SentencePiece model, or a folder that holds either."""
     if path.is_dir():
         names = (SENTENCEPIECE_FILE, TOKENIZER_FILE)
-        if not (found := [path / name for name in names if (path / name).exists()]):
+        found = [path / name for name in names if (path / name).exists()]
+        if not found:
             raise UserError(
                 f"{path} has no {TOKENIZER_FILE}. Save a tokenizer there with transformers' "
                 "save_pretrained, or name one with VOCABULARY."

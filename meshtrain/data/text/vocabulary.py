@@ -6,6 +6,7 @@ import io
 import itertools
 import random
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
@@ -15,8 +16,9 @@ from meshtrain.language.features import TokenIds
 
 MASK = "[MASK]"
 SENTENCEPIECE_FILE = "sentencepiece.model"
-_SAMPLED_LINES = 200_000
-_LONGEST_SAMPLE = 1000
+_WORD_START = "▁"  # How SentencePiece spells a space.
+_SAMPLED_LINES = 200_000  # What a vocabulary is trained on.
+_LONGEST_SAMPLE = 1000  # In characters. A longer line counts as several.
 # Below this size, the 256 pieces that spell out an unseen character would crowd out the words.
 _BYTE_FALLBACK_FROM = 2048
 
@@ -36,62 +38,83 @@ class Vocabulary(abc.ABC):
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        """The text of `ids`, less any that the tokenizer does not know."""
+        """The text of `ids`, less any that the tokenizer does not know.
+
+        Args:
+            keep_special: Whether to spell out special tokens, such as the end of a text.
+        """
 
     def id_of(self, piece: str) -> int | None:
+        """The id of one token, such as [MASK], or None if the vocabulary lacks it."""
         return None
 
     def files(self) -> dict[str, bytes]:
-        """What to keep in the run's folder."""
+        """What to keep in the run's folder: each file's name and content."""
         return {}
 
     def reserve_mask(self) -> None:
         """Adds an id for [MASK] after the last, if the tokenizer has none."""
-        if (ids := self.token_ids).mask is None:
+        ids = self.token_ids
+        if ids.mask is None:
             self.token_ids = dataclasses.replace(ids, size=ids.size + 1, mask=ids.size)
 
     def frame(self, ids: Sequence[int]) -> list[int]:
+        """The ids of a whole text, with the prefix and the suffix around them."""
         return [*self.prefix, *ids, *self.suffix]
 
     def encode_continuation(self, text: str) -> list[int]:
         """The ids of `text` where it follows other text, and so does not start a word by itself."""
-        anchor, joined, alone = self.encode(["0", "0" + text, text])
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
+        # It is encoded after a digit, whose ids are then dropped.
+        digit, joined, alone = self.encode(["0", "0" + text, text])
+        if joined[: len(digit)] == digit:
+            return joined[len(digit) :]
+        return alone  # The digit merged with the text.
 
 
 class SentencePiece(Vocabulary):
+    """A SentencePiece tokenizer, from the bytes of its model file."""
+
     def __init__(self, model: bytes) -> None:
         self.model = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        bos, eos = (
-            i if i >= 0 else None for i in (self._processor.bos_id(), self._processor.eos_id())
-        )
+        # SentencePiece gives -1 for a special token that the model lacks.
+        bos = self._processor.bos_id() if self._processor.bos_id() >= 0 else None
+        eos = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
         self.token_ids = TokenIds(len(self._processor), bos, eos, self.id_of(MASK))
-        self.prefix, self.suffix = [] if bos is None else [bos], [] if eos is None else [eos]
+        self.prefix = [] if bos is None else [bos]
+        self.suffix = [] if eos is None else [eos]
 
     @property
     def is_whole(self) -> bool:
         """Whether the model has its last part, which a file that was cut short lacks."""
-        proto = sentencepiece_model_pb2.ModelProto.FromString(self.model)  # type: ignore[attr-defined]
-        return bool(proto.HasField("normalizer_spec"))
+        return bool(_parse_model(self.model).HasField("normalizer_spec"))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._processor.encode(list(texts))
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         processor = self._processor
-        known = [int(i) for i in ids if i < len(processor) and not processor.is_unused(int(i))]
+        known = [int(token) for token in ids if token < len(processor)]
+        known = [token for token in known if not processor.is_unused(token)]
         if not keep_special:
             return processor.decode(known)
-        return "".join(processor.id_to_piece(known)).replace("▁", " ")
+        return "".join(processor.id_to_piece(known)).replace(_WORD_START, " ")
 
     def id_of(self, piece: str) -> int | None:
         # seqio spells its sentinels with a leading space.
-        ids = self._processor.piece_to_id([piece, "▁" + piece])
-        return next((i for i in ids if i != self._processor.unk_id()), None)
+        for spelling in (piece, _WORD_START + piece):
+            token = self._processor.piece_to_id(spelling)
+            if token != self._processor.unk_id():
+                return token
+        return None
 
     def files(self) -> dict[str, bytes]:
         return {SENTENCEPIECE_FILE: self.model}
+
+
+def _parse_model(model: bytes) -> Any:
+    """The protocol buffer in a SentencePiece model file."""
+    return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
 
 
 def trained_token_ids(size: int) -> TokenIds:
@@ -102,11 +125,17 @@ def trained_token_ids(size: int) -> TokenIds:
 def train_sentencepiece(
     texts: Iterable[str], size: int, symbols: Sequence[str] = ()
 ) -> SentencePiece:
-    """A unigram model of exactly `size` pieces, from an even sample of `texts`."""
-    ids, model, roomy = trained_token_ids(size), io.BytesIO(), size >= _BYTE_FALLBACK_FROM
+    """Trains a unigram model of exactly `size` pieces, on an even sample of `texts`.
+
+    Args:
+        symbols: Pieces that the model must have, beside [MASK] and the line break.
+    """
+    ids = trained_token_ids(size)
+    byte_fallback = size >= _BYTE_FALLBACK_FROM
+    model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(_sample(texts)),
+            sentence_iterator=iter(_sample_lines(texts)),
             model_writer=model,
             vocab_size=size,
             hard_vocab_limit=False,
@@ -118,8 +147,8 @@ def train_sentencepiece(
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             split_digits=True,
-            byte_fallback=roomy,
-            character_coverage=0.9995 if roomy else 1.0,
+            byte_fallback=byte_fallback,
+            character_coverage=0.9995 if byte_fallback else 1.0,
             num_threads=4,  # Fixed, as the result depends on it.
             minloglevel=2,
         )
@@ -129,13 +158,13 @@ def train_sentencepiece(
             f"tokenizer with VOCABULARY. SentencePiece says: {str(error).rpartition('] ')[2]}"
         ) from error
     # A small corpus gives fewer pieces, but the model's shape was settled before it was read.
-    proto = sentencepiece_model_pb2.ModelProto.FromString(model.getvalue())  # type: ignore[attr-defined]
+    proto = _parse_model(model.getvalue())
     for index in range(len(proto.pieces), size):
         proto.pieces.add(piece=f"<unused_{index}>", type=proto.SentencePiece.UNUSED)
     return SentencePiece(proto.SerializeToString())
 
 
-def _sample(texts: Iterable[str]) -> list[str]:
+def _sample_lines(texts: Iterable[str]) -> list[str]:
     """A reservoir sample of lines. SentencePiece's own does not repeat from run to run."""
     lines = (
         line[start : start + _LONGEST_SAMPLE]
@@ -143,9 +172,11 @@ def _sample(texts: Iterable[str]) -> list[str]:
         for line in text.split("\n")
         for start in range(0, len(line), _LONGEST_SAMPLE)
     )
-    sample, rng = list(itertools.islice(lines, _SAMPLED_LINES)), random.Random(0)
+    sample = list(itertools.islice(lines, _SAMPLED_LINES))
+    rng = random.Random(0)
     for seen, line in enumerate(lines, _SAMPLED_LINES + 1):
-        if (slot := rng.randrange(seen)) < _SAMPLED_LINES:
+        slot = rng.randrange(seen)
+        if slot < _SAMPLED_LINES:
             sample[slot] = line
     return sample
 

@@ -13,16 +13,21 @@ logger = logging.getLogger(__name__)
 
 
 def ensure_prepared(task: seqio.Task, data_dir: str | None) -> None:
-    """Left to itself, TFDS retries a host that it cannot reach for minutes, and in silence."""
-    if not isinstance(task.source, seqio.TfdsDataSource) or task.source.tfds_dataset.tfds_splits:
+    """Downloads and prepares a task's TFDS data set, if it has one that is not ready."""
+    if not isinstance(task.source, seqio.TfdsDataSource):
         return
-    task.source.tfds_dataset.override_data_dir(data_dir)  # seqio keeps the first that it saw.
-    builder = task.source.tfds_dataset.builder
+    loader = task.source.tfds_dataset
+    if loader.tfds_splits:  # Each split is a data set of its own, so there is no one builder.
+        return
+    loader.override_data_dir(data_dir)  # seqio keeps the first that it saw.
+    builder = loader.builder
     if builder.is_prepared():
         return
     try:
-        for url in list(builder.url_infos or ())[:1]:
-            requests.head(url, timeout=_PROBE_SECONDS)
+        # Left to itself, TFDS retries a host that it cannot reach for minutes, and in silence.
+        urls = list(builder.url_infos or ())
+        if urls:
+            requests.head(urls[0], timeout=_PROBE_SECONDS)
         logger.info("Downloading %s into %s.", builder.name, builder.data_dir)
         builder.download_and_prepare()
     except Exception as error:  # Each data set's own code runs here, and may raise anything.

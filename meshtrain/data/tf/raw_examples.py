@@ -1,4 +1,7 @@
-"""seqio data sources. Importing this module imports TensorFlow."""
+"""Where a seqio task gets its raw examples, before its preprocessors: `seqio.DataSource`s.
+
+Importing this module imports TensorFlow. Saved positions depend on the stages of these pipelines.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -13,12 +16,12 @@ from meshtrain.data.files.formats import Example
 # TensorFlow only reads data. The accelerators' memory is JAX's.
 tf.config.set_visible_devices([], "GPU")
 
-_FETCH_SIZE = 64
+_FETCH_SIZE = 64  # Examples fetched in one call from TensorFlow to Python.
 # With fewer files to a shard than this, one uneven file would skew the sampling.
 _MIN_FILES_PER_SHARD = 16
 
 
-class SequenceSource(seqio.DataSource):
+class IndexedExamples(seqio.DataSource):
     """Examples that can be read by index. Each epoch is a new permutation of all of them.
 
     Args:
@@ -27,7 +30,7 @@ class SequenceSource(seqio.DataSource):
 
     def __init__(self, splits: Mapping[str, Callable[[], Sequence[Example]]]) -> None:
         super().__init__(splits, caching_permitted=False, performs_internal_shuffling=True)
-        self._examples = functools.cache(lambda split: splits[split]())
+        self._examples_of = functools.cache(lambda split: splits[split]())
 
     @property
     def supports_arbitrary_sharding(self) -> bool:
@@ -37,7 +40,7 @@ class SequenceSource(seqio.DataSource):
         return [split]
 
     def num_input_examples(self, split: str) -> int:
-        return len(self._examples(split))
+        return len(self._examples_of(split))
 
     def get_dataset(
         self,
@@ -49,26 +52,35 @@ class SequenceSource(seqio.DataSource):
         num_epochs: int | None = 1,
         **_: Any,
     ) -> tf.data.Dataset:
-        examples, shard = self._examples(split), shard_info or seqio.ShardInfo(0, 1)
+        """Shard `i` of `n` takes places `i`, `i + n`, ... of each epoch's permutation."""
+        examples = self._examples_of(split)
         count = len(examples)
+        shard = shard_info or seqio.ShardInfo(0, 1)
         # With fewer examples than shards, the places wrap round so that no shard is empty.
         places = tf.data.Dataset.range(shard.index, max(count, shard.num_shards), shard.num_shards)
         places = places.batch(_FETCH_SIZE).map(lambda batch: batch % count)
 
-        def one_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
+        def indices_of_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
+            if not shuffle:
+                return places
+            # `index_shuffle` computes one entry of a permutation, so none is held or saved.
             key = tf.stack([tf.constant(seed or 0, tf.int64), epoch])
-            shuffle_index = tf.random.experimental.index_shuffle
-            return places.map(lambda i: shuffle_index(i, key, count - 1)) if shuffle else places
+            index_shuffle = tf.random.experimental.index_shuffle
+            return places.map(lambda batch: index_shuffle(batch, key, count - 1))
 
         epochs = tf.data.Dataset.range(num_epochs) if num_epochs else tf.data.Dataset.counter()
-        return epochs.flat_map(one_epoch).map(_fetcher(examples)).unbatch()
+        return epochs.flat_map(indices_of_epoch).map(_fetcher(examples)).unbatch()
 
 
 def _fetcher(examples: Sequence[Example]) -> Callable[[tf.Tensor], dict[str, tf.Tensor]]:
-    first = {name: np.asarray(value) for name, value in examples[0].items()}
-    dtypes = [tf.string if v.dtype.kind == "U" else tf.as_dtype(v.dtype) for v in first.values()]
+    """A function for `Dataset.map`, from indices [n] to those examples' fields, each [n, ...].
 
-    def fetch(indices: np.ndarray) -> list[np.ndarray]:
+    The first example gives every field's name, shape and dtype.
+    """
+    first = {name: np.asarray(value) for name, value in examples[0].items()}
+    dtypes = [_tf_dtype(value) for value in first.values()]
+
+    def fetch_arrays(indices: np.ndarray) -> list[np.ndarray]:
         batch = [examples[index] for index in indices.tolist()]
         return [
             np.array([example[name] for example in batch], dtype.as_numpy_dtype)
@@ -76,7 +88,7 @@ def _fetcher(examples: Sequence[Example]) -> Callable[[tf.Tensor], dict[str, tf.
         ]
 
     def fetch_tensors(indices: tf.Tensor) -> dict[str, tf.Tensor]:
-        columns = tf.numpy_function(fetch, [indices], dtypes, stateful=False)
+        columns = tf.numpy_function(fetch_arrays, [indices], dtypes, stateful=False)
         return {
             name: tf.ensure_shape(column, [None, *value.shape])
             for (name, value), column in zip(first.items(), tf.nest.flatten(columns), strict=True)
@@ -85,34 +97,44 @@ def _fetcher(examples: Sequence[Example]) -> Callable[[tf.Tensor], dict[str, tf.
     return fetch_tensors
 
 
+def _tf_dtype(value: np.ndarray) -> tf.DType:
+    is_text = value.dtype.kind == "U"
+    return tf.string if is_text else tf.as_dtype(value.dtype)
+
+
 class EvenlySharded(seqio.DataSource):
-    """Another source, sharded by example unless it has files enough to shard evenly by file.
+    """A task's raw examples, sharded by example unless there are files enough to shard by file.
 
     It is read either once in order, or shuffled and without end.
     """
 
-    def __init__(self, source: seqio.DataSource, shards: int) -> None:
+    def __init__(self, wrapped: seqio.DataSource, shards: int) -> None:
         super().__init__(
-            source.splits, None, source.caching_permitted, source.performs_internal_shuffling
+            wrapped.splits,
+            caching_permitted=wrapped.caching_permitted,
+            performs_internal_shuffling=wrapped.performs_internal_shuffling,
         )
-        self._source, self._shards = source, shards
+        self._wrapped = wrapped
+        self._shards = shards
 
     @property
     def supports_arbitrary_sharding(self) -> bool:
-        return self._source.supports_arbitrary_sharding
+        return self._wrapped.supports_arbitrary_sharding
 
     def list_shards(self, split: str) -> Sequence[str]:
-        files = self._source.list_shards(split)
+        """The files, or one name for them all: seqio shards by example if it sees too few."""
+        files = self._wrapped.list_shards(split)
         return files if len(files) >= _MIN_FILES_PER_SHARD * self._shards else [split]
 
     def get_dataset(self, **arguments: Any) -> tf.data.Dataset:
-        if isinstance(self._source, SequenceSource) and arguments["shuffle"]:
+        if isinstance(self._wrapped, IndexedExamples) and arguments["shuffle"]:
             # It counts the epochs itself. seqio's `repeat` would replay the first one's order.
-            return self._source.get_dataset(**arguments, num_epochs=None)
+            return self._wrapped.get_dataset(**arguments, num_epochs=None)
         try:
-            return self._source.get_dataset(**arguments)
+            return self._wrapped.get_dataset(**arguments)
         except ValueError:
-            if not isinstance(self._source, seqio.FunctionDataSource):
+            if not isinstance(self._wrapped, seqio.FunctionDataSource):
                 raise
             # Its function takes no seed. All shards need one order, so that is the unshuffled one.
-            return self._source.get_dataset(**arguments | {"seed": None, "shuffle": False})
+            unshuffled = arguments | {"seed": None, "shuffle": False}
+            return self._wrapped.get_dataset(**unshuffled)

@@ -1,4 +1,8 @@
-"""Reads seqio tasks and mixtures. Importing this module imports TensorFlow."""
+"""Reads seqio tasks and mixtures. Importing this module imports TensorFlow.
+
+A saved position holds the state of every stage of the tf.data pipeline that is built here and in
+`raw_examples.py`. Adding, removing or reordering a stage makes older positions unreadable.
+"""
 
 import atexit
 import contextlib
@@ -8,6 +12,7 @@ import glob
 import importlib
 import io
 import logging
+import math
 import uuid
 import weakref
 import zipfile
@@ -20,16 +25,16 @@ import tensorflow as tf
 
 from meshtrain.data.files.formats import Example
 from meshtrain.data.text.objectives import Lengths
-from meshtrain.data.text.vocabulary import MASK, SentencePiece, Vocabulary
 from meshtrain.data.tf.downloads import ensure_prepared
-from meshtrain.data.tf.raw_examples import EvenlySharded, SequenceSource
+from meshtrain.data.tf.errors import reading
+from meshtrain.data.tf.raw_examples import EvenlySharded, IndexedExamples
 from meshtrain.language.errors import UserError, suggest
-from meshtrain.language.features import TokenIds
 
 Provider: TypeAlias = seqio.Task | seqio.Mixture
 
 _CHUNK_SIZE = 128
 _UNTUNED = b" untuned"  # Marks the position of an iterator with no autotuner.
+_CHECKPOINT_PREFIX = "it"  # Of the files in a saved position.
 
 logger = logging.getLogger(__name__)
 
@@ -37,24 +42,46 @@ logger = logging.getLogger(__name__)
 def example_task(
     name: str, splits: Mapping[str, Callable[[], Sequence[Example]]], **options: Any
 ) -> seqio.Task:
-    """A task of examples that can be read by index. The run tokenises any text in them."""
-    source = SequenceSource(splits)
-    return seqio.Task(name, source, output_features={}, shuffle_buffer_size=None, **options)
+    """Makes a seqio task of examples that can be read by index, such as a list of dicts.
+
+    Training shuffles them as a whole, afresh in each epoch. The task has no vocabulary: the run
+    tokenises any text in the fields `text`, or `inputs` and `targets`.
+
+        lines = [{"text": "the cat sat"}, {"text": "the dog ran"}]
+        task = example_task("pets", {"train": lambda: lines})
+        seqio.TaskRegistry.add_provider("pets", task)  # Now MIXTURE_OR_TASK_NAME can name it.
+
+    Args:
+        name: The task's name.
+        splits: For each split, such as `train` and `validation`, a function that returns its
+            examples. It is called once, if the split is read. All the examples of a split have the
+            same fields, and each field is a string, or an array of one shape and dtype.
+        **options: Further arguments of `seqio.Task`, such as `metric_fns` and `postprocess_fn`.
+    """
+    raw_examples = IndexedExamples(splits)
+    return seqio.Task(name, raw_examples, output_features={}, shuffle_buffer_size=None, **options)
 
 
 def find_task(
     name: str, modules: Sequence[str], tfds_data_dir: str | None, cache_dirs: Sequence[str] = ()
 ) -> Provider:
-    """The registered task or mixture. `modules` register the shipped ones."""
-    if patterns := [folder for folder in cache_dirs if glob.has_magic(folder)]:
-        raise UserError(
-            f"SEQIO_CACHE_DIRS: seqio would read the [, * or ? in {patterns[0]} as a pattern. "
-            "Rename the folder, or name a symbolic link to it whose path has none of those."
-        )
+    """The registered task or mixture, with any TFDS data that it needs downloaded.
+
+    Args:
+        modules: Python modules to import first, which register tasks.
+        cache_dirs: Where seqio has cached the task. If there are any, only the cache is read.
+    """
+    for folder in cache_dirs:
+        if glob.has_magic(folder):
+            raise UserError(
+                f"SEQIO_CACHE_DIRS: seqio would read the [, * or ? in {folder} as a pattern. "
+                "Rename the folder, or name a symbolic link to it whose path has none of those."
+            )
     seqio.set_global_cache_dirs(list(cache_dirs))
     seqio.set_tfds_data_dir_override(tfds_data_dir)
     for module in modules:
         importlib.import_module(module)
+
     known = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in known:
         raise UserError(
@@ -72,49 +99,27 @@ def find_task(
 
 
 def tasks_with(provider: Provider, split: str) -> list[seqio.Task]:
+    """The tasks of a mixture that have this split. A task counts as a mixture of itself."""
     with reading(provider.name):
         return [task for task in seqio.get_subtasks(provider) if split in task.splits]
-
-
-@contextlib.contextmanager
-def reading(name: str, source: seqio.DataSource | None = None) -> Iterator[None]:
-    """Turns what TensorFlow and seqio raise about a task's data into a short message.
-
-    TensorFlow names no file, so a `source` that has `find_fault` is first asked for the place.
-    """
-    try:
-        yield
-    except UserError:
-        raise
-    except (tf.errors.OpError, OSError, ValueError) as error:
-        if fault := getattr(source, "find_fault", lambda: None)():
-            raise UserError(fault) from error
-        cause = str(getattr(error, "message", error)).rpartition("}} ")[2].partition(" [Op:")[0]
-        raise UserError(f"cannot read the task {name}: {cause.strip()}") from error
 
 
 def examples_of(task: seqio.Task, split: str, lengths: Lengths, seed: int) -> Iterator[Example]:
     """One pass over a split, in order."""
     with reading(task.name, task.source):
-        dataset = _dataset(task, 1, lengths, split, shuffle=False, seed=seed)
+        dataset = _task_dataset(task, split, lengths, shards=1, shuffle=False, seed=seed)
         for example in dataset.as_numpy_iterator():
             yield {name: _decoded(value) for name, value in example.items()}
 
 
-def _dataset(
-    task: seqio.Task, shards: int, lengths: Lengths, split: str, **options: Any
-) -> tf.data.Dataset:
-    use_cached = bool(seqio.get_global_cache_dirs())
-    task = task.replace(source=EvenlySharded(task.source, shards))
-    return task.get_dataset(lengths, split, use_cached, trim_output_features=False, **options)
-
-
-def _decoded(value: Any) -> Any:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
 class TaskReader:
-    """One shard of a task or mixture, shuffled and repeated without end."""
+    """One shard of a task or mixture, shuffled and repeated without end. It is a `stream.Reader`.
+
+    Args:
+        fields: The fields of each example to keep, of those that it has.
+        lengths: Each feature's sequence length, for the task's preprocessors.
+        shard: This shard's number, and the number of shards.
+    """
 
     def __init__(
         self,
@@ -125,57 +130,65 @@ class TaskReader:
         seed: int,
         shard: tuple[int, int],
     ) -> None:
-        self._name, self._chunks, self._saveable = provider.name, 0, True
-        self._source = getattr(provider, "source", None)  # A mixture has none.
+        self._name = provider.name
+        self._raw_examples = getattr(provider, "source", None)  # A mixture has none.
+        self._chunks_read = 0
+        self._iterator_is_saveable = True
+        shard_info = seqio.ShardInfo(*shard)
         with reading(provider.name):
-            dataset = _shard_of(provider, split, fields, lengths, seed, seqio.ShardInfo(*shard))
-            size = _CHUNK_SIZE
-            if isinstance(self._source, SequenceSource):
+            dataset = _shard_dataset(provider, split, fields, lengths, seed, shard_info)
+            chunk_size = _CHUNK_SIZE
+            if isinstance(self._raw_examples, IndexedExamples):
                 # A few huge documents should not be read many times over into one chunk.
-                size = min(size, -(-provider.num_input_examples(split) // shard[1]))
-        self._dataset = dataset.ragged_batch(size)
+                shard_size = math.ceil(provider.num_input_examples(split) / shard_info.num_shards)
+                chunk_size = min(chunk_size, shard_size)
+        self._dataset = dataset.ragged_batch(chunk_size)
         self._start_iterator(autotunes=False)
-        _readers.add(self)
+        _live_readers.add(self)
 
     def read(self, rng: np.random.Generator | None = None) -> list[Example]:
-        with reading(self._name, self._source):
+        """The next chunk of examples. `rng` is not used, as the pipeline has its own seed."""
+        with reading(self._name, self._raw_examples):
             chunk = next(self._iterator, None)
         if chunk is None:
             raise UserError(
                 f"a shard of the task {self._name} is empty: it has fewer examples than "
                 "DATA_SHARDS. Add examples, or lower DATA_SHARDS."
             )
-        self._chunks += 1
+        self._chunks_read += 1
         columns = [_unbatched(column) for column in chunk.values()]
         return [dict(zip(chunk, values, strict=True)) for values in zip(*columns, strict=True)]
 
     def state(self) -> bytes:
-        """A zip of the iterator's checkpoint, whose comment counts the chunks read."""
+        """The position, as a zip of the files of the iterator's TensorFlow checkpoint.
+
+        The zip has no files if TensorFlow cannot save this pipeline. Its comment is the number of
+        chunks read, and whether the autotuner is off: `12 untuned`, or `12`.
+        """
+        comment = str(self._chunks_read).encode()
+        if not self._autotunes:
+            comment += _UNTUNED
         state = io.BytesIO()
-        with _folder_in_memory() as folder, zipfile.ZipFile(state, "w") as archive:
-            archive.comment = b"%d%s" % (self._chunks, b"" if self._autotunes else _UNTUNED)
-            if self._write_iterator(folder):
-                for name in tf.io.gfile.listdir(folder):
-                    with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
-                        archive.writestr(name, file.read())
+        with zipfile.ZipFile(state, "w") as archive:
+            archive.comment = comment
+            for name, content in self._checkpoint_files().items():
+                archive.writestr(name, content)
         return state.getvalue()
 
     def restore(self, state: bytes) -> None:
-        with _folder_in_memory() as folder, zipfile.ZipFile(io.BytesIO(state)) as archive:
-            for name in archive.namelist():
-                with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
-                    file.write(archive.read(name))
-            self._chunks = int(archive.comment.removesuffix(_UNTUNED))
-            with reading(self._name):
-                if not archive.comment.endswith(_UNTUNED):
-                    self._start_iterator(autotunes=True)
-                if archive.namelist():
-                    tf.train.Checkpoint(iterator=self._iterator).read(
-                        f"{folder}/it"
-                    ).assert_consumed()
-                else:
-                    for _ in range(self._chunks):
-                        next(self._iterator)
+        """Moves a new reader to a position. With no checkpoint in it, that means reading to it."""
+        with zipfile.ZipFile(io.BytesIO(state)) as archive:
+            comment = archive.comment
+            files = {name: archive.read(name) for name in archive.namelist()}
+        self._chunks_read = int(comment.removesuffix(_UNTUNED))
+        with reading(self._name):
+            if not comment.endswith(_UNTUNED):
+                self._start_iterator(autotunes=True)
+            if files:
+                _restore_iterator(self._iterator, files)
+            else:
+                for _ in range(self._chunks_read):
+                    next(self._iterator)
 
     def _start_iterator(self, autotunes: bool) -> None:
         """Starts at the beginning. Only a position that format 1 began needs the autotuner.
@@ -188,16 +201,62 @@ class TaskReader:
         options.autotune.enabled = autotunes
         # The SentencePiece op counts as stateful, though it has nothing to save.
         options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
-        self._iterator, self._autotunes = iter(self._dataset.with_options(options)), autotunes
+        self._iterator = iter(self._dataset.with_options(options))
+        self._autotunes = autotunes
 
-    def _write_iterator(self, folder: str) -> bool:
+    def _checkpoint_files(self) -> dict[str, bytes]:
+        """The iterator's checkpoint, or no files if TensorFlow cannot save this pipeline."""
+        if not self._iterator_is_saveable:
+            return {}
         try:
-            if self._saveable:
-                tf.train.Checkpoint(iterator=self._iterator).write(f"{folder}/it")
+            return _save_iterator(self._iterator)
         except (tf.errors.UnimplementedError, tf.errors.FailedPreconditionError):
-            self._saveable = False
-            _warn_of_replay(self._name)
-        return self._saveable
+            self._iterator_is_saveable = False
+            _warn_once_of_replay(self._name)
+            return {}
+
+
+_live_readers: weakref.WeakSet[TaskReader] = weakref.WeakSet()
+
+
+@atexit.register
+def _free_iterators() -> None:
+    """Frees every reader's iterator before Python shuts down.
+
+    An iterator that is freed later waits for ever for its thread, which calls Python.
+    """
+    for reader in _live_readers:
+        del reader._iterator
+    gc.collect()
+
+
+@functools.cache
+def _warn_once_of_replay(task_name: str) -> None:
+    logger.warning(
+        "TensorFlow cannot save its place in the task %s (as with from_generator), so resuming "
+        "will read it again up to that place.",
+        task_name,
+    )
+
+
+def _save_iterator(iterator: tf.data.Iterator) -> dict[str, bytes]:
+    """The name and content of each file of an iterator's checkpoint."""
+    files = {}
+    with _folder_in_memory() as folder:
+        tf.train.Checkpoint(iterator=iterator).write(f"{folder}/{_CHECKPOINT_PREFIX}")
+        for name in tf.io.gfile.listdir(folder):
+            with tf.io.gfile.GFile(f"{folder}/{name}", "rb") as file:
+                files[name] = file.read()
+    return files
+
+
+def _restore_iterator(iterator: tf.data.Iterator, files: Mapping[str, bytes]) -> None:
+    with _folder_in_memory() as folder:
+        for name, content in files.items():
+            with tf.io.gfile.GFile(f"{folder}/{name}", "wb") as file:
+                file.write(content)
+        status = tf.train.Checkpoint(iterator=iterator).read(f"{folder}/{_CHECKPOINT_PREFIX}")
+        status.assert_consumed()
 
 
 @contextlib.contextmanager
@@ -214,27 +273,16 @@ def _folder_in_memory() -> Iterator[str]:
         tf.io.gfile.rmtree(folder)
 
 
-_readers: weakref.WeakSet[TaskReader] = weakref.WeakSet()
+def _task_dataset(
+    task: seqio.Task, split: str, lengths: Lengths, shards: int, **options: Any
+) -> tf.data.Dataset:
+    """A task's preprocessed examples, untrimmed. `options` go to `Task.get_dataset`."""
+    use_cached = bool(seqio.get_global_cache_dirs())
+    task = task.replace(source=EvenlySharded(task.source, shards))
+    return task.get_dataset(lengths, split, use_cached, trim_output_features=False, **options)
 
 
-@atexit.register
-def _end_iterators() -> None:
-    """One that is freed as Python shuts down waits for ever for its thread, which calls Python."""
-    for reader in _readers:
-        del reader._iterator
-    gc.collect()
-
-
-@functools.cache
-def _warn_of_replay(name: str) -> None:
-    logger.warning(
-        "TensorFlow cannot save its place in the task %s (as with from_generator), so resuming "
-        "will read it again up to that place.",
-        name,
-    )
-
-
-def _shard_of(
+def _shard_dataset(
     provider: Provider,
     split: str,
     fields: Collection[str],
@@ -242,14 +290,15 @@ def _shard_of(
     seed: int,
     shard: seqio.ShardInfo,
 ) -> tf.data.Dataset:
+    """One shard's endless examples. A mixture samples from that shard of each of its tasks."""
     tasks = tasks_with(provider, split)
     if not tasks:
         hint = suggest(split, provider.splits)
         raise UserError(f"the task {provider.name} has no split {split!r} to train on. {hint}")
 
     def dataset_of(task: seqio.Task) -> tf.data.Dataset:
-        dataset = _dataset(
-            task, shard.num_shards, lengths, split, seed=seed, shard_info=shard, num_epochs=None
+        dataset = _task_dataset(
+            task, split, lengths, shard.num_shards, seed=seed, shard_info=shard, num_epochs=None
         )
         present = [name for name in fields if name in dataset.element_spec]
         if not present:
@@ -265,10 +314,23 @@ def _shard_of(
     if len({tuple(dataset.element_spec) for dataset in datasets}) > 1:
         raise UserError(f"the tasks of {provider.name} must all give text, or all give pairs")
     rates = [provider.get_rate(task) for task in tasks]
-    return provider._sample_fn(datasets, rates, seed + shard.index)
+    return _sample_as_mixture(provider, datasets, rates, seed + shard.index)
+
+
+def _sample_as_mixture(
+    mixture: seqio.Mixture, datasets: list[tf.data.Dataset], rates: list[float], seed: int
+) -> tf.data.Dataset:
+    """Interleaves the tasks' datasets with the `sample_fn` that the mixture was made with.
+
+    This is the one use of a private name of seqio, which pyproject.toml pins: seqio==0.0.20. The
+    public `Mixture.get_dataset` builds another pipeline. It cannot shard a task evenly, and it has
+    one seed both to shuffle, which all shards must do alike, and to sample, which they must not.
+    """
+    return mixture._sample_fn(datasets, rates, seed)
 
 
 def _unbatched(column: tf.Tensor | tf.RaggedTensor) -> Sequence[Any]:
+    """One field of a chunk, [examples, ...], as a value for each example."""
     if not isinstance(column, tf.RaggedTensor):
         return [_decoded(value) for value in column.numpy()]
     if column.ragged_rank > 1:
@@ -276,48 +338,6 @@ def _unbatched(column: tf.Tensor | tf.RaggedTensor) -> Sequence[Any]:
     return np.split(column.values.numpy(), column.row_splits.numpy()[1:-1])
 
 
-class TaskVocabulary(Vocabulary):
-    """The vocabulary of a task that tokenises its own text."""
-
-    def __init__(self, provider: Provider, features: Collection[str]) -> None:
-        used = [
-            f
-            for task in seqio.get_subtasks(provider)
-            for name, f in task.output_features.items()
-            if name in features
-        ]
-        if not used:
-            raise UserError(
-                f"the task {provider.name} gives {sorted(provider.output_features)}, "
-                f"but the model needs {sorted(features)}"
-            )
-        self._vocabulary = vocabulary = used[0].vocabulary
-        if any(
-            feature.vocabulary is not vocabulary and feature.vocabulary != vocabulary
-            for feature in used
-        ):
-            raise UserError(f"the features of {provider.name} must share one vocabulary")
-        with reading(provider.name):
-            size, model = vocabulary.vocab_size, getattr(vocabulary, "sp_model", None)
-        self._pieces = SentencePiece(model) if model else None
-        self.token_ids = TokenIds(size, eos=vocabulary.eos_id, mask=self.id_of(MASK))
-        self.suffix = (
-            [vocabulary.eos_id] if used[0].add_eos and vocabulary.eos_id is not None else []
-        )
-        self.ends_prompts = "inputs" in provider.output_features
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [list(self._vocabulary.encode(text)) for text in texts]
-
-    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        if self._pieces:
-            return self._pieces.decode(ids, keep_special)
-        return str(
-            self._vocabulary.decode([int(i) for i in ids if i < self._vocabulary.vocab_size])
-        )
-
-    def id_of(self, piece: str) -> int | None:
-        return self._pieces.id_of(piece) if self._pieces else None
-
-    def files(self) -> dict[str, bytes]:
-        return self._pieces.files() if self._pieces else {}
+def _decoded(value: Any) -> Any:
+    """TensorFlow's strings, which are bytes, as text. Other values are returned as they are."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,10 +1,10 @@
 """TFRecord files of ids, which are read where they lie. Importing this imports TensorFlow."""
 
 import functools
-import itertools
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from typing import IO
 
 import numpy as np
 import seqio
@@ -12,13 +12,16 @@ import tensorflow as tf
 from etils import epath
 from google.protobuf.message import DecodeError
 
+from meshtrain.data.files.formats import TEXT_FIELDS
 from meshtrain.data.files.lines import open_bytes
+from meshtrain.data.tf.errors import without_node_name
 from meshtrain.language.errors import UserError, abridge
 
-_FIELDS = ("text", "inputs", "targets")
 _MAX_ID = tf.int32.max
 _READ_BYTES = 2**20
-_FRAME_BYTES = 16  # Around a record: its length in 8 bytes, and two checksums.
+# On disk a record is: its length (8 bytes), a checksum (4), its content, a checksum (4).
+_LENGTH_BYTES = 8
+_FRAME_BYTES = 16
 _FILES_CHECKED_FIRST = 64  # A corpus may have thousands, each a request to a bucket.
 _SEARCH_SECONDS = 30  # For the place of a fault, in files that may take hours to read.
 
@@ -26,14 +29,17 @@ logger = logging.getLogger(__name__)
 
 
 def token_task(name: str, paths: Sequence[epath.Path], split: str) -> seqio.Task:
-    """Each record is a `tf.train.Example` of int64 lists: `text`, or `targets` and any `inputs`."""
-    source = _TokenFiles(name, paths, split)
+    """A task with one split, of the records in these files.
+
+    Each record is a `tf.train.Example` of int64 lists: `text`, or `targets` and any `inputs`.
+    """
+    files = _TokenFiles(name, paths, split)
 
     def parsed(dataset: tf.data.Dataset) -> tf.data.Dataset:
-        return dataset.map(lambda record: _parse(record, source.fields))
+        return dataset.map(lambda record: _parse(record, files.fields))
 
     # Parsed after it is sharded, so that no shard parses another's records.
-    return seqio.Task(name, source, output_features={}, preprocessors=[parsed])
+    return seqio.Task(name, files, output_features={}, preprocessors=[parsed])
 
 
 def _parse(record: tf.Tensor, fields: Sequence[str]) -> dict[str, tf.Tensor]:
@@ -45,32 +51,38 @@ def _parse(record: tf.Tensor, fields: Sequence[str]) -> dict[str, tf.Tensor]:
     for field in fields:
         # The parser gives no ids both for an empty list and for one that is missing.
         is_sound &= tf.cond(
-            tf.size(example[field]) > 0, lambda: True, functools.partial(_has, record, field)
+            tf.size(example[field]) > 0, lambda: True, functools.partial(_has_key, record, field)
         )
     fault = f"a record lacks one of {list(fields)}, or has an id below 0 or above {_MAX_ID}"
     with tf.control_dependencies([tf.Assert(is_sound, [fault])]):
         return {field: tf.identity(value) for field, value in example.items()}
 
 
-def _has(record: tf.Tensor, field: str) -> tf.Tensor:
-    """Whether a serialised record has this key, which is stored after a tag and its length."""
-    return tf.size(tf.strings.split(record, f"\n{chr(len(field))}{field}")) > 1
+def _has_key(record: tf.Tensor, field: str) -> tf.Tensor:
+    """Whether a serialised record has a feature of this name."""
+    # Protobuf stores a map's key as the tag 0x0A, the key's length in one byte, and the key.
+    serialised_key = f"\n{chr(len(field))}{field}"
+    return tf.size(tf.strings.split(record, serialised_key)) > 1
 
 
 class _TokenFiles(seqio.FileDataSource):
-    """Files whose records all have the `fields` of the first."""
+    """Files whose records all have the `fields` of the first. Making one checks how they start."""
 
     def __init__(self, name: str, paths: Sequence[epath.Path], split: str) -> None:
         self._paths = paths
         compression = _compression(paths[0])
-        if others := [path for path in paths if _compression(path) != compression]:
-            raise UserError(f"{paths[0]} and {others[0]} must both be gzipped, or neither")
+        for path in paths:
+            if _compression(path) != compression:
+                raise UserError(f"{paths[0]} and {path} must both be gzipped, or neither")
+
         first = next((record for path in paths for record in _fields_by_record(path)), None)
         if first is None:
             raise UserError(f"{name} holds no records: {abridge(list(map(str, paths)), 3)}")
         self._first_place, self.fields = first
+
         for path in paths[:_FILES_CHECKED_FIRST]:
-            if not any(itertools.islice(self._checked_records(path), 1)):
+            is_empty = next(self._checked_records(path), None) is None
+            if is_empty:
                 logger.warning("%s holds no records.", path)
             elif not compression and _is_cut(path):
                 raise UserError(f"{path} is cut short inside a record. Copy or write it again.")
@@ -86,9 +98,10 @@ class _TokenFiles(seqio.FileDataSource):
         """The first bad record's place and fault, if it can be found soon."""
         deadline = time.monotonic() + _SEARCH_SECONDS
         try:
-            for _ in itertools.chain.from_iterable(map(self._checked_records, self._paths)):
-                if time.monotonic() > deadline:
-                    break
+            for path in self._paths:
+                for _ in self._checked_records(path):
+                    if time.monotonic() > deadline:
+                        return None
         except UserError as error:
             return str(error)
         return None
@@ -112,19 +125,30 @@ def _is_cut(path: epath.Path) -> bool:
     """Whether a file ends inside a record, which TensorFlow finds out late or never."""
     size = path.stat().length
     with open_bytes(path) as file:
-        # A whole file's last record has a length that reaches just to the end.
         file.seek(max(size - _READ_BYTES, 0))
-        tail = file.read()
-        count = len(tail) - _FRAME_BYTES + 1
-        lengths = np.ndarray(count, "<i8", tail, strides=1)  # As read from each byte on.
-        if (lengths == np.arange(count)[::-1]).any():
+        if _ends_with_a_whole_record(file.read()):
             return False
-        # That record may instead start before the tail, so step from each record to the next.
-        place = 0
-        while place < size:
-            file.seek(place)
-            place += _FRAME_BYTES + int.from_bytes(file.read(8), "little")
-    return place != size
+        # The last record may instead start before that tail.
+        return _end_of_last_record(file, size) != size
+
+
+def _ends_with_a_whole_record(tail: bytes) -> bool:
+    """Whether some 8 bytes of a file's tail, read as a record's length, reach just to its end."""
+    starts = len(tail) - _FRAME_BYTES + 1  # The offsets at which a record could start.
+    # With a stride of one byte, entry i is the little-endian int64 at offset i.
+    stated_lengths = np.ndarray(starts, "<i8", tail, strides=1)  # [starts]
+    lengths_to_the_end = len(tail) - _FRAME_BYTES - np.arange(starts)  # [starts]
+    return bool((stated_lengths == lengths_to_the_end).any())
+
+
+def _end_of_last_record(file: IO[bytes], size: int) -> int:
+    """Steps from each record to the next, and returns the offset at which the last should end."""
+    offset = 0
+    while offset < size:
+        file.seek(offset)
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        offset += _FRAME_BYTES + length
+    return offset
 
 
 def _fields_by_record(path: epath.Path) -> Iterator[tuple[str, list[str]]]:
@@ -134,7 +158,7 @@ def _fields_by_record(path: epath.Path) -> Iterator[tuple[str, list[str]]]:
         records = tf.data.TFRecordDataset(str(path), _compression(path))
         for number, record in enumerate(records.as_numpy_iterator(), 1):
             place = f"{path}, record {number}"
-            yield place, _fields(record, place)
+            yield place, _checked_fields(record, place)
     except tf.errors.DataLossError as error:
         if number:
             fault = f"is cut short or damaged after record {number}. Copy or write it again."
@@ -145,22 +169,28 @@ def _fields_by_record(path: epath.Path) -> Iterator[tuple[str, list[str]]]:
             )
         raise UserError(f"{path} {fault}") from error
     except tf.errors.OpError as error:
-        raise UserError(f"cannot read {path}: {error.message.rpartition('}} ')[2]}") from error
+        raise UserError(f"cannot read {path}: {without_node_name(error.message)}") from error
 
 
-def _fields(record: bytes, place: str) -> list[str]:
+def _checked_fields(record: bytes, place: str) -> list[str]:
+    """The names of a serialised record's lists of ids. A record that is of no use is refused."""
     try:
-        found = tf.train.Example.FromString(record).features.feature
+        features = tf.train.Example.FromString(record).features.feature
     except DecodeError as error:
         raise UserError(f"{place}: this is not a tf.train.Example ({error})") from error
-    fields = [field for field in _FIELDS if field in found and found[field].HasField("int64_list")]
-    if not {"text", "targets"} & set(fields):
-        kinds = [f"{name} ({found[name].WhichOneof('kind')})" for name in sorted(found)]
+    fields = [
+        field
+        for field in TEXT_FIELDS
+        if field in features and features[field].HasField("int64_list")
+    ]
+    if "text" not in fields and "targets" not in fields:
+        present = [f"{name} ({features[name].WhichOneof('kind')})" for name in sorted(features)]
         raise UserError(
             f"{place}: a record must be a tf.train.Example with ids in an int64 list named "
-            f"targets or text, and this one has {abridge(kinds) or 'no features'}"
+            f"targets or text, and this one has {abridge(present) or 'no features'}"
         )
     for field in fields:
-        if outside := [i for i in found[field].int64_list.value if not 0 <= i <= _MAX_ID]:
-            raise UserError(f"{place}: {field} holds {outside[0]}, which is no token's id")
+        for token in features[field].int64_list.value:
+            if not 0 <= token <= _MAX_ID:
+                raise UserError(f"{place}: {field} holds {token}, which is no token's id")
     return fields

@@ -1,0 +1,48 @@
+"""What the training loop needs of its data: give the next rows, save the place, restore it.
+
+The rows of a batch are cut into equal runs, called shards, so that each host can read just the rows
+that its devices need. With 8 rows and 4 shards:
+
+    row      0 1   2 3   4 5   6 7
+    shard     0     1     2     3
+
+What a shard gives must not depend on which host reads it, or on the other shards that this host
+reads. A run can then resume on any number of hosts.
+
+`stream.Stream` is the source for seqio tasks, users' files and synthetic data. A source whose rows
+are a function of the seed and the step needs only the step as its position.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from meshtrain.data.text.packing import Rows
+
+
+class Source(Protocol):
+    """Some shards of every training batch, without end. Each mapping is keyed by shard number.
+
+    The loop calls `read` from a background thread, but never calls two methods at once.
+    """
+
+    @property
+    def rows_per_shard(self) -> int:
+        """How many rows of a batch each shard gives."""
+
+    def read(self) -> dict[int, Rows]:
+        """These shards' rows of the next batch: each array is [rows_per_shard, ...].
+
+        A call that raises must not advance the position, and every later call must raise too.
+        The loop then saves the run, and a resume starts with the batch that failed.
+        """
+
+    def state(self, unused: Sequence[Mapping[int, Rows]] = ()) -> dict[int, bytes]:
+        """Each shard's position, as the bytes of an npz file, which goes into the checkpoint.
+
+        Args:
+            unused: The latest results of `read`, oldest first, which the loop has read ahead and
+                not yet trained on. The position lies before them.
+        """
+
+    def restore(self, states: Mapping[int, bytes]) -> None:
+        """Moves to the positions that `state` gave. It is called before the first `read`."""

@@ -1,0 +1,105 @@
+"""From the examples that the data gives to the rows that the model reads.
+
+{"text": "a b c"}  --encode-->  {"targets": [3, 7, 8, 9, 1]}  --rows-->  arrays [rows, length]
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from meshtrain.data.files.formats import TEXT_FIELDS, Example
+from meshtrain.data.text.objectives import Lengths, Objective
+from meshtrain.data.text.packing import Rows, make_rows, token_features
+from meshtrain.data.text.run_vocabulary import RunVocabulary
+from meshtrain.language.errors import UserError
+from meshtrain.language.features import Features, TokenIds
+
+
+def word_features(features: Features) -> list[str]:
+    """The features whose ids are the vocabulary's, prefixes included. A class label is not one."""
+    words = {
+        name: feature for name, feature in token_features(features).items() if feature.limit is None
+    }
+    prefixes = [feature.prefix for feature in words.values() if feature.prefix]
+    return [*words, *prefixes]
+
+
+def feature_lengths(features: Features) -> Lengths:
+    """The sequence length of each token feature. A prefix has that of the row that it shares."""
+    lengths = {}
+    for name, feature in token_features(features).items():
+        lengths[name] = feature.length.size
+        if feature.prefix:
+            lengths[feature.prefix] = feature.length.size
+    return lengths
+
+
+class Encoder:
+    """Tokenises examples as the objective says, and lays them out in rows.
+
+    Args:
+        features: What the model reads from each example.
+        pack: Whether a row may hold several examples.
+    """
+
+    def __init__(
+        self, features: Features, objective: Objective | None, vocabulary: RunVocabulary, pack: bool
+    ) -> None:
+        self.lengths = feature_lengths(features)
+        self._features = features
+        self._token_features = token_features(features)
+        self._objective = objective
+        self._vocabulary = vocabulary
+        self._pack = pack
+
+    @property
+    def token_ids(self) -> TokenIds | None:
+        """What the model is told of the vocabulary, or None if it reads no tokens."""
+        return self._vocabulary.token_ids if self._token_features else None
+
+    def encode(self, examples: Sequence[Example], rng: np.random.Generator) -> list[Example]:
+        """Tokenises examples of text, which are all of one kind. Others are returned as they are.
+
+        A pair gives one example. A plain text gives one for each row's length of it.
+        """
+        if not examples:
+            return []
+        first = examples[0]
+        text_fields = _text_fields(first)
+        ready_fields = first.keys() - text_fields
+        if not text_fields or self._token_features.keys() <= ready_fields:
+            return list(examples)
+        if self._objective is None:
+            raise UserError("the data is text, so Data.objective must say how to tokenise it")
+
+        tokenizer = self._vocabulary.tokenizer
+        if "inputs" in text_fields and "targets" in first:
+            return self._objective.from_pairs(examples, tokenizer)
+
+        field = "text" if "text" in text_fields else text_fields.pop()
+        if isinstance(first[field], str):
+            documents = tokenizer.encode([example[field] for example in examples])
+        else:
+            documents = [example[field].tolist() for example in examples]
+        encoded: list[Example] = []
+        for ids in documents:
+            encoded.extend(self._objective.from_text(ids, tokenizer, self.lengths, rng))
+        return encoded
+
+    def rows(self, examples: Sequence[Example]) -> Rows:
+        """Training rows for tokenised examples."""
+        if not examples:
+            return {}
+        return make_rows(examples, self._features, self.token_ids, self._pack)
+
+    def encode_to_rows(self, examples: Sequence[Example], rng: np.random.Generator) -> Rows:
+        """Both steps: `encode`, then `rows`."""
+        return self.rows(self.encode(examples, rng))
+
+
+def _text_fields(example: Example) -> set[str]:
+    """The fields that the objective has yet to work on."""
+    fields = {name for name in TEXT_FIELDS if isinstance(example.get(name), str)}
+    if "text" in example:
+        fields.add("text")  # Even as ids, a document has yet to be cut and framed.
+    return fields

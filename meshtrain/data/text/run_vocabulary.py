@@ -1,0 +1,79 @@
+"""The vocabulary of a run: one that exists already, or else one trained on the run's text."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from meshtrain.data.files.formats import TEXT_FIELDS, Example
+from meshtrain.data.text.vocabulary import MASK, Vocabulary, train_sentencepiece, trained_token_ids
+from meshtrain.language.errors import UserError
+from meshtrain.language.features import TokenIds
+
+DEFAULT_VOCAB_SIZE = 1024
+
+logger = logging.getLogger(__name__)
+
+
+class RunVocabulary:
+    """Finds or trains a run's tokenizer, each only when it is first needed.
+
+    A model can be built and planned from `token_ids` alone, with no example read.
+
+    Args:
+        find_existing: Gives the vocabulary of the task, the settings or the first weights, or None.
+        training_examples: Gives the examples to train one on.
+        size: `VOCAB_SIZE`, if it is set.
+        symbols: The pieces that the objective needs, such as [MASK].
+    """
+
+    def __init__(
+        self,
+        find_existing: Callable[[], Vocabulary | None],
+        training_examples: Callable[[], Iterable[Example]],
+        size: int | None,
+        symbols: Sequence[str],
+    ) -> None:
+        self._find_existing = find_existing
+        self._training_examples = training_examples
+        self._size = size
+        self._symbols = symbols
+
+    @functools.cached_property
+    def existing(self) -> Vocabulary | None:
+        """The vocabulary that needs no training, if there is one."""
+        vocabulary = self._find_existing()
+        if vocabulary and MASK in self._symbols:
+            vocabulary.reserve_mask()
+        return vocabulary
+
+    @functools.cached_property
+    def token_ids(self) -> TokenIds:
+        """What the model is told. Its size is `VOCAB_SIZE`, which may exceed the tokenizer's."""
+        if self.existing is None:
+            return trained_token_ids(self._size or DEFAULT_VOCAB_SIZE)
+        token_ids = self.existing.token_ids
+        if self._size is None:
+            return token_ids
+        if token_ids.size > self._size:
+            raise UserError(
+                f"the tokenizer has {token_ids.size} tokens, but the model's vocabulary has only "
+                f"{self._size} (VOCAB_SIZE). Use the model's own tokenizer or, for a new "
+                f"model, set VOCAB_SIZE = {token_ids.size}."
+            )
+        return dataclasses.replace(token_ids, size=self._size)
+
+    @functools.cached_property
+    def tokenizer(self) -> Vocabulary:
+        """The existing vocabulary, or else a SentencePiece model that is trained now."""
+        if self.existing:
+            return self.existing
+        size = self.token_ids.size
+        logger.info("Training a SentencePiece vocabulary of %d pieces.", size)
+        return train_sentencepiece(self._training_texts(), size, self._symbols)
+
+    def _training_texts(self) -> Iterator[str]:
+        for example in self._training_examples():
+            for field in TEXT_FIELDS:
+                if isinstance(example.get(field), str):
+                    yield example[field]
