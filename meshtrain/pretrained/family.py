@@ -1,15 +1,19 @@
-"""How a family's `config.json` and weights correspond to ours, stated once for both directions."""
+"""How a family's `config.json` and weights correspond to ours, stated once for both directions.
+
+"Theirs" is always transformers, and "ours" is meshtrain.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshtrain.language.errors import UserError
 
 Config = Mapping[str, Any]  # A config.json.
-# Fields of `Transformer`, of `Embedding` and of the model, and `vocab_size`.
+# By name: fields of `Transformer`, of `Embedding` and of the model, and `vocab_size`.
 Settings = dict[str, Any]
 
+# From their names to ours. An export writes the first of their names.
 _ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
@@ -22,25 +26,32 @@ _ACTIVATIONS = {
 
 
 class Weight(NamedTuple):
-    """One of their tensors. In its name, `{}` is the number of a layer."""
+    """One of their tensors, and our variables in it. In a name, `{}` is the number of a layer."""
 
     theirs: str
     ours: tuple[str, ...]  # Several, if theirs holds them side by side along its last axis.
     transposed: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
     """One `model_type` of transformers.
 
+    A field of our model that `renamed`, `fixed`, `read` and `without_effect` all leave out must be
+    at its default, or else the model is not exported as this family.
+
     Args:
-        architectures: For each of our model classes, theirs.
+        architectures: For the name of each of our model classes, the name of theirs.
         renamed: For each key of their config, our setting and their default.
-        fixed: Our settings that all of the family share.
+        fixed: Our settings that are the same for every model of the family.
+        without_effect: Our settings that change nothing in a model of this family, as the rotary
+            base changes nothing where positions are learned.
         required: Options of theirs that we can express only at these values.
-        read: The settings that need more than renaming, from their config and our other settings.
-        write: The inverse of `read`.
-        prefix: Starts the names of the body's tensors, or is left out by older files.
+        read: Gives the settings that need more than renaming, from their config and from the
+            fixed and renamed settings.
+        write: The inverse of `read`: gives those keys of their config from our settings.
+        weights: Every tensor that a model of the family may have.
+        prefix: The start of the names of the body's tensors, which older files leave out.
         fine_tuning: Macros that suit a trained model better than a shipped config's own values.
     """
 
@@ -48,55 +59,51 @@ class Family:
     architectures: Mapping[str, str]
     renamed: Mapping[str, tuple[str, Any]]
     fixed: Settings
-    required: Config
+    without_effect: Collection[str] = ()
+    required: Config = dataclasses.field(default_factory=dict)
+    read: Callable[[Config, Settings], Settings] = lambda config, settings: {}
+    write: Callable[[Settings], Config] = lambda settings: {}
     weights: Sequence[Weight]
-    read: Callable[[Config, Settings], Settings]
-    write: Callable[[Settings], Config]
-    prefix: str
+    prefix: str = ""
     fine_tuning: Settings
 
     def settings(self, config: Config) -> Settings:
+        """Our settings for their config. Refuses an option that we cannot express."""
         for key, value in self.required.items():
-            if config.get(key, value) not in (value, None):
+            if config.get(key) not in (value, None):
                 raise inexpressible(key, config[key], f"only {value!r}")
-        settings = self.fixed | {
-            ours: default if config.get(key) is None else config[key]
-            for key, (ours, default) in self.renamed.items()
-        }
+
+        settings = dict(self.fixed)
+        for key, (ours, default) in self.renamed.items():
+            settings[ours] = default if config.get(key) is None else config[key]
         settings |= self.read(config, settings)
+
         if settings["activation"] not in _ACTIVATIONS:
             raise inexpressible("activation", settings["activation"], ", ".join(_ACTIVATIONS))
         settings["activation"] = _ACTIVATIONS[settings["activation"]]
-        derived = {
-            "num_kv_heads": settings["num_heads"],
-            "d_kv": settings["d_model"] // settings["num_heads"],
-        }
-        return settings | {name: settings.get(name) or value for name, value in derived.items()}
+        if not settings.get("num_kv_heads"):
+            settings["num_kv_heads"] = settings["num_heads"]
+        if not settings.get("d_kv"):
+            settings["d_kv"] = settings["d_model"] // settings["num_heads"]
+        return settings
 
     def config(self, settings: Settings) -> Config:
-        activation = next(k for k, ours in _ACTIVATIONS.items() if ours == settings["activation"])
-        settings = settings | {"activation": activation}
+        """Their config for our settings. What the family cannot express is left out."""
+        settings = settings | {"activation": _their_activation(settings["activation"])}
         renamed = {key: settings[ours] for key, (ours, _) in self.renamed.items()}
         return {"model_type": self.model_type, **self.required, **renamed, **self.write(settings)}
 
 
 def inexpressible(option: str, value: Any, supported: str) -> UserError:
+    """The error for an option of their config that no setting of ours can match."""
     return UserError(
         f"the checkpoint's config has {option} = {value!r}, which meshtrain cannot express; "
         f"it supports {supported}"
     )
 
 
-def linear(theirs: str, *ours: str, transposed: bool = True) -> Iterator[Weight]:
-    """PyTorch keeps a kernel as outputs by inputs."""
-    yield Weight(f"{theirs}.weight", tuple(f"{name}/kernel" for name in ours), transposed)
-    yield Weight(f"{theirs}.bias", tuple(f"{name}/bias" for name in ours))
-
-
-def norm(theirs: str, ours: str) -> Iterator[Weight]:
-    yield Weight(f"{theirs}.weight", (f"{ours}/scale",))
-    yield Weight(f"{theirs}.bias", (f"{ours}/bias",))
-
-
-def table(theirs: str, ours: str) -> Weight:
-    return Weight(f"{theirs}.weight", (ours,))
+def _their_activation(activation: str) -> str:
+    for theirs, ours in _ACTIVATIONS.items():
+        if ours == activation:
+            return theirs
+    raise UserError(f"export knows no name in transformers for activation = {activation!r}")

@@ -10,7 +10,7 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN to a token of yours, on 
 
 @functools.cache
 def download(name: str, patterns: tuple[str, ...]) -> str:
-    """The cached folder with these files of `model` or `model@revision`."""
+    """Downloads the matching files of `model` or `model@revision`, and returns their folder."""
     import huggingface_hub.utils
 
     model, _, revision = name.partition("@")
@@ -25,6 +25,7 @@ def download(name: str, patterns: tuple[str, ...]) -> str:
 
 
 def _explanation(error: Exception, model: str, revision: str) -> str:
+    """Says why the download failed, and what would work."""
     from huggingface_hub import constants, errors
 
     match error:

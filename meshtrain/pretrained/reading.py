@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,12 +20,20 @@ from meshtrain.pretrained.families import FAMILIES
 from meshtrain.pretrained.family import Settings
 from meshtrain.pretrained.tensor_files import StoredTensor, stored_tensors
 
-WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"  # Lists the files, if there are several.
+_OUTPUT_TABLE = "lm_head.weight"
 _HUB_FILES = (*SIDE_FILES, TOKENIZER_FILE, "model*.safetensors", INDEX_FILE)
 # Masks and indices that older versions saved, and second copies of tied weights.
 _NOT_WEIGHTS = re.compile(
-    r".*(attn\.(attention\.)?(masked_)?bias|position_ids|inv_freq|coder\.embed_tokens\.weight"
-    r"|predictions\.decoder\.\w+)"
+    r""".*(
+        attn\.(attention\.)?(masked_)?bias  # GPT's causal masks.
+        | position_ids
+        | inv_freq                          # Rotary frequencies.
+        | coder\.embed_tokens\.weight       # T5's copies of its shared table.
+        | predictions\.decoder\.\w+         # BERT's copies of its table and its bias.
+    )""",
+    re.VERBOSE,
 )
 
 logger = logging.getLogger(__name__)
@@ -33,7 +41,9 @@ logger = logging.getLogger(__name__)
 
 def resolve_name(name: str) -> str:
     """A folder as an absolute path; a name on the hub as it is."""
-    return absolute(name) if "://" in name or os.path.exists(os.path.expanduser(name)) else name
+    if "://" in name or os.path.exists(os.path.expanduser(name)):
+        return absolute(name)
+    return name
 
 
 def _is_folder(name: str) -> bool:
@@ -41,115 +51,147 @@ def _is_folder(name: str) -> bool:
 
 
 class PublicCheckpoint:
-    """`name` is a folder, on a disk or in a bucket, or else `model[@revision]` on the hub."""
+    """A model as transformers saves it. Opening one reads its config and its files' headers.
+
+    Args:
+        name: A folder, on a disk or in a bucket, or else `model[@revision]` on the hub.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         folder = os.path.expanduser(name) if _is_folder(name) else hub.download(name, _HUB_FILES)
         self.folder = epath.Path(folder)
-        self.config = self._json("config.json")
-        if (kind := self.config.get("model_type")) not in FAMILIES:
+        self.config = self._read_json("config.json")
+        model_type = self.config.get("model_type")
+        if model_type not in FAMILIES:
             raise UserError(
-                f"{name} is of the type {kind!r}, and meshtrain reads only {', '.join(FAMILIES)}"
+                f"{name} is of the type {model_type!r}, "
+                f"and meshtrain reads only {', '.join(FAMILIES)}"
             )
-        self.family = FAMILIES[kind]
+        self.family = FAMILIES[model_type]
         self._tensors = {
-            self._key(tensor.name): tensor
+            self._canonical(tensor.name): tensor
             for file in self._weight_files()
             for tensor in stored_tensors(self.folder / file)
         }
 
     @property
     def settings(self) -> Settings:
-        has_table = "lm_head.weight" in self._tensors
-        return self.family.settings(self.config | {"has_output_table": has_table})
+        """Our settings for this model."""
+        has_output_table = _OUTPUT_TABLE in self._tensors
+        return self.family.settings(self.config | {"has_output_table": has_output_table})
 
     @property
     def labels(self) -> list[str] | None:
-        """The names of a fine-tuned classifier's classes."""
+        """The names of a fine-tuned classifier's classes, or None for any other model."""
         if "classifier.weight" not in self._tensors:
             return None
-        count = self._stored("classifier.weight").shape[0]
-        return [self.config.get("id2label", {}).get(str(i), f"LABEL_{i}") for i in range(count)]
+        class_count = self._stored("classifier.weight").shape[0]
+        names = self.config.get("id2label", {})
+        return [names.get(str(index), f"LABEL_{index}") for index in range(class_count)]
 
     def read(
         self, variables: Sequence[Variable], abstract: Mapping[str, jax.ShapeDtypeStruct]
     ) -> tuple[dict[str, jax.Array], dict[str, str]]:
-        """The variables that it holds, and why each of the others cannot be read."""
-        arrays, faults, used = {}, {}, set[str]()
-        places = naming.places(self.family, variables)
+        """Reads the variables onto the devices, sharded as `abstract` says.
+
+        Returns the arrays of those that it holds, and why each of the others cannot be read.
+        """
+        arrays, faults = {}, {}
+        used: set[str] = set()
+        slices = naming.tensor_slices(self.family, variables)
         for variable in variables:
-            layers = places.get(variable.name, [])
-            if fault := self._fault(variable, layers):
-                faults[variable.name] = fault
+            name = variable.name
+            sources = slices.get(name, [])
+            if fault := self._why_unreadable(variable, sources):
+                faults[name] = fault
             else:
-                arrays[variable.name] = self._sharded(variable, layers, abstract[variable.name])
-                used.update(self._key(place.tensor) for place in layers)
-        self._name_unused(used)
+                arrays[name] = self._read_sharded(variable, sources, abstract[name])
+                used.update(self._canonical(source.tensor) for source in sources)
+        self._warn_of_unused(used)
         return arrays, faults
 
-    def _fault(self, variable: Variable, layers: Sequence[naming.Place]) -> str | None:
-        if not layers:
+    def _why_unreadable(
+        self, variable: Variable, sources: Sequence[naming.TensorSlice]
+    ) -> str | None:
+        """None if the tensor of each layer is there, and has the right shape."""
+        if not sources:
             return f"{self.family.model_type} has nothing like it"
-        *leading, last = naming.their_sizes(variable, self.settings["vocab_size"])
-        for place in layers:
-            if self._key(place.tensor) not in self._tensors:
-                return f"there is no {place.tensor}"
-            wanted = [*leading, last * place.parts][:: -1 if place.transposed else 1]
-            if (sizes := self._stored(place.tensor).shape) != wanted:
-                return f"{place.tensor} is {sizes}, not {wanted}"
+        *leading_sizes, last_size = naming.their_sizes(variable, self.settings["vocab_size"])
+        for source in sources:
+            if self._canonical(source.tensor) not in self._tensors:
+                return f"there is no {source.tensor}"
+            wanted = [*leading_sizes, last_size * source.part_count]
+            if source.transposed:
+                wanted.reverse()
+            found = self._stored(source.tensor).shape
+            if found != wanted:
+                return f"{source.tensor} is {found}, not {wanted}"
         return None
 
-    def _sharded(
-        self, variable: Variable, layers: Sequence[naming.Place], abstract: jax.ShapeDtypeStruct
+    def _read_sharded(
+        self,
+        variable: Variable,
+        sources: Sequence[naming.TensorSlice],
+        abstract: jax.ShapeDtypeStruct,
     ) -> jax.Array:
-        """Holds only this host's shards, and one whole layer at a time.
+        """Reads a variable, `[*stack, *layer_shape]`, a layer at a time into this host's shards.
 
-        A layer that lies on other hosts alone, as in a pipeline, is not read.
+        The host holds only its shards and one whole layer. A layer that lies on other hosts alone,
+        as in a pipeline, is not read.
         """
         sharding: Any = abstract.sharding
-        indices = {
-            str(i): i for i in sharding.addressable_devices_indices_map(abstract.shape).values()
-        }
-        shards = {
-            key: np.empty(sharding.shard_shape(abstract.shape), abstract.dtype) for key in indices
-        }
-        depth = len(variable.stack)
-        numbers = np.arange(len(layers)).reshape(variable.stack.sizes)
-        held = {key: numbers[index[:depth]] for key, index in indices.items()}  # By each shard.
-        for number in np.unique(list(held.values())):
-            place = layers[number]
-            tensor = self._stored(place.tensor).read()
-            part = np.split(tensor.T if place.transposed else tensor, place.parts, -1)[place.part]
-            layer = naming.to_ours(part, variable)
+        shard_shape = sharding.shard_shape(abstract.shape)
+        # Replicas of a shard have the same index. Its text is the key, as a slice has no hash.
+        device_indices = sharding.addressable_devices_indices_map(abstract.shape).values()
+        indices = {str(index): index for index in device_indices}
+        shards = {key: np.empty(shard_shape, abstract.dtype) for key in indices}
+
+        stack_rank = len(variable.stack)
+        layer_numbers = np.arange(len(sources)).reshape(variable.stack.sizes)  # [*stack]
+        layers_in_shard = {key: layer_numbers[index[:stack_rank]] for key, index in indices.items()}
+        for number in np.unique(list(layers_in_shard.values())):
+            layer = self._read_layer(variable, sources[number])  # [*layer_shape]
             for key, index in indices.items():
-                shards[key][held[key] == number] = layer[index[depth:]]
+                shards[key][layers_in_shard[key] == number] = layer[index[stack_rank:]]
         return jax.make_array_from_callback(
             abstract.shape, sharding, lambda index: shards[str(index)]
         )
 
-    def _name_unused(self, used: Collection[str]) -> None:
-        copies = {"lm_head.weight"} if self.settings["tied"] else set()
-        unused = [x.name for key, x in self._tensors.items() if key not in {*used, *copies}]
-        if unused := [name for name in unused if not _NOT_WEIGHTS.fullmatch(name)]:
+    def _read_layer(self, variable: Variable, source: naming.TensorSlice) -> np.ndarray:
+        tensor = self._stored(source.tensor).read()
+        if source.transposed:
+            tensor = tensor.T
+        parts = np.split(tensor, source.part_count, axis=-1)
+        return naming.to_ours(parts[source.part], variable)
+
+    def _warn_of_unused(self, used: set[str]) -> None:
+        if self.settings["tied"]:
+            used = used | {_OUTPUT_TABLE}  # If it is there, it is a copy of the input table.
+        unused = [
+            tensor.name
+            for name, tensor in self._tensors.items()
+            if name not in used and not _NOT_WEIGHTS.fullmatch(tensor.name)
+        ]
+        if unused:
             logger.warning("These weights of %s are not used: %s.", self.name, abridge(unused, 20))
 
-    def _key(self, name: str) -> str:
-        """The same for a tensor's name in any version's spelling."""
-        name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-            "LayerNorm.beta", "LayerNorm.bias"
-        )
+    def _canonical(self, name: str) -> str:
+        """A tensor's name in one spelling, whichever version of transformers wrote it."""
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+        name = name.replace("LayerNorm.beta", "LayerNorm.bias")
         return name.removeprefix(self.family.prefix)
 
-    def _stored(self, tensor: str) -> StoredTensor:
-        return self._tensors[self._key(tensor)]
+    def _stored(self, name: str) -> StoredTensor:
+        return self._tensors[self._canonical(name)]
 
     def _weight_files(self) -> list[str]:
         try:
             if (self.folder / WEIGHTS_FILE).exists():
                 return [WEIGHTS_FILE]
             if (self.folder / INDEX_FILE).exists():
-                return sorted(set(self._json(INDEX_FILE).get("weight_map", {}).values()))
+                file_of_tensor = self._read_json(INDEX_FILE).get("weight_map", {})
+                return sorted(set(file_of_tensor.values()))
         except OSError as error:
             raise UserError(f"PRETRAINED: cannot read {self.folder}: {error}") from error
         raise UserError(
@@ -157,7 +199,7 @@ class PublicCheckpoint:
             "run code, so it is never read; save the model again with save_pretrained."
         )
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
         try:
             return dict(json.loads((self.folder / name).read_bytes()))
         except (OSError, ValueError) as error:

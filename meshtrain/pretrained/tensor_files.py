@@ -23,6 +23,8 @@ _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
+    """A tensor that is described by a file's header, and has not been read yet."""
+
     name: str
     dtype: str  # As the format spells it.
     shape: list[int]
@@ -45,23 +47,27 @@ class StoredTensor:
 def stored_tensors(path: epath.Path) -> list[StoredTensor]:
     """The tensors that a file holds. Only its header is read."""
     with _opened(path) as file:
-        size, header_size = path.stat().length, int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        base = _LENGTH_BYTES + header_size
-        if base > min(size, _MAX_HEADER_BYTES):
+        file_size = path.stat().length
+        header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        data_start = _LENGTH_BYTES + header_size
+        if data_start > min(file_size, _MAX_HEADER_BYTES):
             raise ValueError("it does not start with a whole safetensors header")
         header = dict(json.loads(file.read(header_size)))
         header.pop("__metadata__", None)
+
         tensors = []
         for name, entry in header.items():
-            start, end = (base + offset for offset in entry["data_offsets"])
+            start, end = (data_start + offset for offset in entry["data_offsets"])
             tensors.append(StoredTensor(name, entry["dtype"], entry["shape"], path, start, end))
-        if (expected := max((tensor.end for tensor in tensors), default=base)) != size:
-            raise ValueError(f"it has {size:,} bytes, and its header describes {expected:,}")
+        data_end = max((tensor.end for tensor in tensors), default=data_start)
+        if data_end != file_size:
+            raise ValueError(f"it has {file_size:,} bytes, and its header describes {data_end:,}")
     return tensors
 
 
 @contextlib.contextmanager
 def _opened(path: epath.Path) -> Iterator[IO[bytes]]:
+    """Opens a file, and turns a failure to read or parse it into a `UserError`."""
     try:
         with path.open("rb") as file:
             yield file
