@@ -50,18 +50,25 @@ _STAND_IN_GPU_OPTIONS = _GPU_OPTIONS | {"xla_gpu_experimental_disable_binary_lib
 
 def with_defaults(
     platform: str,
-    own: Mapping[str, Option | None],
+    user_options: Mapping[str, Option | None],
     device_kind: str = "",
     is_stand_in: bool = False,
 ) -> dict[str, Option]:
-    """The chip's defaults, less any that the environment sets, under the user's own options.
+    """The options to compile with: the chip's defaults, overridden by the user's.
 
-    An option of the user's that is None drops the default of that name.
+    A default is dropped if the environment sets that flag, or if the user's option for it is None.
     """
-    defaults = _TPU_OPTIONS.get(device_kind, {})
     if platform == "gpu":
-        defaults = _STAND_IN_GPU_OPTIONS if is_stand_in else _GPU_OPTIONS
-    environment = os.environ.get("XLA_FLAGS", "") + " " + os.environ.get("LIBTPU_INIT_ARGS", "")
-    named = {flag.partition("=")[0].removeprefix("--") for flag in environment.split()}
-    defaults = {name: value for name, value in defaults.items() if name not in named}
-    return {name: value for name, value in {**defaults, **own}.items() if value is not None}
+        defaults: Mapping[str, Option] = _STAND_IN_GPU_OPTIONS if is_stand_in else _GPU_OPTIONS
+    else:
+        defaults = _TPU_OPTIONS.get(device_kind, {})
+    in_environment = _flags_in_environment()
+    kept_defaults = {name: value for name, value in defaults.items() if name not in in_environment}
+    options = {**kept_defaults, **user_options}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _flags_in_environment() -> set[str]:
+    """The names of the flags, each written `--name=value`, that XLA reads by itself."""
+    flags = os.environ.get("XLA_FLAGS", "").split() + os.environ.get("LIBTPU_INIT_ARGS", "").split()
+    return {flag.partition("=")[0].removeprefix("--") for flag in flags}

@@ -1,9 +1,29 @@
-"""Cuts a graph whose operations lie on several meshes into segments, one `jit` for each."""
+"""Runs a graph whose operations lie on several meshes, as a chain of compiled segments.
+
+One `jit` can use only one mesh. So each operation gets a level: the most changes of mesh on any
+path to it. The operations of one level and one mesh are a segment, and a segment is one `jit`.
+
+    operation            mesh    level
+    ids = x % 100        main    0       segment 1
+    dense = tanh(x)      main    0       segment 1
+    rows = table[ids]    table   1       segment 2
+    y = dense + rows     main    2       segment 3
+
+A segment reads only from lower levels, so the forward pass runs the segments in order of level.
+`jax.device_put` carries each segment's inputs to its mesh. JAX starts a segment without waiting
+for the one before, so independent segments overlap.
+
+No `jax.grad` can span the chain, so the backward pass is written out here. Each segment returns its
+own `jax.vjp` pull-back with its outputs. The pull-backs run in reverse order, and a tensor that
+several segments read gets the sum of their cotangents.
+
+An `mt.move` runs nothing. It only says how its input is to be sharded when it arrives.
+"""
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,34 +36,49 @@ from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.interpreter import Values
 from meshtrain.lowering.lowering import Lowering
 
-# The step, the seed and the rows, on which random values depend.
-Moment = tuple[Any, Any, Any]
+Cotangents = Iterable[tuple[Tensor, jax.Array]]  # Each array has the shape of its tensor.
+
+
+class RandomInputs(NamedTuple):
+    """All that random values depend on. Every segment is given them."""
+
+    step: Any
+    seed: Any
+    rows: jax.Array | None  # [batch]: each row's index in the global batch.
 
 
 def levels(
     inputs: Sequence[Sequence[int]], meshes: Sequence[Hashable], late: Sequence[bool]
 ) -> list[int]:
-    """For nodes in order, the most changes of mesh on a path to each.
+    """For each node, the most changes of mesh on a path to it. Nodes come after their inputs.
 
-    The nodes of one level and one mesh can run as one program. A `late` node, such as a weight or a
-    constant, joins its first reader instead of making a program of its own.
+    Args:
+        inputs: For each node, the numbers of the nodes that it reads.
+        meshes: For each node, its mesh.
+        late: For each node, whether it takes the highest level that its readers allow. A weight or
+            a constant thus joins its first reader, and does not make a segment of its own.
     """
+
+    def changes(source: int, reader: int) -> int:
+        return 0 if meshes[source] == meshes[reader] else 1
+
     level = [0] * len(inputs)
     for node, sources in enumerate(inputs):
         for source in sources:
-            level[node] = max(level[node], level[source] + (meshes[source] != meshes[node]))
-    latest: dict[int, int] = {}
+            level[node] = max(level[node], level[source] + changes(source, node))
+
+    highest_allowed: dict[int, int] = {}  # For each node that has a reader.
     for node in reversed(range(len(inputs))):
-        if late[node]:
-            level[node] = latest.get(node, level[node])
+        if late[node] and node in highest_allowed:
+            level[node] = highest_allowed[node]
         for source in inputs[node]:
-            bound = level[node] - (meshes[source] != meshes[node])
-            latest[source] = min(bound, latest.get(source, bound))
+            limit = level[node] - changes(source, node)
+            highest_allowed[source] = min(limit, highest_allowed.get(source, limit))
     return level
 
 
 def static_operations(operations: Sequence[Operation]) -> set[Operation]:
-    """Those that read only variables and constants."""
+    """The operations that depend only on variables and constants, and not on the batch."""
     static: set[Operation] = set()
     for operation in operations:
         if operation.kind != "placeholder" and all(x.operation in static for x in operation.inputs):
@@ -51,173 +86,235 @@ def static_operations(operations: Sequence[Operation]) -> set[Operation]:
     return static
 
 
-def _origin(x: Tensor) -> Tensor:
-    """A move is no operation here. It only says how its input is to arrive."""
-    return _origin(x.operation.inputs[0]) if is_move(x.operation) else x
+class Program:
+    """Computes `outputs` from the `fed` tensors, and their gradients with respect to some of those.
+
+    Args:
+        part_of: Gives the lowering of the mesh that a tensor is on.
+    """
+
+    def __init__(
+        self,
+        part_of: Callable[[Tensor], Lowering],
+        outputs: Sequence[Tensor],
+        fed: Collection[Tensor],
+        with_respect_to: Sequence[Tensor] = (),
+        check_nans: bool = False,
+    ) -> None:
+        self._part_of = part_of
+        self._outputs = outputs
+        self._with_respect_to = with_respect_to
+
+        operations = [op for op in ancestors(outputs, fed) if not is_move(op)]
+        active = _active_tensors(operations, with_respect_to)
+        groups = self._group_by_segment(operations, fed)
+        group_inputs = [_inputs_from_outside(group, fed) for group in groups]
+
+        # A segment returns only what another segment reads, or the program returns.
+        needed = {_before_moves(y) for y in outputs}
+        for inputs in group_inputs:
+            needed.update(_before_moves(x) for x in inputs)
+        needed.difference_update(fed)
+
+        self._chain: list[_Segment | _GradientsCall] = []
+        for group, inputs in zip(groups, group_inputs, strict=True):
+            first = group[0]
+            if isinstance(first, Gradients):
+                self._chain.append(_GradientsCall(first, self._gradients_program(first, fed)))
+            else:
+                results = [y for operation in group for y in operation.outputs if y in needed]
+                part = part_of(first.outputs[0])
+                self._chain.append(_Segment(part, inputs, results, active, check_nans))
+
+    def __call__(
+        self, fed_values: Values, random_inputs: RandomInputs
+    ) -> tuple[list[jax.Array], Callable[[Cotangents], list[jax.Array]]]:
+        """Runs the forward pass. Returns the outputs, and the function that runs the backward pass.
+
+        That function takes cotangents of some outputs, and may be called once.
+        """
+        values = dict(fed_values)
+        pull_backs: dict[_Segment, Any] = {}
+        random_inputs_on: dict[Lowering, RandomInputs] = {}  # Sent to each mesh once.
+        for link in self._chain:
+            if isinstance(link, _GradientsCall):
+                gradients = self._run_gradients(link, values, random_inputs)
+                values.update(zip(link.operation.outputs, gradients, strict=True))
+                continue
+            if link.part not in random_inputs_on:
+                replicated = link.part.sharding_of_split({})
+                random_inputs_on[link.part] = jax.device_put(random_inputs, replicated)
+            arrays = [values[_before_moves(x)] for x in link.inputs]
+            arrays = jax.device_put(arrays, link.input_shardings)
+            results, pull_backs[link] = link.forward(arrays, random_inputs_on[link.part])
+            values.update(zip(link.outputs, results, strict=True))
+
+        def backward(cotangents: Cotangents) -> list[jax.Array]:
+            return self._backward(pull_backs, cotangents)
+
+        return self._fetch(self._outputs, values), backward
+
+    def _backward(
+        self, pull_backs: "dict[_Segment, Any]", output_cotangents: Cotangents
+    ) -> list[jax.Array]:
+        """The gradient of each tensor of `with_respect_to`."""
+        # For each tensor, a cotangent from each of its readers so far, on the tensor's own mesh.
+        received: dict[Tensor, list[jax.Array]] = collections.defaultdict(list)
+
+        def send(cotangents: Cotangents) -> None:
+            for x, cotangent in cotangents:
+                source = _before_moves(x)
+                received[source].append(jax.device_put(cotangent, self._sharding(source)))
+
+        send(output_cotangents)
+        while pull_backs:
+            # The last segment comes first. Dropping its pull-back frees its saved activations.
+            segment, pull_back = pull_backs.popitem()
+            cotangents = [received.pop(y, []) for y in segment.active_outputs]
+            if any(cotangents):
+                input_cotangents = segment.backward(pull_back, cotangents)
+                send(zip(segment.active_inputs, input_cotangents, strict=True))
+        return [self._total(x, received[x]) for x in self._with_respect_to]
+
+    def _total(self, x: Tensor, cotangents: Sequence[jax.Array]) -> jax.Array:
+        if not cotangents:
+            return jnp.zeros(x.shape.sizes, x.dtype, device=self._sharding(x))
+        return sum(cotangents[1:], start=cotangents[0])
+
+    def _group_by_segment(
+        self, operations: Sequence[Operation], fed: Collection[Tensor]
+    ) -> list[list[Operation]]:
+        """The operations of each segment, with the segments in order of level."""
+        number_of = {operation: number for number, operation in enumerate(operations)}
+        inputs: list[list[int]] = []
+        meshes: list[Hashable] = []
+        for operation in operations:
+            sources = [_before_moves(x) for x in operation.inputs]
+            inputs.append([number_of[x.operation] for x in sources if x not in fed])
+            # An `mt.gradients` counts as a mesh of its own, so that it is alone in its group.
+            is_gradients = isinstance(operation, Gradients)
+            meshes.append(operation if is_gradients else self._part_of(operation.outputs[0]))
+        static = static_operations(ancestors(self._outputs))
+        level = levels(inputs, meshes, late=[operation in static for operation in operations])
+
+        groups: dict[tuple[int, Hashable], list[Operation]] = collections.defaultdict(list)
+        for number in sorted(range(len(operations)), key=lambda number: level[number]):
+            groups[level[number], meshes[number]].append(operations[number])
+        return list(groups.values())
+
+    def _gradients_program(self, gradients: Gradients, fed: Collection[Tensor]) -> "Program":
+        """The program that computes the `ys` of an `mt.gradients` again, from its `xs`."""
+        xs = set(gradients.xs)
+        for x in xs:
+            upstream = {source for operation in ancestors([x]) for source in operation.inputs}
+            if is_move(x.operation) or xs & upstream:
+                raise UserError(
+                    f"over several meshes, gradients ({gradients.source}) takes only tensors that "
+                    "are not moved and do not depend on each other"
+                )
+        return Program(self._part_of, gradients.ys, {*fed, *xs}, gradients.xs)
+
+    def _run_gradients(
+        self, call: "_GradientsCall", values: Values, random_inputs: RandomInputs
+    ) -> list[jax.Array]:
+        cotangents = self._fetch(call.operation.cotangents, values)
+        _, backward = call.program(values, random_inputs)
+        return backward(zip(call.operation.ys, cotangents, strict=True))
+
+    def _fetch(self, tensors: Sequence[Tensor], values: Values) -> list[jax.Array]:
+        """The value of each tensor, on its own mesh."""
+        arrays = [values[_before_moves(x)] for x in tensors]
+        return jax.device_put(arrays, [self._sharding(x) for x in tensors])
+
+    def _sharding(self, x: Tensor) -> jax.NamedSharding:
+        return self._part_of(x).sharding(x)
 
 
 class _Segment:
+    """Operations on one mesh, as a compiled `forward` and a compiled `backward`.
+
+    Only the `active` tensors, which depend on what is being differentiated, have cotangents.
+    """
+
     def __init__(
         self,
         part: Lowering,
         inputs: list[Tensor],
         outputs: list[Tensor],
-        varying: set[Tensor],
+        active: set[Tensor],
         check_nans: bool,
     ) -> None:
-        self.part, self.inputs, self.outputs = part, inputs, outputs
-        self.varied_inputs = [x for x in inputs if _origin(x) in varying]
-        self.varied_outputs = [y for y in outputs if y in varying]
+        self.part = part
+        self.inputs = inputs
+        self.outputs = outputs
+        self.active_inputs = [x for x in inputs if _before_moves(x) in active]
+        self.active_outputs = [y for y in outputs if y in active]
         self.input_shardings = [part.sharding(x) for x in inputs]
 
-        def forward(arrays: list[jax.Array], moment: Moment) -> Any:
-            given = dict(zip(inputs, arrays, strict=True))
+        def forward(arrays: list[jax.Array], random_inputs: RandomInputs) -> Any:
+            """From an array for each input, to one for each output and the pull-back."""
+            input_values = dict(zip(inputs, arrays, strict=True))
 
-            def of_varied(varied: list[jax.Array]) -> Any:
-                values = given | dict(zip(self.varied_inputs, varied, strict=True))
-                results = part.interpreter(*moment, check_nans=check_nans).evaluate(outputs, values)
-                return [values[y] for y in self.varied_outputs], results
+            def differentiable(active_arrays: list[jax.Array]) -> Any:
+                values = input_values | dict(zip(self.active_inputs, active_arrays, strict=True))
+                interpreter = part.interpreter(*random_inputs, check_nans=check_nans)
+                results = interpreter.evaluate(outputs, values)
+                return [values[y] for y in self.active_outputs], results
 
-            _, pull_back, results = jax.vjp(
-                of_varied, [given[x] for x in self.varied_inputs], has_aux=True
-            )
+            active_arrays = [input_values[x] for x in self.active_inputs]
+            _, pull_back, results = jax.vjp(differentiable, active_arrays, has_aux=True)
             return results, pull_back
 
-        def backward(pull_back: Any, shares: list[list[jax.Array]]) -> list[jax.Array]:
-            zeros = (jnp.zeros(y.shape.sizes, y.dtype) for y in self.varied_outputs)
-            return pull_back(list(map(sum, shares, zeros)))[0]
+        def backward(pull_back: Any, cotangents: list[list[jax.Array]]) -> list[jax.Array]:
+            """From a list of cotangents for each active output, to one for each active input."""
+            totals = [
+                sum(from_readers, start=jnp.zeros(y.shape.sizes, y.dtype))
+                for y, from_readers in zip(self.active_outputs, cotangents, strict=True)
+            ]
+            (input_cotangents,) = pull_back(totals)
+            return input_cotangents
 
-        self.forward = part.jit(forward, out_shardings=([part.sharding(y) for y in outputs], None))
-        self.backward = part.jit(
-            backward, out_shardings=[part.sharding(x) for x in self.varied_inputs]
-        )
+        output_shardings = [part.sharding(y) for y in outputs]
+        cotangent_shardings = [part.sharding(x) for x in self.active_inputs]
+        # XLA chooses the shardings of the activations that the pull-back holds.
+        self.forward = part.jit(forward, out_shardings=(output_shardings, None))
+        self.backward = part.jit(backward, out_shardings=cotangent_shardings)
 
 
 @dataclasses.dataclass
-class _Differentiation:
-    """An `mt.gradients` whose region may lie on several meshes."""
+class _GradientsCall:
+    """An `mt.gradients` in the graph. Its region may span meshes, so it has its own program."""
 
     operation: Gradients
-    program: "Program"
+    program: Program
 
 
-class Program:
-    """Computes `outputs` from `given`, and their gradients with respect to some of those.
+def _before_moves(x: Tensor) -> Tensor:
+    """The tensor that holds the value of `x`: `x` itself, unless it is the result of a move."""
+    while is_move(x.operation):
+        x = x.operation.inputs[0]
+    return x
 
-    JAX starts each segment without waiting for the one before, so independent ones overlap.
-    """
 
-    def __init__(
-        self,
-        holder: Callable[[Tensor], Lowering],
-        outputs: Sequence[Tensor],
-        given: Collection[Tensor],
-        with_respect_to: Sequence[Tensor] = (),
-        check_nans: bool = False,
-    ) -> None:
-        self._holder, self._outputs, self._sources = holder, outputs, with_respect_to
-        operations = [op for op in ancestors(outputs, given) if not is_move(op)]
-        varying = set(with_respect_to)
-        for operation in operations:
-            if not varying.isdisjoint(map(_origin, operation.inputs)):
-                if isinstance(operation, Gradients):
-                    raise UserError(f"gradients ({operation.source}) over several meshes have none")
-                varying.update(
-                    y for y in operation.outputs if jnp.issubdtype(y.dtype, jnp.floating)
-                )
+def _active_tensors(
+    operations: Sequence[Operation], with_respect_to: Sequence[Tensor]
+) -> set[Tensor]:
+    """The tensors of `with_respect_to`, and the floating-point tensors that depend on them."""
+    active = set(with_respect_to)
+    for operation in operations:
+        if any(_before_moves(x) in active for x in operation.inputs):
+            if isinstance(operation, Gradients):
+                raise UserError(f"gradients ({operation.source}) over several meshes have none")
+            active.update(y for y in operation.outputs if jnp.issubdtype(y.dtype, jnp.floating))
+    return active
 
-        number = {operation: index for index, operation in enumerate(operations)}
-        parts = [op if isinstance(op, Gradients) else holder(op.outputs[0]) for op in operations]
-        makers = [
-            [_origin(x).operation for x in op.inputs if _origin(x) not in given]
-            for op in operations
-        ]
-        static = static_operations(ancestors(outputs))
-        level = levels(
-            [[number[op] for op in each] for each in makers],
-            parts,
-            [op in static for op in operations],
-        )
-        groups: dict[tuple[int, Any], list[Operation]] = collections.defaultdict(list)
-        for index in sorted(range(len(operations)), key=level.__getitem__):
-            groups[level[index], parts[index]].append(operations[index])
 
-        reads = {
-            key: list(
-                dict.fromkeys(
-                    x
-                    for op in group
-                    for x in op.inputs
-                    if _origin(x).operation not in group or _origin(x) in given
-                )
-            )
-            for key, group in groups.items()
-        }
-        wanted = {_origin(x) for each in (outputs, *reads.values()) for x in each} - set(given)
-        self._steps: list[_Segment | _Differentiation] = []
-        for (depth, part), group in groups.items():
-            if isinstance(part, Gradients):
-                self._steps.append(_Differentiation(part, self._differentiating(part, given)))
-            else:
-                made = [y for operation in group for y in operation.outputs if y in wanted]
-                self._steps.append(_Segment(part, reads[depth, part], made, varying, check_nans))
-
-    def __call__(
-        self, values: Values, moment: Moment
-    ) -> tuple[list[jax.Array], Callable[..., Any]]:
-        """The outputs, and the function from cotangents of some of them to the gradients."""
-        values, pull_backs = dict(values), {}
-        moments: dict[Lowering, Moment] = {}
-        for step in self._steps:
-            if isinstance(step, _Differentiation):
-                gradients = step.operation
-                cotangents = self._fetch(gradients.cotangents, values)
-                results = step.program(values, moment)[1](
-                    zip(gradients.ys, cotangents, strict=True)
-                )
-                values |= zip(gradients.outputs, results, strict=True)
-                continue
-            if step.part not in moments:
-                moments[step.part] = jax.device_put(moment, step.part.sharding_of_split({}))
-            arrays = jax.device_put([values[_origin(x)] for x in step.inputs], step.input_shardings)
-            results, pull_backs[step] = step.forward(arrays, moments[step.part])
-            values |= zip(step.outputs, results, strict=True)
-        return self._fetch(self._outputs, values), lambda seeds: self._backward(pull_backs, seeds)
-
-    def _backward(self, pull_backs: dict[_Segment, Any], seeds: Any) -> list[jax.Array]:
-        shares: dict[Tensor, list[jax.Array]] = collections.defaultdict(list)
-
-        def send(pairs: Any) -> None:
-            for x, share in pairs:
-                shares[_origin(x)].append(jax.device_put(share, self._sharding(_origin(x))))
-
-        send(seeds)
-        while pull_backs:
-            segment, pull_back = pull_backs.popitem()
-            if any(received := [shares.pop(y, []) for y in segment.varied_outputs]):
-                send(zip(segment.varied_inputs, segment.backward(pull_back, received), strict=True))
-        return [
-            sum(shares[x][1:], shares[x][0])
-            if shares[x]
-            else jnp.zeros(x.shape.sizes, x.dtype, device=self._sharding(x))
-            for x in self._sources
-        ]
-
-    def _differentiating(self, gradients: Gradients, given: Collection[Tensor]) -> "Program":
-        xs = set(gradients.xs)
-        if any(
-            is_move(x.operation) or xs & {y for op in ancestors([x]) for y in op.inputs} for x in xs
-        ):
-            raise UserError(
-                f"over several meshes, gradients ({gradients.source}) takes only tensors that "
-                "are not moved and do not depend on each other"
-            )
-        return Program(self._holder, gradients.ys, {*given, *xs}, gradients.xs)
-
-    def _fetch(self, tensors: Sequence[Tensor], values: Values) -> list[jax.Array]:
-        return jax.device_put(
-            [values[_origin(x)] for x in tensors], list(map(self._sharding, tensors))
-        )
-
-    def _sharding(self, x: Tensor) -> jax.NamedSharding:
-        return self._holder(x).sharding(x)
+def _inputs_from_outside(group: Sequence[Operation], fed: Collection[Tensor]) -> list[Tensor]:
+    """The tensors that these operations read and do not compute themselves, each once."""
+    inputs = []
+    for operation in group:
+        for x in operation.inputs:
+            source = _before_moves(x)
+            if source in fed or source.operation not in group:
+                inputs.append(x)
+    return list(dict.fromkeys(inputs))

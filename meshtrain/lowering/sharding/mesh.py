@@ -17,12 +17,13 @@ def parse_mesh_shape(shape: Pairs, device_count: int) -> Shape:
     open_axes = [name for name, size in pairs if str(size) == "-1"]
     if len(open_axes) > 1:
         raise UserError(f"mesh {shape!r} has more than one size of -1")
-    fixed = Shape([pair for pair in pairs if pair[0] not in open_axes])
-    rest = max(1, device_count // fixed.size)
-    return Shape([(name, rest if name in open_axes else size) for name, size in pairs])
+    fixed_axes = Shape([(name, size) for name, size in pairs if name not in open_axes])
+    open_size = max(1, device_count // fixed_axes.size)
+    return Shape([(name, open_size if name in open_axes else size) for name, size in pairs])
 
 
 def device_count_faults(shape: Shape, device_count: int) -> list[str]:
+    """A message if the mesh does not have exactly this many devices, and otherwise none."""
     if shape.size == device_count:
         return []
     return [
@@ -33,7 +34,21 @@ def device_count_faults(shape: Shape, device_count: int) -> list[str]:
 
 
 class Mesh:
-    """`Mesh("batch:4,model:2")`, over all the given devices or else the first that JAX has."""
+    """A grid of devices with named axes. Layout rules say which dimensions each axis splits.
+
+        mt.Mesh()                                 # One device.
+        mt.Mesh("data:4,model:2")                 # The first 8 devices.
+        mt.Mesh("data:-1,model:2")                # All devices.
+        mt.Mesh("model:2", jax.devices()[2:4])    # These two.
+
+    Where there are several TPU slices or GPU nodes, the first axes cross the slow links between
+    them. So put the axis with the most traffic last.
+
+    Args:
+        shape: The name and size of each axis, as a string, a mapping or a list of pairs. One size
+            may be -1, for the devices that the other axes leave.
+        devices: Exactly the devices to use. By default, the first of `jax.devices()`.
+    """
 
     def __init__(self, shape: Pairs = "", devices: Sequence[jax.Device] | None = None) -> None:
         available = list(jax.devices() if devices is None else devices)
@@ -43,31 +58,43 @@ class Mesh:
         self.platform = self.devices[0].platform
         # A stand-in is a device that can be compiled for, and is not there to run anything.
         self.is_stand_in = self.devices[0].client.runtime_type == "compile_only_runtime"
-        grid = _arranged(self.devices, self.shape.sizes or (1,))
+        grid = _device_grid(self.devices, self.shape.sizes or (1,))
         # The constructor's axes are "auto", the only kind that takes sharding constraints.
         self.jax_mesh = jax.sharding.Mesh(grid, self.shape.names or ("device",))
 
     def __repr__(self) -> str:
-        return f"Mesh({','.join(f'{name}:{size}' for name, size in self.shape)!r})"
+        axes = ",".join(f"{name}:{size}" for name, size in self.shape)
+        return f"Mesh({axes!r})"
 
 
 def across_islands(sizes: Sequence[int], islands: int) -> list[int]:
-    """How far each axis reaches over the slow links between islands: the outermost axes first."""
-    reach = []
+    """For each axis of these sizes, the number of islands that it spans.
+
+    An island is a group of devices with fast links: a TPU slice, or a node of GPUs. The first axes
+    take as many islands as they can, so axes of sizes (2, 8, 4) on 8 islands span [2, 4, 1].
+    """
+    spans = []
+    islands_left = islands
     for size in sizes:
-        reach.append(math.gcd(size, islands))
-        islands //= reach[-1]
-    return reach
+        span = math.gcd(size, islands_left)
+        spans.append(span)
+        islands_left //= span
+    return spans
 
 
-def _arranged(devices: Sequence[jax.Device], sizes: Sequence[int]) -> np.ndarray:
-    """An island is a TPU slice, a node of GPUs, or a process of simulated devices."""
+def _device_grid(devices: Sequence[jax.Device], sizes: Sequence[int]) -> np.ndarray:
+    """The devices as an array of these sizes, in which neighbours have fast links."""
+    # Among simulated devices, a process stands for an island.
     by_process = devices[0].platform == "cpu"
-    islands = {d.process_index if by_process else getattr(d, "slice_index", 0) for d in devices}
+    if by_process:
+        islands = {device.process_index for device in devices}
+    else:
+        islands = {getattr(device, "slice_index", 0) for device in devices}
     if len(islands) == 1:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
-    reach = across_islands(sizes, len(islands))
-    within = [size // n for size, n in zip(sizes, reach, strict=True)]
+
+    spans = across_islands(sizes, len(islands))
+    island_sizes = [size // span for size, span in zip(sizes, spans, strict=True)]
     return mesh_utils.create_hybrid_device_mesh(
-        within, reach, devices, process_is_granule=by_process, allow_split_physical_axes=True
+        island_sizes, spans, devices, process_is_granule=by_process, allow_split_physical_axes=True
     )

@@ -14,13 +14,17 @@ from meshtrain.lowering.sharding.mesh import Mesh
 
 @dataclasses.dataclass(frozen=True)
 class Sharder:
+    """Applies a layout to arrays on a mesh."""
+
     mesh: Mesh
     layout: Layout
 
     def sharding(self, split: Split) -> NamedSharding:
-        return NamedSharding(self.mesh.jax_mesh, _spec(split))
+        """JAX's sharding for an array that is split so. The empty split is replicated."""
+        return NamedSharding(self.mesh.jax_mesh, _partition_spec(split))
 
     def constrain(self, array: jax.Array, x: Tensor) -> jax.Array:
+        """Tells XLA to shard `array`, the value of `x`, as the layout says."""
         if self.mesh.shape.size == 1:
             return array
         return jax.lax.with_sharding_constraint(array, self.sharding(self.layout.tensor_split(x)))
@@ -32,20 +36,28 @@ class Sharder:
         outputs: Sequence[Split],
         checked: bool = True,
     ) -> Callable[..., Any]:
-        """`function`, applied by each device to its own part of the arrays.
+        """Wraps `function` in `shard_map`, so that each device applies it to its own shards.
 
-        An input that is a pytree has a tree of `PartitionSpec`s. Kernels cannot be `checked`.
+        Args:
+            inputs: The split of each argument. One that is a pytree has a tree of `PartitionSpec`s.
+            outputs: The split of each array that the function returns.
+            checked: Whether JAX checks that a result is the same along the axes that do not split
+                it. JAX cannot check a kernel.
         """
         if self.mesh.shape.size == 1:
             return function
+
+        def with_flat_results(*arrays: Any) -> tuple[jax.Array, ...]:
+            return tuple(jax.tree.leaves(function(*arrays)))
+
         return jax.shard_map(
-            lambda *arrays: tuple(jax.tree.leaves(function(*arrays))),
+            with_flat_results,
             mesh=self.mesh.jax_mesh,
-            in_specs=tuple(_spec(x) if isinstance(x, dict) else x for x in inputs),
-            out_specs=tuple(map(_spec, outputs)),
+            in_specs=tuple(_partition_spec(x) if isinstance(x, dict) else x for x in inputs),
+            out_specs=tuple(_partition_spec(split) for split in outputs),
             check_vma=checked,
         )
 
 
-def _spec(split: Split) -> PartitionSpec:
+def _partition_spec(split: Split) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in split.values()))
