@@ -1,4 +1,9 @@
-"""The `place` mode: finds a device for each operation, and times the finalists."""
+"""The `place` mode: finds a device for each operation, and writes `placement.json`.
+
+There are three finalists: everything on one device, the list scheduler's placement, and the best
+that the controller learns on the simulator. Each that fits is timed on the real devices, and the
+fastest is chosen.
+"""
 
 import json
 import logging
@@ -14,7 +19,7 @@ from meshtrain.data.synthetic import SyntheticReader
 from meshtrain.language import UserError
 from meshtrain.placement.learning import Controller, Learner
 from meshtrain.placement.list_scheduler import list_schedule
-from meshtrain.placement.simulator import Simulator
+from meshtrain.placement.simulator import Outcome, Simulator
 from meshtrain.placement.submeshes import Placement
 from meshtrain.placement.units import fingerprint, units_of
 from meshtrain.planning.hardware.measuring import dispatch_seconds
@@ -26,119 +31,160 @@ from meshtrain.training.run.run import Run
 from meshtrain.training.run.setup import Setup
 from meshtrain.training.run.solving import hardware_at_hand, workload_of
 
-_TIMED_STEPS, _TIMED_SECONDS = 20, 2.0
+_MIN_TIMED_STEPS = 3
+_MAX_TIMED_STEPS = 20
+_ENOUGH_TIMED_SECONDS = 2.0
 _PROGRESS_SECONDS = 3.0
 
 logger = logging.getLogger(__name__)
 
 
 def place(experiment: Experiment, devices: Sequence[Any]) -> None:
+    """Searches for about `PLACEMENT_SECONDS`, and writes the result to the run's folder."""
     deadline = time.monotonic() + experiment.placement_seconds
     if len(devices) < 2:
         raise UserError("a placement needs at least two devices; simulate some with --cpu_devices")
     experiment.parallelism.check_is_for_placement()
     finalists = _Finalists(experiment, devices)
     simulator = finalists.simulator
-    costs = [finalists.add("original", [0] * len(simulator.units))]
-    costs.append(finalists.add("list_scheduling", list_schedule(simulator)))
+    timing_seconds = [
+        finalists.add("original", [0] * len(simulator.units)),
+        finalists.add("list_scheduling", list_schedule(simulator)),
+    ]
 
     # The last finalist has to be compiled too, and may have more segments than the others.
-    stop = deadline - max(2 * max(costs), experiment.placement_seconds / 4)
-    learner = Learner(simulator, Controller(simulator), experiment.seed)
-    reported = time.monotonic()
-    while not learner.samples or time.monotonic() < stop:
-        learner.step()
-        if time.monotonic() - reported > _PROGRESS_SECONDS:
-            reported, best = time.monotonic(), learner.outcome
-            state = report.duration(best.seconds) if best.fits else "none that fits"
-            left = max(0, stop - reported)
-            logger.info(
-                "%7d placements simulated; best %s; %.0f s left", learner.samples, state, left
-            )
+    reserved_seconds = max(2 * max(timing_seconds), experiment.placement_seconds / 4)
+    learner = _learn(simulator, experiment.seed, stop_at=deadline - reserved_seconds)
     finalists.add("learned", learner.best)
     finalists.write(learner.samples)
 
 
+def _learn(simulator: Simulator, seed: int, stop_at: float) -> Learner:
+    """Trains the controller until `time.monotonic()` reaches `stop_at`, and for at least a step."""
+    learner = Learner(simulator, Controller(simulator), seed)
+    logged_at = time.monotonic()
+    while not learner.samples or time.monotonic() < stop_at:
+        learner.step()
+        if time.monotonic() - logged_at > _PROGRESS_SECONDS:
+            logged_at = time.monotonic()
+            outcome = learner.outcome
+            best = report.duration(outcome.seconds) if outcome.fits else "none that fits"
+            seconds_left = max(0, stop_at - logged_at)
+            logger.info(
+                "%7d placements simulated; best %s; %.0f s left",
+                learner.samples,
+                best,
+                seconds_left,
+            )
+    return learner
+
+
 class _Finalists:
+    """The placements to choose from, by name. Each is a device's number for each unit."""
+
     def __init__(self, experiment: Experiment, devices: Sequence[Any]) -> None:
-        self._experiment, self._devices = experiment, devices
+        self._experiment = experiment
+        self._devices = devices
+        self._microbatches = int(experiment.parallelism.microbatches)
         self._setup = setup = Setup(experiment, devices[0].platform, starts_over=True)
+        self._placements: dict[str, tuple[int, ...]] = {}
+        # By placement, since two finalists may be the same. None is for one that does not fit.
+        self._measured_seconds: dict[tuple[int, ...], float | None] = {}
+
         hardware = hardware_at_hand(devices, experiment)
-        rows = experiment.batch_size // int(experiment.parallelism.microbatches)
-        graph, _ = setup.build(setup.model.loss, setup.features, rows, True)
-        self._fingerprint, workload = fingerprint(graph), workload_of(graph, experiment)
+        microbatch_size = experiment.batch_size // self._microbatches
+        graph, _ = setup.build(setup.model.loss, setup.features, microbatch_size, True)
+        self._fingerprint = fingerprint(graph)
+        workload = workload_of(graph, experiment)
         planner = Planner(workload, hardware, attention=experiment.parallelism.attention)
-        units = units_of(workload, planner.trace(experiment.parallelism.remat), hardware.chip)
-        limit, bandwidth = hardware.chip.memory_bytes, hardware.chip.link_bandwidth
-        self.simulator = Simulator(units, len(devices), limit, bandwidth, dispatch_seconds(devices))
-        self._placements: dict[str, Sequence[int]] = {}
-        self._measured: dict[tuple[int, ...], float | None] = {}
+        self.simulator = Simulator(
+            units=units_of(workload, planner.trace(experiment.parallelism.remat), hardware.chip),
+            devices=len(devices),
+            memory_bytes=hardware.chip.memory_bytes,
+            bandwidth=hardware.chip.link_bandwidth,
+            dispatch_seconds=dispatch_seconds(devices),
+        )
 
     def add(self, name: str, placement: Sequence[int]) -> float:
-        """Times the placement if it fits, and returns how long that took."""
-        started, outcome = time.monotonic(), self.simulator(placement)
-        self._placements[name] = key = tuple(placement)
-        if key not in self._measured:
-            self._measured[key] = self._time(placement) if outcome.fits else None
-        seconds = self._measured[key]
+        """Adds a finalist, and times it if it fits. Returns the seconds that all this took."""
+        started = time.monotonic()
+        placement = tuple(placement)
+        outcome = self.simulator(placement)
+        self._placements[name] = placement
+        if placement not in self._measured_seconds:
+            self._measured_seconds[placement] = self._measure(placement) if outcome.fits else None
+        measured = self._measured_seconds[placement]
         logger.info(
             "%-16s %d device(s), %s on the fullest, %s simulated, %s",
-            *(name, len(set(placement)), report.size(outcome.peak_bytes)),
-            report.duration(self._simulated_seconds(placement)),
-            f"{report.duration(seconds)} measured" if seconds else "does not fit",
+            name,
+            len(set(placement)),
+            report.size(outcome.peak_bytes),
+            report.duration(self._step_seconds(outcome)),
+            f"{report.duration(measured)} measured" if measured else "does not fit",
         )
         return time.monotonic() - started
 
     def write(self, samples: int) -> None:
-        measured = {name: self._measured[tuple(each)] for name, each in self._placements.items()}
-        if not (fitting := {name: seconds for name, seconds in measured.items() if seconds}):
-            least = min(self.simulator(each).peak_bytes for each in self._placements.values())
+        """Writes the fastest finalist, with the figures of all of them."""
+        measured, outcomes = {}, {}
+        for name, placement in self._placements.items():
+            measured[name] = self._measured_seconds[placement]
+            outcomes[name] = self.simulator(placement)
+        fitting = {name: seconds for name, seconds in measured.items() if seconds}
+        if not fitting:
+            least = min(outcome.peak_bytes for outcome in outcomes.values())
             raise UserError(
                 f"no placement was found that fits in {report.size(self.simulator.memory_bytes)} a "
                 f"device; the least needs {report.size(least)}. An operation, and a stack of "
                 "layers, goes to one device whole: to split those, use MESH_SHAPE='auto'."
             )
-        chosen, each = min(fitting, key=fitting.__getitem__), self._placements.items()
+
+        chosen = min(fitting, key=lambda name: fitting[name])
         result = {
             "chosen": chosen,
             "measured_step_seconds": measured,
-            "simulated_step_seconds": {name: self._simulated_seconds(x) for name, x in each},
-            "estimated_peak_bytes": {name: round(self.simulator(x).peak_bytes) for name, x in each},
+            "simulated_step_seconds": {name: self._step_seconds(x) for name, x in outcomes.items()},
+            "estimated_peak_bytes": {name: round(x.peak_bytes) for name, x in outcomes.items()},
             "samples": samples,
-            **self._placement(self._placements[chosen]).model_dump(),
+            **self._by_operation(self._placements[chosen]).model_dump(),
         }
         folder = self._setup.folder
         folder.write("placement.json", json.dumps(result, indent=2) + "\n")
         print(f"Chose {chosen}. Train with --gin.PLACEMENT={folder.path / 'placement.json'}")
 
-    def _simulated_seconds(self, placement: Sequence[int]) -> float:
-        return self.simulator(placement).seconds * int(self._experiment.parallelism.microbatches)
+    def _step_seconds(self, outcome: Outcome) -> float:
+        """The simulated time of a whole step. The simulator is given one microbatch."""
+        return outcome.seconds * self._microbatches
 
-    def _placement(self, devices: Sequence[int]) -> Placement:
-        return Placement(
-            graph=self._fingerprint, assignment=self.simulator.units.assignment(devices)
-        )
+    def _by_operation(self, placement: Sequence[int]) -> Placement:
+        """The placement as training reads it: a device for each operation's name."""
+        assignment = self.simulator.units.assignment(placement)
+        return Placement(graph=self._fingerprint, assignment=assignment)
 
-    def _time(self, devices: Sequence[int]) -> float | None:
-        """The median of some real steps, on random data; or None if a device runs out of memory."""
-        run = Run(self._experiment, True, self._devices, True, self._placement(devices))
+    def _measure(self, placement: Sequence[int]) -> float | None:
+        """The seconds of a real step on random data, or None if a device runs out of memory."""
+        run = Run(self._experiment, True, self._devices, True, self._by_operation(placement))
         reader = SyntheticReader(run.features, run.corpus.token_ids, run.experiment.batch_size)
+        rows = run.corpus.rows(reader.read(np.random.default_rng(0)))
         shardings = {name: x.sharding for name, x in run.train_step.abstract_batch.items()}
-        batch = hosts.place(run.corpus.rows(reader.read(np.random.default_rng(0))), shardings)
-        seconds: list[float] = []
+        batch = hosts.place(rows, shardings)
         try:
-            step = run.train_step.executable()
-            state = jax.block_until_ready(
-                step(run.train_step.initial_state(run.lowering.initialize()), batch)
-            )[0]
-            while len(seconds) < _TIMED_STEPS and (
-                len(seconds) < 3 or sum(seconds) < _TIMED_SECONDS
-            ):
-                started = time.perf_counter()
-                state = jax.block_until_ready(step(state, batch))[0]
-                seconds.append(time.perf_counter() - started)
+            return _median_step_seconds(run, batch)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             return None
-        return statistics.median(seconds)
+
+
+def _median_step_seconds(run: Run, batch: Any) -> float:
+    step = run.train_step.executable()
+    state = run.train_step.initial_state(run.lowering.initialize())
+    state, _ = jax.block_until_ready(step(state, batch))  # The first step compiles.
+    seconds: list[float] = []
+    for _ in range(_MAX_TIMED_STEPS):
+        started = time.perf_counter()
+        state, _ = jax.block_until_ready(step(state, batch))
+        seconds.append(time.perf_counter() - started)
+        if len(seconds) >= _MIN_TIMED_STEPS and sum(seconds) >= _ENOUGH_TIMED_SECONDS:
+            break
+    return statistics.median(seconds)

@@ -1,7 +1,19 @@
 """The networks of "A Hierarchical Model for Device Placement" (Mirhoseini et al., 2018).
 
-A grouper puts each unit in a group. A sequence-to-sequence LSTM with attention reads the groups,
-and gives each a device.
+A graph has too many units to place one by one, so the controller chooses in two stages. It draws a
+batch of placements at a time.
+
+1. The grouper, a small feed-forward network, draws a group for each unit from the unit's features.
+2. Each group is embedded: the mean of its units' features, its edges to each group, and its number.
+3. The placer, a sequence-to-sequence LSTM with attention, reads all the groups. It then draws a
+   device for one group after another, and sees the device that it drew last.
+
+    features    [units, features]
+    groups      [batch, units]             such as 0 0 2 1 2
+    embedded    [batch, groups, hidden]
+    devices     [batch, groups]            such as 1 0 1, so the units are on 1 1 1 0 1
+
+The networks are a graph in meshtrain's own language. `learning.py` trains them.
 """
 
 from typing import NamedTuple
@@ -13,120 +25,183 @@ from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor
 from meshtrain.placement.units import Units
 
-SAMPLES = Dimension("batch", 16)
-_HIDDEN, _GATE = Dimension("hidden", 32), Dimension("gate", 4)
-_MOST_GROUPS = 16
-_NEIGHBOURHOOD = 16
+SAMPLES = Dimension("batch", 16)  # The placements that are drawn at a time.
+_HIDDEN = Dimension("hidden", 32)
+_GATE = Dimension("gate", 4)
+_MAX_GROUPS = 16
+_NEIGHBOURHOOD_SIZE = 16  # The number of features that say where in the graph a unit lies.
+_DEVICE_LOGITS_GAIN = 0.1  # Small, so that all devices are about equally likely at first.
 
 
 class Decisions(NamedTuple):
-    groups: Tensor  # For each sample and unit.
-    devices: Tensor  # For each sample and group.
+    """A batch of placements. The last two fields are summed over all of a placement's choices."""
+
+    groups: Tensor  # [batch, units]
+    devices: Tensor  # [batch, groups]
+    log_probability: Tensor  # [batch]
+    entropy: Tensor  # [batch]
+
+
+class _Choices(NamedTuple):
+    """Draws from categorical distributions. The three tensors have the same dimensions."""
+
+    chosen: Tensor
     log_probability: Tensor
     entropy: Tensor
 
 
-def unit_features(units: Units) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's type, sizes, place and neighbourhood; and which units are joined."""
-    count = len(units)
-    joined, output_bytes = np.eye(count), np.zeros(count)
+class _LSTMState(NamedTuple):
+    output: Tensor  # [batch, hidden]
+    cell: Tensor  # [batch, hidden]
+
+
+def decide(units: Units, device_count: int, replay: bool) -> Decisions:
+    """Builds the networks on the open graph, to draw a batch of placements.
+
+    With `replay` nothing is drawn. The choices come from the placeholders `groups` and `devices`,
+    and the networks only find how likely they are.
+    """
+    adjacency = _adjacency(units)
+    table = _unit_features(units, adjacency)
+    unit_dim = Dimension("units", len(units))
+    group_dim = Dimension("groups", min(len(units), _MAX_GROUPS))
+    features = mt.constant(table, [unit_dim, Dimension("features", table.shape[1])])
+
+    groups = _choose_groups(features, group_dim, replay)  # [batch, units]
+    membership = mt.one_hot(groups.chosen, group_dim)  # [batch, units, groups]
+    group_sizes = mt.reduce_sum(membership, unit_dim)  # [batch, groups]
+    embedded = _embed_groups(membership, group_sizes, features, adjacency)
+    devices = _choose_devices(embedded, Dimension("devices", device_count), replay)
+
+    def summed(for_units: Tensor, for_groups: Tensor) -> Tensor:
+        # The device of an empty group has no effect, so it would only add noise.
+        over_units = mt.reduce_sum(for_units, unit_dim)
+        return over_units + mt.reduce_sum(mt.where(group_sizes > 0, for_groups, 0), group_dim)
+
+    log_probability = summed(groups.log_probability, devices.log_probability)
+    entropy = summed(groups.entropy, devices.entropy)
+    chosen_devices = mt.transpose(devices.chosen, [SAMPLES, group_dim])
+    return Decisions(groups.chosen, chosen_devices, log_probability, entropy)
+
+
+def _adjacency(units: Units) -> np.ndarray:
+    """`[units, units]`, with 1 where either unit reads the other."""
+    adjacency = np.zeros((len(units), len(units)))
     for edge in units.edges:
-        joined[edge.source, edge.readers] = joined[edge.readers, edge.source] = 1
-        output_bytes[edge.source] += edge.bytes
+        adjacency[edge.source, edge.readers] = 1
+        adjacency[edge.readers, edge.source] = 1
+    return adjacency
+
+
+def _unit_features(units: Units, adjacency: np.ndarray) -> np.ndarray:
+    """`[units, features]`: each unit's kind, neighbourhood, costs and position in the order."""
+    count = len(units)
+    kind_names, kind_numbers = np.unique(units.kinds, return_inverse=True)
+    one_hot_kinds = np.eye(len(kind_names))[kind_numbers]  # [units, kinds]
+
     # Random vectors, averaged along the edges, are alike for units that lie close together.
-    near = np.random.default_rng(0).normal(size=(count, _NEIGHBOURHOOD))
+    neighbourhood = np.random.default_rng(0).normal(size=(count, _NEIGHBOURHOOD_SIZE))
+    neighbours = adjacency + np.eye(count)
     for _ in range(1 + count // 4):
-        near = joined @ near / joined.sum(1, keepdims=True)
-    sizes = np.log1p([output_bytes, units.live_bytes.max(1), 1e9 * units.seconds.sum(1)]).T
-    numbers = np.column_stack([near, sizes, np.arange(count)])
-    numbers = (numbers - numbers.mean(0)) / (numbers.std(0) + 1e-9)
-    kinds = np.unique(units.kinds, return_inverse=True)[1]
-    return np.column_stack([np.eye(kinds.max() + 1)[kinds], numbers]), joined - np.eye(count)
+        neighbourhood = neighbours @ neighbourhood / neighbours.sum(axis=1, keepdims=True)
+
+    output_bytes = np.zeros(count)
+    for edge in units.edges:
+        output_bytes[edge.source] += edge.bytes
+    peak_bytes = units.live_bytes.max(axis=1)
+    nanoseconds = 1e9 * units.seconds.sum(axis=1)
+    costs = np.log1p([output_bytes, peak_bytes, nanoseconds]).T  # [units, 3]
+
+    numeric = np.column_stack([neighbourhood, costs, np.arange(count)])
+    standardised = (numeric - numeric.mean(axis=0)) / (numeric.std(axis=0) + 1e-9)
+    return np.column_stack([one_hot_kinds, standardised])
 
 
-def decide(units: Units, device_count: int, given: bool) -> Decisions:
-    """Draws placements or, if they are `given` as placeholders, only finds how likely they are."""
-    table, joined = unit_features(units)
-    unit, feature = Dimension("units", len(units)), Dimension("features", table.shape[1])
-    group = Dimension("groups", min(len(units), _MOST_GROUPS))
-    device = Dimension("devices", device_count)
-    features = mt.constant(table, [unit, feature])
+def _choose_groups(features: Tensor, group_dim: Dimension, replay: bool) -> _Choices:
+    """The grouper: from `[units, features]` to choices `[batch, units]`."""
+    unit_dim = features.shape["units"]
+    hidden = mt.tanh(_linear([features], _HIDDEN, "grouper/hidden"))  # [units, hidden]
+    logits = _linear([hidden], group_dim, "grouper/logits")  # [units, groups]
+    logits = mt.broadcast(logits, [SAMPLES, unit_dim, group_dim])
+    replayed = mt.placeholder("groups", [SAMPLES, unit_dim], "int32") if replay else None
+    return _choose(logits, group_dim, replayed)
 
-    summary = mt.tanh(_linear([features], _HIDDEN, "grouper/hidden"))
-    logits = mt.broadcast(_linear([summary], group, "grouper/logits"), [SAMPLES, unit, group])
-    groups = mt.placeholder("groups", [SAMPLES, unit], "int32") if given else None
-    groups, *of_groups = _choose(logits, group, groups)
 
-    members = mt.one_hot(groups, group)
-    sizes = mt.reduce_sum(members, unit)
-    others = mt.reshape(
-        members, [SAMPLES, ("other_units", unit.size), ("other_groups", group.size)]
+def _embed_groups(
+    membership: Tensor, group_sizes: Tensor, features: Tensor, adjacency: np.ndarray
+) -> Tensor:
+    """From the one-hot `membership`, `[batch, units, groups]`, to `[batch, groups, hidden]`."""
+    unit_dim, group_dim = membership.shape["units"], membership.shape["groups"]
+    other_units = Dimension("other_units", unit_dim.size)
+    other_groups = Dimension("other_groups", group_dim.size)
+    other_membership = mt.reshape(membership, [SAMPLES, other_units, other_groups])
+    edges = mt.constant(adjacency, [unit_dim, other_units])
+    edge_counts = mt.einsum(
+        [membership, edges, other_membership], [SAMPLES, group_dim, other_groups]
     )
-    edges = mt.constant(joined, [unit, ("other_units", unit.size)])
-    traffic = mt.einsum([members, edges, others], [SAMPLES, group, "other_groups"])
-    means = mt.einsum([members, features], [SAMPLES, group, feature]) / mt.maximum(sizes, 1)
-    identity = mt.one_hot(mt.range(group), Dimension("identity", group.size))
-    embedded = _linear([means, mt.log(1 + traffic), identity], _HIDDEN, "placer/embedding")
+    feature_sums = mt.einsum([membership, features], [SAMPLES, group_dim, "features"])
+    mean_features = feature_sums / mt.maximum(group_sizes, 1)
+    identity = mt.one_hot(mt.range(group_dim), Dimension("identity", group_dim.size))
+    return _linear([mean_features, mt.log(1 + edge_counts), identity], _HIDDEN, "placer/embedding")
+
+
+def _choose_devices(embedded: Tensor, device_dim: Dimension, replay: bool) -> _Choices:
+    """The placer: from `[batch, groups, hidden]` to choices `[groups, batch]`."""
+    group_dim = embedded.shape["groups"]
+
+    def encode(state: _LSTMState, group: Tensor) -> tuple[_LSTMState, Tensor]:
+        state = _lstm([group], state, "placer/encoder")
+        return state, state.output
 
     zeros = mt.zeros([SAMPLES, _HIDDEN])
-
-    def encode(state: tuple[Tensor, Tensor], x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        state = _lstm([x], state, "placer/encoder")
-        return state, state[0]
-
-    state, encoded = mt.scan(encode, (zeros, zeros), group, embedded)
-    memory = mt.rename_dimension(encoded, group, "memory")
+    encoder_state, encoded = mt.scan(encode, _LSTMState(zeros, zeros), group_dim, embedded)
+    memory = mt.rename_dimension(encoded, group_dim, "memory")  # [memory, batch, hidden]
 
     def decode(
-        carry: tuple[tuple[Tensor, Tensor], Tensor], inputs: tuple[Tensor, Tensor | None]
-    ) -> object:
-        (state, previous), (x, choice) = carry, inputs
-        state = _lstm([x, previous], state, "placer/decoder")
-        weights = mt.softmax(mt.einsum([state[0], memory], reduced_dims=_HIDDEN), "memory")
-        context = mt.einsum([weights, memory], [SAMPLES, _HIDDEN])
-        chosen = _choose(
-            _linear([state[0], context, x], device, "placer/logits", 0.1), device, choice
+        carry: tuple[_LSTMState, Tensor], inputs: tuple[Tensor, Tensor | None]
+    ) -> tuple[tuple[_LSTMState, Tensor], _Choices]:
+        state, previous_device = carry  # The device is one-hot: [batch, devices].
+        group, replayed_device = inputs  # [batch, hidden] and [batch]
+        state = _lstm([group, previous_device], state, "placer/decoder")
+        scores = mt.einsum([state.output, memory], reduced_dims=_HIDDEN)  # [batch, memory]
+        context = mt.einsum([mt.softmax(scores, "memory"), memory], [SAMPLES, _HIDDEN])
+        logits = _linear(
+            [state.output, context, group], device_dim, "placer/logits", _DEVICE_LOGITS_GAIN
         )
-        return (state, mt.one_hot(chosen[0], device)), chosen
+        device = _choose(logits, device_dim, replayed_device)
+        return (state, mt.one_hot(device.chosen, device_dim)), device
 
-    devices = mt.placeholder("devices", [SAMPLES, group], "int32") if given else None
-    start = state, mt.zeros([SAMPLES, device])
-    _, (devices, *of_devices) = mt.scan(decode, start, group, (embedded, devices))
-
-    # The device of an empty group has no effect, so it would only add noise.
-    log_probability, entropy = (
-        mt.reduce_sum(first, unit) + mt.reduce_sum(mt.where(sizes > 0, second, 0), group)
-        for first, second in zip(of_groups, of_devices, strict=True)
-    )
-    return Decisions(groups, mt.transpose(devices, [SAMPLES, group]), log_probability, entropy)
+    replayed = mt.placeholder("devices", [SAMPLES, group_dim], "int32") if replay else None
+    no_device = mt.zeros([SAMPLES, device_dim])
+    _, devices = mt.scan(decode, (encoder_state, no_device), group_dim, (embedded, replayed))
+    return devices
 
 
-def _choose(
-    logits: Tensor, options: Dimension, choice: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The choice, its log-probability, and the entropy."""
-    logs = mt.log_softmax(logits, options)
-    if choice is None:
+def _choose(logits: Tensor, options: Dimension, chosen: Tensor | None) -> _Choices:
+    """Draws one of the `options` by the Gumbel-max trick, unless one is already `chosen`."""
+    log_probabilities = mt.log_softmax(logits, options)
+    if chosen is None:
         gumbel = -mt.log(-mt.log(mt.random_uniform(logits.shape, minval=1e-20)))
-        choice = mt.argmax(logits + gumbel, options)
-    return choice, mt.gather(logs, choice, options), -mt.reduce_sum(mt.exp(logs) * logs, options)
+        chosen = mt.argmax(logits + gumbel, options)
+    log_probability = mt.gather(log_probabilities, chosen, options)
+    entropy = -mt.reduce_sum(mt.exp(log_probabilities) * log_probabilities, options)
+    return _Choices(chosen, log_probability, entropy)
 
 
-def _lstm(xs: list[Tensor], state: tuple[Tensor, Tensor], name: str) -> tuple[Tensor, Tensor]:
-    output, cell = state
-    gates = _linear([*xs, output], Dimension("gates", _GATE.size * _HIDDEN.size), name)
-    write, keep, show, new = mt.unstack(
-        mt.replace_dimensions(gates, "gates", [_GATE, _HIDDEN]), _GATE
-    )
-    cell = mt.sigmoid(keep + 1) * cell + mt.sigmoid(write) * mt.tanh(new)
-    return mt.sigmoid(show) * mt.tanh(cell), cell
+def _lstm(inputs: list[Tensor], state: _LSTMState, name: str) -> _LSTMState:
+    """One step of an LSTM. Its forget gate has a bias of 1."""
+    gates = _linear([*inputs, state.output], Dimension("gates", _GATE.size * _HIDDEN.size), name)
+    gates = mt.replace_dimensions(gates, "gates", [_GATE, _HIDDEN])  # [batch, gate, hidden]
+    input_gate, forget_gate, output_gate, candidate = mt.unstack(gates, _GATE)
+    cell = mt.sigmoid(forget_gate + 1) * state.cell + mt.sigmoid(input_gate) * mt.tanh(candidate)
+    return _LSTMState(mt.sigmoid(output_gate) * mt.tanh(cell), cell)
 
 
-def _linear(xs: list[Tensor], output: Dimension, name: str, gain: float = 1.0) -> Tensor:
-    """A bias, plus a map of the last dimension of each input."""
-    total = mt.get_variable(f"{name}/bias", output, initializer=jax.nn.initializers.zeros)
-    for index, x in enumerate(xs):
-        x = mt.rename_dimension(x, x.shape[-1], "_input")
-        weights = gain * mt.get_variable(f"{name}/kernel_{index}", [x.shape[-1], output])
-        total += mt.einsum([x, weights], reduced_dims="_input")
+def _linear(inputs: list[Tensor], output_dim: Dimension, name: str, gain: float = 1.0) -> Tensor:
+    """A dense layer on the last dimensions of all the inputs, as if they were concatenated."""
+    total = mt.get_variable(f"{name}/bias", output_dim, initializer=jax.nn.initializers.zeros)
+    for index, x in enumerate(inputs):
+        x = mt.rename_dimension(x, x.shape[-1], "_input")  # It may have the output's name.
+        kernel = gain * mt.get_variable(f"{name}/kernel_{index}", [x.shape[-1], output_dim])
+        total += mt.einsum([x, kernel], reduced_dims="_input")
     return total

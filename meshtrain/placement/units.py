@@ -1,9 +1,9 @@
 """A graph as the placer sees it: units that go to a device whole, and what they cost there."""
 
-import collections
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,8 +13,12 @@ from meshtrain.planning.cost.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.chips import Chip
 
+# The phases of a step, numbered as the planner's trace numbers them.
+PHASES = FORWARD, BACKWARD, UPDATE = 0, 1, 2
+
 
 def fingerprint(graph: Graph) -> str:
+    """A short hash of the operations, which ties a placement to the graph that it was made for."""
     lines = (f"{op.name} {op.kind} {op.outputs}" for op in graph.operations)
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
@@ -31,60 +35,103 @@ class Edge:
 
 @dataclasses.dataclass(frozen=True)
 class Units:
-    """In an order in which they can run. Each array has a row for each unit."""
+    """The units of a graph, numbered in an order in which they can run.
 
-    operations: Sequence[Sequence[str]]
-    kinds: Sequence[str]
+    A unit is an operation on data, with the variables and constants that it is first to read. So a
+    variable stays with its optimizer state, its update and its first use.
+    """
+
+    operations: Sequence[Sequence[str]]  # For each unit, the names of its operations.
+    kinds: Sequence[str]  # For each unit, the kind of its leading operation.
     edges: Sequence[Edge]
-    seconds: np.ndarray  # Forward, backward and update.
-    live_bytes: np.ndarray  # At each moment of the step.
+    seconds: np.ndarray  # [units, phases]
+    live_bytes: np.ndarray  # [units, moments]: what each holds at each event of the step.
 
     def __len__(self) -> int:
         return len(self.kinds)
 
+    @functools.cached_property
+    def incoming_edges(self) -> list[list[Edge]]:
+        """For each unit, the edges that it reads."""
+        incoming: list[list[Edge]] = [[] for _ in range(len(self))]
+        for edge in self.edges:
+            for reader in edge.readers:
+                incoming[reader].append(edge)
+        return incoming
+
     def assignment(self, devices: Sequence[int]) -> dict[str, int]:
+        """From a device for each unit, to a device for each operation's name."""
         pairs = zip(self.operations, devices, strict=True)
         return {name: int(device) for names, device in pairs for name in names}
 
 
 def units_of(workload: Workload, trace: Trace, chip: Chip) -> Units:
-    """A unit is an operation on data, with the variables and constants that it is first to read.
-
-    So a variable stays with its slots, its update and its first use.
-    """
+    """Groups a workload's operations into units, and costs them from the planner's trace."""
     operations = [op for op in workload.operations[workload.graph.root] if op.kind != "placeholder"]
-    static = static_operations(operations)
-    leader: dict[Operation, Operation] = {}
-    for operation in reversed(operations):
-        readers = [
-            leader[op] for y in operation.outputs for op in workload.readers[y] if op in leader
-        ]
-        follows = operation in static and readers
-        leader[operation] = min(readers, key=lambda op: op.index) if follows else operation
-    for operation in operations:
-        if operation.kind == "read":  # It has its variable's name, and so its device.
-            leader[operation] = leader[operation.inputs[0].operation]
-    heads = [operation for operation in operations if leader[operation] is operation]
-    number = {head: index for index, head in enumerate(heads)}
-    unit = {operation: number[leader[operation]] for operation in operations}
+    leader_of = _leaders(operations, workload)
+    leaders = [operation for operation in operations if leader_of[operation] is operation]
+    number_of = {leader: number for number, leader in enumerate(leaders)}
+    unit_of = {operation: number_of[leader_of[operation]] for operation in operations}
 
-    members, edges = collections.defaultdict(list), []
+    names: list[list[str]] = [[] for _ in leaders]
     for operation in operations:
-        members[unit[operation]].append(operation.name)
-        for y in operation.outputs:
-            readers_of = {unit[op] for op in workload.readers[y] if op in unit}
-            if later := tuple(sorted(n for n in readers_of if n > unit[operation])):
-                edges.append(Edge(unit[operation], later, y.bytes, y in workload.active))
-
-    seconds = np.zeros((len(heads), 3))
-    for work, (owner, phase) in zip(trace.work, trace.work_owners, strict=True):
-        traffic = sum(size for _, size in work.traffic) / chip.memory_bandwidth
-        kernel = max(work.flops / (chip.flops * chip.efficiency), traffic) + chip.kernel_seconds
-        seconds[unit.get(owner, 0), phase] += work.place.passes * kernel
-    live = np.zeros((len(heads), len(trace.events)))
-    for buffer, (start, end) in trace.lives.items():
-        if buffer.when in ("always", "each tick") and not buffer.if_split:
-            live[unit.get(buffer.owner, 0), start:end] += buffer.bytes
+        names[unit_of[operation]].append(operation.name)
     return Units(
-        [members[n] for n in range(len(heads))], [op.kind for op in heads], edges, seconds, live
+        operations=names,
+        kinds=[leader.kind for leader in leaders],
+        edges=_edges(unit_of, workload),
+        seconds=_seconds(unit_of, len(leaders), trace, chip),
+        live_bytes=_live_bytes(unit_of, len(leaders), trace),
     )
+
+
+def _leaders(operations: Sequence[Operation], workload: Workload) -> dict[Operation, Operation]:
+    """For each operation, the one that leads its unit. An operation on data leads its own."""
+    static = static_operations(operations)
+    leader_of: dict[Operation, Operation] = {}
+    for operation in reversed(operations):
+        readers = [reader for y in operation.outputs for reader in workload.readers[y]]
+        readers_leaders = [leader_of[reader] for reader in readers if reader in leader_of]
+        if operation in static and readers_leaders:
+            leader_of[operation] = min(readers_leaders, key=lambda leader: leader.index)
+        else:
+            leader_of[operation] = operation
+    for operation in operations:
+        if operation.kind == "read":  # It has its variable's name, and so its variable's device.
+            leader_of[operation] = leader_of[operation.inputs[0].operation]
+    return leader_of
+
+
+def _edges(unit_of: Mapping[Operation, int], workload: Workload) -> list[Edge]:
+    """An edge for each tensor that a later unit reads."""
+    edges = []
+    for operation, source in unit_of.items():
+        for y in operation.outputs:
+            readers = {unit_of[reader] for reader in workload.readers[y] if reader in unit_of}
+            later_readers = tuple(sorted(reader for reader in readers if reader > source))
+            if later_readers:
+                edges.append(Edge(source, later_readers, y.bytes, y in workload.active))
+    return edges
+
+
+def _seconds(
+    unit_of: Mapping[Operation, int], unit_count: int, trace: Trace, chip: Chip
+) -> np.ndarray:
+    """`[units, phases]`. A kernel takes as long as its arithmetic or its memory traffic."""
+    seconds = np.zeros((unit_count, len(PHASES)))
+    for work, (operation, phase) in zip(trace.work, trace.work_owners, strict=True):
+        compute_seconds = work.flops / (chip.flops * chip.efficiency)
+        memory_seconds = sum(size for _, size in work.traffic) / chip.memory_bandwidth
+        kernel_seconds = max(compute_seconds, memory_seconds) + chip.kernel_seconds
+        seconds[unit_of.get(operation, 0), phase] += work.place.passes * kernel_seconds
+    return seconds
+
+
+def _live_bytes(unit_of: Mapping[Operation, int], unit_count: int, trace: Trace) -> np.ndarray:
+    """`[units, moments]`. A buffer of no unit, such as an input, is counted with the first."""
+    live_bytes = np.zeros((unit_count, len(trace.events)))
+    for buffer, (start, end) in trace.lives.items():
+        # The other buffers are there only if something is split, or gradients are accumulated.
+        if buffer.when in ("always", "each tick") and not buffer.if_split:
+            live_bytes[unit_of.get(buffer.owner, 0), start:end] += buffer.bytes
+    return live_bytes
