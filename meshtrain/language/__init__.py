@@ -99,7 +99,7 @@ from meshtrain.language.operations.sources import (
     zeros,
     zeros_like,
 )
-from meshtrain.language.operations.terms import add_loss, summary
+from meshtrain.language.operations.side_outputs import add_loss, summary
 from meshtrain.language.shapes import Dimension, Shape
 from meshtrain.language.tensor import Tensor, jax_operation
 from meshtrain.language.variables import assign, get_variable, variable_scope
