@@ -1,10 +1,16 @@
-"""The language of named dimensions in which models are written."""
+"""The language of named dimensions in which models are written.
 
+Each module imports only those before it: `errors`, `shapes`, `arrays` and `dtypes`, `graph`,
+`variables`, `operations`. `features` says what a model reads, and needs only `shapes`.
+"""
+
+from meshtrain.language.dtypes import VariableDType
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import Feature, TokenFeature
-from meshtrain.language.graph import Graph, VariableDType
+from meshtrain.language.graph import Graph, Tensor
 from meshtrain.language.operations.control import recompute_grad, repeat, scan, while_loop
 from meshtrain.language.operations.convolution import convolution
+from meshtrain.language.operations.custom import jax_operation
 from meshtrain.language.operations.differentiation import gradients
 from meshtrain.language.operations.fused_attention import attention
 from meshtrain.language.operations.indexing import gather, one_hot, update_slice
@@ -90,6 +96,7 @@ from meshtrain.language.operations.shaping import (
     transpose,
     unstack,
 )
+from meshtrain.language.operations.side_outputs import add_loss, assign, summary
 from meshtrain.language.operations.sources import (
     constant,
     ones,
@@ -99,10 +106,8 @@ from meshtrain.language.operations.sources import (
     zeros,
     zeros_like,
 )
-from meshtrain.language.operations.side_outputs import add_loss, summary
 from meshtrain.language.shapes import Dimension, Shape
-from meshtrain.language.tensor import Tensor, jax_operation
-from meshtrain.language.variables import assign, get_variable, variable_scope
+from meshtrain.language.variables import get_variable, variable_scope
 
 __all__ = [
     "Dimension",

@@ -10,10 +10,13 @@ NO_TOKEN = -1  # Fills a generated row after its end.
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """An array of one shape in every example.
+    """A part of each example that is an array of a fixed shape, such as an image or a label.
 
-    Integers lie in `range(limit)`, if that is given. Bytes that are read as floats are pixels,
-    and are scaled to lie between 0 and 1.
+    Attributes:
+        shape: Its shape in one example, with no batch dimension.
+        dtype: The dtype that the model gets. Bytes that are read as floats are pixels, and are
+            scaled to lie between 0 and 1.
+        limit: If given, its integers must lie in `range(limit)`.
     """
 
     shape: ShapeLike = ()
@@ -23,11 +26,14 @@ class Feature:
 
 @dataclasses.dataclass(frozen=True)
 class TokenFeature:
-    """Ids of any number up to `length`. A row holds one example's, or several packed end to end.
+    """A part of each example that is a sequence of token ids. Read it with `batch.tokens(name)`.
 
-    Args:
+    A row of the batch holds one example's ids, or several examples' packed end to end.
+
+    Attributes:
+        length: The dimension of a row, whose size is the longest sequence length.
         prefix: Another feature of the example, whose ids go before this one's.
-        limit: The ids lie in `range(limit)`; by default, the vocabulary.
+        limit: The ids must lie in `range(limit)`. By default it is the size of the vocabulary.
     """
 
     length: Dimension
@@ -35,7 +41,10 @@ class TokenFeature:
     limit: int | None = None
 
     def id_limit(self, vocabulary: "TokenIds | None") -> int:
-        return self.limit or (vocabulary.size if vocabulary else 0)
+        """The bound that every id lies below, or 0 if none is known."""
+        if self.limit:
+            return self.limit
+        return vocabulary.size if vocabulary else 0
 
 
 Features = Mapping[str, Feature | TokenFeature]
@@ -43,13 +52,13 @@ Features = Mapping[str, Feature | TokenFeature]
 
 @dataclasses.dataclass(frozen=True)
 class TokenIds:
-    """What a model needs to know of a vocabulary."""
+    """What a model needs to know of a vocabulary: its size, and the ids of its special tokens."""
 
     size: int
     bos: int | None = None
     eos: int | None = None
     mask: int | None = None
-    other_stops: tuple[int, ...] = ()
+    other_stops: tuple[int, ...] = ()  # Ids besides `eos` that end a generated text.
 
     @property
     def stops(self) -> tuple[int, ...]:

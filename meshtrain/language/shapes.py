@@ -14,11 +14,16 @@ Pairs = str | Mapping[str, Any] | Iterable[Any]
 
 
 def parse_pairs(pairs: Pairs, example: str) -> list[tuple[str, Any]]:
-    """Reads `"a:1,b:2"`, `{"a": 1}`, `[("a", 1)]` or `["a:1"]` as a list of pairs."""
+    """Reads `"a:1,b:2"`, `{"a": 1}`, `[("a", 1)]` or `["a:1"]` as a list of pairs.
+
+    `example` is shown in the error if an item is not a pair.
+    """
     if isinstance(pairs, Mapping):
         return list(pairs.items())
     if isinstance(pairs, str):
-        pairs = re.findall(r"[^,;\s]+", re.sub(r"\s*([:+])\s*", r"\1", pairs))
+        # Commas, semicolons and spaces separate pairs, but a space beside ":" or "+" does not.
+        text = re.sub(r"\s*([:+])\s*", r"\1", pairs)
+        pairs = re.findall(r"[^,;\s]+", text)
     parsed = []
     for item in pairs:
         pair = item.split(":") if isinstance(item, str) else item
@@ -29,6 +34,16 @@ def parse_pairs(pairs: Pairs, example: str) -> list[tuple[str, Any]]:
 
 
 class Dimension(NamedTuple):
+    """An axis of a tensor. Operations match dimensions by name, and a layout splits them by name.
+
+    Attributes:
+        name: What the axis means, such as "batch". A name that starts with `_` is never split.
+        size: Its whole length, however many devices share it.
+
+    >>> mt.Dimension("heads", 12)
+    heads=12
+    """
+
     name: str
     size: int
 
@@ -41,7 +56,22 @@ Dimensions = DimensionLike | Iterable[DimensionLike]
 
 
 class Shape:
-    """An ordered list of dimensions with distinct names: `Shape("batch:8,length:128")`."""
+    """An ordered list of dimensions with distinct names.
+
+    It is made from text, a mapping, a `Dimension` or a list of them, and so is any argument that
+    is a shape. `+` appends dimensions, `-` drops them, and `|` is the union.
+
+    Attributes:
+        dims: The dimensions, as a tuple.
+        names: Their names.
+        sizes: Their sizes, which are the shape of the array.
+
+    >>> shape = mt.Shape("batch:8,length:128")
+    >>> shape["length"], shape.sizes
+    (length=128, (8, 128))
+    >>> shape - "length" + "d_model:512"
+    [batch=8, d_model=512]
+    """
 
     __slots__ = ("dims", "names", "sizes")
 
@@ -55,9 +85,11 @@ class Shape:
 
     @property
     def size(self) -> int:
+        """The number of entries, which is the product of the sizes."""
         return math.prod(self.sizes)
 
     def axis(self, dim: DimensionLike) -> int:
+        """The index of a dimension, given by name or as a `Dimension` of the right size."""
         if dim not in self:
             raise UserError(f"there is no dimension {dim} in {self}")
         return self.names.index(name_of(dim))
@@ -67,16 +99,22 @@ class Shape:
         return Shape([self[dim] for dim in _listed(dims)])
 
     def resolve(self, dims: ShapeLike) -> Shape:
-        """`dims` as a shape, where a bare name stands for this shape's dimension of that name."""
-        if isinstance(dims, list | tuple) and not isinstance(dims, Dimension):
-            dims = [self[dim] if isinstance(dim, str) and ":" not in dim else dim for dim in dims]
-        return Shape(dims)
+        """`dims` as a shape, where a bare name stands for this shape's dimension of that name.
+
+        >>> mt.Shape("a:2,b:3").resolve(["b", "c:4"])
+        [b=3, c=4]
+        """
+        if isinstance(dims, Dimension) or not isinstance(dims, list | tuple):
+            return Shape(dims)
+        return Shape([self[dim] if _is_bare_name(dim) else dim for dim in dims])
 
     def replace(self, old: DimensionLike, *new: Dimension) -> Shape:
+        """The shape with the `new` dimensions in the place of `old`."""
         axis = self.axis(old)
         return Shape([*self.dims[:axis], *new, *self.dims[axis + 1 :]])
 
     def resize(self, dim: DimensionLike, size: int) -> Shape:
+        """The shape with another size for `dim`."""
         return self.replace(dim, Dimension(name_of(dim), size))
 
     def __getitem__(self, key: int | DimensionLike) -> Dimension:
@@ -126,24 +164,39 @@ ShapeLike = Shape | Dimension | Pairs
 
 
 def name_of(dim: DimensionLike) -> str:
+    """The name of a dimension, which may be given as just that name."""
     return dim if isinstance(dim, str) else dim.name
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
-    """The shape of an elementwise result: the left order, unless the right one extends it."""
+    """The shape of an elementwise result, which has every dimension of `shapes`.
+
+    New dimensions go last, unless a shape has all the earlier ones in order. Then its order wins.
+
+    >>> broadcast_shapes([Shape("b:3"), Shape("a:2")])
+    [b=3, a=2]
+    >>> broadcast_shapes([Shape("b:3"), Shape("a:2,b:3")])
+    [a=2, b=3]
+    """
     result = Shape()
     for shape in shapes:
-        union = result | shape
-        extends_result = tuple(dim for dim in shape if dim in result) == result.dims
-        result = shape if extends_result else union
+        union = result | shape  # Also checks that the sizes agree.
+        shared = tuple(dim for dim in shape if dim in result)
+        result = shape if shared == result.dims else union
     return result
 
 
+def _is_bare_name(dim: object) -> bool:
+    return isinstance(dim, str) and ":" not in dim
+
+
 def _listed(dims: Dimensions) -> Iterable[DimensionLike]:
+    """One dimension as a list of one, and several as they are."""
     return [dims] if isinstance(dims, str | Dimension) else dims
 
 
 def _checked_dimension(name: str, size: Any) -> Dimension:
+    """A dimension from a parsed pair, whose size may still be text."""
     if isinstance(size, str) and size.isdecimal():
         size = int(size)
     if not isinstance(name, str) or not isinstance(size, numbers.Integral) or size < 1:

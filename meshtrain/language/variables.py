@@ -1,42 +1,31 @@
-"""Variables, which a model's training, evaluation and decoding graphs share by name."""
+"""Makes and reads variables, which a model's training, evaluation and decoding graphs share.
+
+A model sees the last of up to three tensors. Inside `repeat` over `layers`, they are:
+
+    operation "variable"    [layers, d_model, d_ff]    as it is stored, in the root block
+    operation "parameter"   [d_model, d_ff]            one layer's slice, in the loop's body
+    operation "read"        [d_model, d_ff]            that slice in the activation dtype
+"""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 from jax.typing import DTypeLike
 
+from meshtrain.language.dtypes import VariableDType
 from meshtrain.language.errors import UserError
-from meshtrain.language.graph import Block, Operation, VariableDType, current_graph
-from meshtrain.language.operations.shaping import transpose
+from meshtrain.language.graph import (
+    Block,
+    Graph,
+    Initializer,
+    Operation,
+    Tensor,
+    Variable,
+    current_graph,
+    emit,
+)
 from meshtrain.language.shapes import Dimensions, Shape, ShapeLike
-from meshtrain.language.tensor import Tensor, emit
-
-# As in `jax.nn.initializers`: (key, sizes, dtype) -> array.
-Initializer = Callable[[jax.Array, Any, Any], jax.Array]
-
-
-@dataclasses.dataclass(eq=False)
-class Variable:
-    name: str
-    stack: Shape  # One dimension for each enclosing `repeat`.
-    layer_shape: Shape
-    dtype: VariableDType
-    initializer: Initializer  # Makes one layer.
-    trainable: bool
-    input_dims: Shape | None
-    value: Tensor = dataclasses.field(init=False, repr=False)  # The whole stack, at rest.
-
-    @property
-    def shape(self) -> Shape:
-        return self.stack + self.layer_shape
-
-    @property
-    def is_kernel(self) -> bool:
-        """False for a bias or the scale of a norm."""
-        return len(self.layer_shape) > 1 if self.input_dims is None else bool(self.input_dims)
 
 
 @contextlib.contextmanager
@@ -44,6 +33,10 @@ def variable_scope(name: str | None, default_name: str = "scope") -> Iterator[No
     """Puts `name/` before the names of variables. Entering a name again shares its variables.
 
     With no name, the scope is a new one: `default_name`, then `default_name_1`, and so on.
+
+    >>> with mt.variable_scope("encoder"):
+    ...     mt.get_variable("w", "d_model:4").name
+    'encoder/w'
     """
     graph = current_graph()
     outer = graph.scope
@@ -63,13 +56,24 @@ def get_variable(
     *,
     input_dims: Dimensions | None = None,
 ) -> Tensor:
-    """The value, in its activation type, of a variable that is made on first use.
+    """Reads a variable in its activation dtype, and makes the variable if its name is new.
 
-    `input_dims` are the adjacent dimensions that a kernel sums over; a bias has none. Adafactor
-    and weight decay go by them. The default initializer is normal, with a variance of one over
-    their size (if not given, that of all dimensions but the last).
+    Args:
+        name: Its name within the current `variable_scope`.
+        shape: Its shape. Inside `repeat`, this is the shape of one layer.
+        dtype: By default, the graph's `variable_dtype`.
+        initializer: A function `(key, sizes, dtype)`, as in `jax.nn.initializers`. The default is
+            normal, with a variance of one over the fan-in: the size of `input_dims`, or else of
+            all dimensions but the last.
+        trainable: If False, the optimizer leaves it alone, and `assign` may change it.
+        input_dims: The adjacent dimensions that a kernel sums over, or `()` for a bias. Adafactor
+            and weight decay go by them.
+
+    >>> mt.get_variable("w", "d_model:4,d_ff:16")
+    <Tensor w [d_model=4, d_ff=16] float32>
     """
-    graph, shape = current_graph(), Shape(shape)
+    graph = current_graph()
+    shape = Shape(shape)
     name = graph.scope + name
     stack = Shape([block.stack for block in graph.block.lineage if block.stack])
     if dtype is None:
@@ -79,22 +83,43 @@ def get_variable(
 
     if name not in graph.variables:
         inputs = None if input_dims is None else shape.select(input_dims)
-        fan_in = Shape(shape.dims[:-1] or shape.dims if inputs is None else inputs).size
-        initializer = initializer or jax.nn.initializers.normal(fan_in**-0.5)
-        variable = Variable(name, stack, shape, dtype, initializer, trainable, inputs)
-        operation = Operation(kind="variable", name=name)
-        (variable.value,) = emit(operation, [(variable.shape, dtype.slice)], graph.root)
-        variable.value.variable = graph.variables[name] = variable
+        initializer = initializer or jax.nn.initializers.normal(_fan_in(shape, inputs) ** -0.5)
+        _add_variable(graph, Variable(name, stack, shape, dtype, initializer, trainable, inputs))
 
     variable = graph.variables[name]
-    if (variable.shape, variable.dtype) != (stack + shape, dtype):
+    if variable.shape != stack + shape or variable.dtype != dtype:
         raise UserError(
             f"variable {name} was made as {variable.shape} {variable.dtype.master} "
             f"({variable.value.operation.source}) and is asked for as {stack + shape} "
             f"{dtype.master}; give one of them another name or scope"
         )
     stored = _layer_slice(variable.value, graph.block)
-    return emit(Operation(kind="read", name=name, inputs=(stored,)), [(shape, dtype.activation)])[0]
+    read = Operation(kind="read", name=name, inputs=(stored,))
+    return emit(read, [(shape, dtype.activation)])[0]
+
+
+def variable_of(x: Tensor) -> Variable | None:
+    """The variable that `x` holds, if `x` is any of the three tensors of a variable."""
+    if x.operation.kind == "read":
+        return x.operation.inputs[0].variable
+    return x.variable
+
+
+def _fan_in(shape: Shape, input_dims: Shape | None) -> int:
+    """The number of inputs that each output of a kernel sums."""
+    if input_dims is not None:
+        return input_dims.size
+    if len(shape) > 1:
+        return Shape(shape.dims[:-1]).size
+    return shape.size
+
+
+def _add_variable(graph: Graph, variable: Variable) -> None:
+    """Registers a new variable, and puts its stored value in the root block."""
+    operation = Operation(kind="variable", name=variable.name)
+    (variable.value,) = emit(operation, [(variable.shape, variable.dtype.slice)], graph.root)
+    variable.value.variable = variable
+    graph.variables[variable.name] = variable
 
 
 def _layer_slice(stored: Tensor, block: Block) -> Tensor:
@@ -104,20 +129,8 @@ def _layer_slice(stored: Tensor, block: Block) -> Tensor:
             continue
         if stored not in body.slices:
             operation = Operation(kind="parameter", name=stored.name)
-            (part,) = emit(operation, [(stored.shape - body.stack, stored.dtype)], body)
-            part.variable, body.slices[stored] = stored.variable, part
+            (layer,) = emit(operation, [(stored.shape - body.stack, stored.dtype)], body)
+            layer.variable = stored.variable
+            body.slices[stored] = layer
         stored = body.slices[stored]
     return stored
-
-
-def variable_of(x: Tensor) -> Variable | None:
-    """The variable that `x` holds, if `x` came from `get_variable`."""
-    return x.operation.inputs[0].variable if x.operation.kind == "read" else x.variable
-
-
-def assign(variable: Tensor, value: Tensor) -> None:
-    """Gives a variable a new value at the end of the step. The last assignment wins."""
-    target = variable_of(variable)
-    if target is None or target.trainable:
-        raise UserError(f"assign needs a variable made with trainable=False, not {variable}")
-    current_graph(value).block.assignments[target.name] = transpose(value, variable.shape)

@@ -1,13 +1,53 @@
-"""Layers that multiply by a table of weights."""
+"""Layers that multiply by a table of weights, and the hook through which adapters wrap them."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
 
 import jax
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Shape, Tensor, VariableDType
+from meshtrain.language.graph import Initializer, Variable
 from meshtrain.language.shapes import Dimensions, ShapeLike
-from meshtrain.language.variables import Initializer
+from meshtrain.language.variables import variable_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Projection:
+    """One product of `dense` with its kernel, as an adapter sees it.
+
+    A reduced dimension whose name is also among the new ones has `_` before its name here.
+    """
+
+    input: Tensor  # [..., *reduced_dims] in any order, in the kernel's activation dtype.
+    kernel: Variable  # One layer of it is [*expert_dims, *reduced_dims, *new_dims].
+    expert_dims: Shape
+    reduced_dims: Shape
+    new_dims: Shape
+    output: Tensor  # [..., *new_dims], before the bias and the activation.
+
+
+# Returns the tensor that `dense` uses in place of `projection.output`, of that shape and dtype.
+Adapter = Callable[[Projection], Tensor]
+
+_adapter: contextvars.ContextVar[Adapter | None] = contextvars.ContextVar("adapter", default=None)
+
+
+@contextlib.contextmanager
+def adapting(adapter: Adapter | None) -> Iterator[None]:
+    """Passes the projection of every `dense` that is built inside through `adapter`.
+
+    This lets a method such as LoRA change a model that knows nothing of it. The adapter runs in the
+    layer's variable scope, so its variables lie beside the kernel and `repeat` stacks them too.
+    The innermost `adapting` holds, and None turns adapters off.
+    """
+    token = _adapter.set(adapter)
+    try:
+        yield
+    finally:
+        _adapter.reset(token)
 
 
 def dense(
@@ -21,21 +61,39 @@ def dense(
     kernel_initializer: Initializer | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Sums over `reduced_dims` (by default the last) and appends `new_dims`.
+    """A fully connected layer, `activation(x . kernel + bias)`.
 
-    Each index of `expert_dims` has weights of its own.
+    Args:
+        new_dims: The dimensions that the output gains, at its end.
+        reduced_dims: The dimensions of `x` that are summed over. By default, its last.
+        expert_dims: Dimensions of `x` of which each index has weights of its own.
+        name: The scope of the variables `kernel` and `bias`.
+
+    >>> y = mt.layers.dense(mt.ones("batch:8,d_model:12"), "heads:3,d_kv:4", name="query")
+    >>> y.shape, y.graph.variables["query/kernel"].shape
+    ([batch=8, heads=3, d_kv=4], [d_model=12, heads=3, d_kv=4])
     """
-    new, experts = Shape(new_dims), x.shape.select(expert_dims)
+    new = Shape(new_dims)
+    experts = x.shape.select(expert_dims)
     reduced = x.shape.select(x.shape[-1] if reduced_dims is None else reduced_dims)
-    # A kernel cannot have one name twice, as it would from d_model to d_model.
-    x = mt.anonymize(x, [dim for dim in reduced if dim.name in new])
-    reduced = x.shape.select([f"_{name}" if name in new else name for name in reduced.names])
+    # A kernel cannot have one name twice, so from d_model to d_model it is [_d_model, d_model].
+    clashing = [dim for dim in reduced if dim.name in new]
+    x = mt.anonymize(x, clashing)
+    reduced = x.shape.select([f"_{dim.name}" if dim in clashing else dim for dim in reduced])
+
     with mt.variable_scope(name, "dense"):
         shape = experts + reduced + new
         kernel = mt.get_variable(
             "kernel", shape, variable_dtype, kernel_initializer, input_dims=reduced
         )
-        y = mt.einsum([mt.cast(x, kernel.dtype), kernel], x.shape - reduced + new)
+        x = mt.cast(x, kernel.dtype)
+        y = mt.einsum([x, kernel], x.shape - reduced + new)
+        adapter = _adapter.get()
+        if adapter is not None:
+            variable = variable_of(kernel)
+            assert variable is not None
+            with adapting(None):  # The adapter may be built of dense layers itself.
+                y = adapter(Projection(x, variable, experts, reduced, new, y))
         if use_bias:
             y += bias(experts + new, variable_dtype)
         return activation(y) if activation else y
@@ -53,7 +111,10 @@ def dense_relu_dense(
     dropout: float = 0.0,
     name: str | None = None,
 ) -> Tensor:
-    """One hidden layer with no biases, from the last dimension of `x` and back to it."""
+    """A feed-forward layer: from the last dimension of `x` to `hidden_channels`, a ReLU, and back.
+
+    It has no biases. `dropout` is the rate at which hidden units are dropped in training.
+    """
     with mt.variable_scope(name, "dense_relu_dense"):
         hidden = dense(x, hidden_channels, use_bias=False, activation=mt.relu, name="wi")
         hidden = mt.dropout(hidden, is_training, rate=dropout)
@@ -68,8 +129,16 @@ def embedding(
     name: str = "embedding",
     initializer: Initializer | None = None,
 ) -> Tensor:
-    """Rows of a table, which by default have a length of about 1."""
+    """Looks up `indices` in a variable `[vocab_dim, output_dim]`, named `name`.
+
+    By default each row of the table starts with a norm of about 1.
+
+    >>> vocab, d_model = mt.Shape("vocab:100,d_model:4")
+    >>> mt.layers.embedding(mt.zeros("batch:8,length:16", "int32"), vocab, d_model).shape
+    [batch=8, length=16, d_model=4]
+    """
     initializer = initializer or jax.nn.initializers.normal(output_dim.size**-0.5)
     table = mt.get_variable(name, [vocab_dim, output_dim], variable_dtype, initializer)
-    # The gradient adds up every use of a row, which a 16-bit sum cannot do.
-    return mt.cast(mt.gather(mt.cast(table, "float32"), indices, vocab_dim), table.dtype)
+    # Look up in float32: the gradient adds up every use of a row, which a 16-bit sum cannot do.
+    rows = mt.gather(mt.cast(table, "float32"), indices, vocab_dim)
+    return mt.cast(rows, table.dtype)

@@ -4,23 +4,31 @@ import jax
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor, VariableDType
+from meshtrain.language.graph import Initializer
 from meshtrain.language.shapes import DimensionLike, ShapeLike
-from meshtrain.language.variables import Initializer
 from meshtrain.layers.linear import bias
 
 
 def layer_norm(
     x: Tensor, dim: DimensionLike, epsilon: float = 1e-6, name: str | None = None
 ) -> Tensor:
+    """Gives `x` a mean of 0 and a variance of 1 over `dim`, then a learned `scale` and `bias`.
+
+    The statistics are taken in float32, and the output has the dtype of `x`.
+    """
     with mt.variable_scope(name, "layer_norm"):
-        wide = mt.cast(x, "float32")
-        normed = _unit_rms(wide - mt.reduce_mean(wide, dim), dim, epsilon)
+        x32 = mt.cast(x, "float32")
+        normed = _unit_rms(x32 - mt.reduce_mean(x32, dim), dim, epsilon)
         return mt.cast(normed * _scale(x.shape[dim]) + bias(x.shape[dim]), x.dtype)
 
 
 def rms_norm(
     x: Tensor, dim: DimensionLike, epsilon: float = 1e-6, name: str | None = None
 ) -> Tensor:
+    """Divides `x` by its root mean square over `dim`, then applies a learned `scale`.
+
+    The statistics are taken in float32, and the output has the dtype of `x`.
+    """
     with mt.variable_scope(name, "rms_norm"):
         normed = _unit_rms(mt.cast(x, "float32"), dim, epsilon)
         return mt.cast(normed * _scale(x.shape[dim]), x.dtype)
@@ -36,41 +44,55 @@ def batch_norm(
     init_zero: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """Normalises over `x.shape[dims_idx_start:dims_idx_end]`, whatever devices those lie on.
+    """Batch normalisation, by default over all dimensions but the last, on all devices together.
 
-    Training also moves the running statistics, which are used at other times.
+    Args:
+        is_training: If True, it uses the batch's statistics and assigns the moving ones. If False,
+            it uses the moving ones.
+        momentum: The share of the moving statistics that each step keeps.
+        dims_idx_start: With `dims_idx_end`, the slice of the dimensions to normalise over.
+        init_zero: The learned scale starts at 0, and not 1.
     """
     reduced = x.shape.dims[dims_idx_start:dims_idx_end]
-    shape, wide = x.shape - reduced, mt.cast(x, "float32")
+    shape = x.shape - reduced
+    x32 = mt.cast(x, "float32")
     zeros, ones = jax.nn.initializers.zeros, jax.nn.initializers.ones
+    float32 = VariableDType("float32")
     with mt.variable_scope(name, "batch_norm"):
-        mean, variance = (
-            mt.get_variable(statistic, shape, VariableDType(), first, trainable=False)
-            for statistic, first in (("moving_mean", zeros), ("moving_variance", ones))
-        )
+        moving_mean = mt.get_variable("moving_mean", shape, float32, zeros, trainable=False)
+        moving_variance = mt.get_variable("moving_variance", shape, float32, ones, trainable=False)
         if is_training:
-            batch_mean = mt.reduce_mean(wide, reduced)
-            batch_variance = mt.reduce_mean(mt.square(wide - batch_mean), reduced)
-            for moving, new in ((mean, batch_mean), (variance, batch_variance)):
-                mt.assign(moving, momentum * moving + (1 - momentum) * new)
-            mean, variance = batch_mean, batch_variance
+            mean = mt.reduce_mean(x32, reduced)
+            variance = mt.reduce_mean(mt.square(x32 - mean), reduced)
+            mt.assign(moving_mean, momentum * moving_mean + (1 - momentum) * mean)
+            mt.assign(moving_variance, momentum * moving_variance + (1 - momentum) * variance)
+        else:
+            mean, variance = moving_mean, moving_variance
         gain = mt.rsqrt(variance + epsilon) * _scale(shape, zeros if init_zero else ones)
-        return mt.cast((wide - mean) * gain + bias(shape), x.dtype)
+        return mt.cast((x32 - mean) * gain + bias(shape), x.dtype)
 
 
 def corr(x: Tensor, dim: DimensionLike, epsilon: float = 1e-20) -> Tensor:
-    """The correlation of each pair of entries of `dim`, as `[<dim>_1, <dim>_2]`."""
+    """The Pearson correlation of each pair of indices of `dim`, over all the other dimensions.
+
+    >>> mt.layers.corr(mt.ones("batch:8,units:3"), "units").shape
+    [units_1=3, units_2=3]
+    """
     name, size = x.shape[dim]
-    x, others = mt.cast(x, "float32"), x.shape - name
+    x = mt.cast(x, "float32")
+    others = x.shape - name
     centred = x - mt.reduce_mean(x, others)
-    unit = centred / (mt.sqrt(mt.reduce_sum(mt.square(centred), others)) + epsilon)
-    pair = [Dimension(f"{name}_{index}", size) for index in (1, 2)]
+    norm = mt.sqrt(mt.reduce_sum(mt.square(centred), others))
+    unit = centred / (norm + epsilon)
+    pair = [Dimension(f"{name}_1", size), Dimension(f"{name}_2", size)]
     return mt.einsum([mt.rename_dimension(unit, name, new) for new in pair], pair)
 
 
 def _unit_rms(x: Tensor, dim: DimensionLike, epsilon: float) -> Tensor:
+    """`x` divided by its root mean square over `dim`."""
     return x * mt.rsqrt(mt.reduce_mean(mt.square(x), dim) + epsilon)
 
 
 def _scale(shape: ShapeLike, initializer: Initializer = jax.nn.initializers.ones) -> Tensor:
+    """A variable named `scale`."""
     return mt.get_variable("scale", shape, initializer=initializer, input_dims=())

@@ -7,25 +7,36 @@ import jax.numpy as jnp
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor
+from meshtrain.language.graph import elementwise
 from meshtrain.language.shapes import DimensionLike
-from meshtrain.language.tensor import elementwise
 
 
 def rotary_embedding(
     x: Tensor, positions: Tensor, dim: DimensionLike, base: float = 10_000.0
 ) -> Tensor:
-    """Turns each pair of entries `i` and `i + size / 2` by an angle that grows with position."""
-    if x.shape[dim].size % 2:
-        raise mt.UserError(
-            f"rotary positions turn pairs of entries, so {x.shape[dim]} must be even"
-        )
-    halves, pairs = Dimension("_half", 2), Dimension("_pair", x.shape[dim].size // 2)
-    angles = mt.cast(positions, "float32") * base ** (-mt.range(pairs, "float32") / pairs.size)
+    """Applies rotary position embeddings (RoPE) to queries or keys, and keeps their shape.
+
+    Entries `i` and `i + size / 2` of `dim` form a pair, which is turned by the angle
+    `position * base ** (-2 * i / size)`.
+
+    Args:
+        positions: The position of each token, such as `[batch, length]`.
+        dim: The depth of a head. Its size must be even.
+    """
+    dim = x.shape[dim]
+    if dim.size % 2:
+        raise mt.UserError(f"rotary positions turn pairs of entries, so {dim} must be even")
+    halves = Dimension("_half", 2)
+    pairs = Dimension("_pair", dim.size // 2)
+    positions = mt.cast(positions, "float32")
+    frequencies = base ** (-mt.range(pairs, "float32") / pairs.size)
+    angles = positions * frequencies  # [..., _pair]
     cos, sin = mt.cos(angles), mt.sin(angles)
+
     first, second = mt.unstack(mt.replace_dimensions(x, dim, [halves, pairs]), halves)
     turned = [first * cos - second * sin, second * cos + first * sin]
     stacked = mt.stack([mt.cast(half, x.dtype) for half in turned], halves.name, axis=-2)
-    return mt.transpose(mt.replace_dimensions(stacked, [halves, pairs], x.shape[dim]), x.shape)
+    return mt.transpose(mt.replace_dimensions(stacked, [halves, pairs], dim), x.shape)
 
 
 def relative_position_bucket(
@@ -34,9 +45,18 @@ def relative_position_bucket(
     num_buckets: int = 32,
     max_distance: int = 128,
 ) -> Tensor:
-    """T5's bucket for a key's position minus a query's: exact when near, logarithmic when far."""
+    """T5's bucket for a key's position minus a query's.
+
+    Half of the buckets hold one short distance each. The others grow logarithmically up to
+    `max_distance`, and the last also holds all that is farther. If `bidirectional`, keys after the
+    query have buckets of their own. Otherwise they fall in bucket 0.
+
+    >>> offsets = mt.constant([-500, -20, -1, 0, 1], "i:5")
+    >>> print(mt.evaluate(mt.layers.relative_position_bucket(offsets)))
+    [15 10  1  0 17]
+    """
     per_side = num_buckets // 2 if bidirectional else num_buckets
-    exact = per_side // 2
+    exact = per_side // 2  # Each distance below this has a bucket to itself.
     if not 0 < exact < max_distance:
         raise mt.UserError(
             f"relative positions need at least {4 if bidirectional else 2} buckets and a maximum "
@@ -45,10 +65,13 @@ def relative_position_bucket(
 
     def bucket(offset: jax.Array) -> jax.Array:
         distance = jnp.abs(offset) if bidirectional else jnp.maximum(-offset, 0)
+        # From 0 at a distance of `exact` to 1 at `max_distance`.
+        fraction = jnp.log(jnp.maximum(distance, exact) / exact) / math.log(max_distance / exact)
         # The margin keeps rounding from moving a distance that lies just on a boundary.
-        scaled = jnp.log(jnp.maximum(distance, exact) / exact) / math.log(max_distance / exact)
-        far = exact + (scaled * (per_side - exact) + 1e-5).astype(jnp.int32)
-        side = per_side * (offset > 0) if bidirectional else 0
-        return side + jnp.where(distance < exact, distance, jnp.minimum(far, per_side - 1))
+        far_bucket = exact + (fraction * (per_side - exact) + 1e-5).astype(jnp.int32)
+        # Keys after the query use the upper half of the buckets.
+        first_bucket = per_side * (offset > 0) if bidirectional else 0
+        is_near = distance < exact
+        return first_bucket + jnp.where(is_near, distance, jnp.minimum(far_bucket, per_side - 1))
 
     return elementwise(bucket, relative_position)

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from meshtrain.language.arrays import align, contract
 from meshtrain.language.errors import UserError
+from meshtrain.language.graph import Tensor, apply
 from meshtrain.language.operations.randomness import dropout
-from meshtrain.language.operations.reductions import contract
 from meshtrain.language.operations.sources import ones
-from meshtrain.language.shapes import Dimension, DimensionLike, Shape, ShapeLike
-from meshtrain.language.tensor import Tensor, align, apply
+from meshtrain.language.shapes import Dimension, DimensionLike, Shape
 
 # Finite, so that a query that may see nothing gives an average and not NaN.
 _MASKED_LOGIT = -1e30
@@ -38,53 +38,80 @@ def attention(
 ) -> Tensor:
     """`softmax(scale * q . k + bias) . v` over `memory_length`, with the softmax in float32.
 
+    Other dimensions, such as the batch and the heads, are matched by name. The output has the
+    shape of `q`, with the depth of `v` last and without `key_dim`.
+
     Args:
-        grouped_heads: The heads of `q` and the fewer heads of `k` and `v`. Consecutive query heads
-            share one key head.
+        length: The sequence dimension of `q`.
+        memory_length: The sequence dimension of `k` and `v`, which needs another name.
+        key_dim: The dimension of `q` and `k` that their product sums over.
+        grouped_heads: For grouped-query attention, the heads of `q` and the fewer heads of `k` and
+            `v`. Consecutive query heads share one key head.
         scale: By default, one over the square root of the size of `key_dim`.
+        bias: Added to the logits.
         causal: A query sees no later key.
         window: A query sees only keys that are fewer than this many places away.
         segments: Ids along `length` and `memory_length`. A query sees only keys with its own id.
-        offset: A scalar: the index in `memory_length` of the first query.
+        offset: A scalar: the index in `memory_length` of the first query, as with a KV cache.
+        dropout_rate: The share of the attention weights that is dropped.
+
+    >>> q, kv = mt.ones("heads:4,length:8,d:16"), mt.ones("heads:4,memory:32,d:16")
+    >>> mt.attention(q, kv, kv, length="length", memory_length="memory", key_dim="d").shape
+    [heads=4, length=8, d=16]
     """
-    depth, memory = q.shape[key_dim], k.shape[memory_length]
-    value_dims = v.shape - (k.shape - depth)
-    output_shape = q.shape - depth + value_dims
+    key_dim = q.shape[key_dim]
+    memory_length = k.shape[memory_length]
+    query_dims = q.shape - key_dim
+    value_dims = v.shape - (k.shape - key_dim)
+    output_shape = query_dims + value_dims
+
     operands = {"q": q, "k": k, "v": v, "bias": bias, "offset": offset}
     if segments:
         operands["query_segments"], operands["key_segments"] = segments
     if dropout_rate:
         with q.graph:
-            operands["kept"] = dropout(ones(q.shape - depth + memory), True, rate=dropout_rate)
+            # The factor for each attention weight: 0, or 1 / (1 - dropout_rate).
+            operands["kept"] = dropout(ones(query_dims + memory_length), True, rate=dropout_rate)
     inputs = {name: x for name, x in operands.items() if x is not None}
 
     heads = None
     if grouped_heads:
-        heads = q.shape[grouped_heads[0]], k.shape[grouped_heads[1]]
-        if heads[0].size % heads[1].size:
-            raise UserError(f"{heads[0]} must be a multiple of {heads[1]}")
+        query_heads = q.shape[grouped_heads[0]]
+        key_heads = k.shape[grouped_heads[1]]
+        if query_heads.size % key_heads.size:
+            raise UserError(f"{query_heads} must be a multiple of {key_heads}")
+        heads = query_heads, key_heads
     function = PlainAttention(
         shapes={name: x.shape for name, x in inputs.items()},
         output_shape=output_shape,
         length=q.shape[length],
-        memory_length=memory,
-        key_dim=depth,
+        memory_length=memory_length,
+        key_dim=key_dim,
         grouped_heads=heads,
-        scale=depth.size**-0.5 if scale is None else scale,
+        scale=key_dim.size**-0.5 if scale is None else scale,
         causal=causal,
         window=window,
     )
-    # Only the pairs that the masks of distance leave count, as only those must be computed.
-    seen = memory.size / 2 if causal and offset is None else memory.size
-    seen = min(seen, (window if causal else 2 * window) if window else seen)
-    flops = 2 * (q.shape - depth).size * seen * (depth.size + value_dims.size)
+
+    # The FLOPs count only the keys that a query may see, since a kernel can skip the others.
+    keys_per_query: float = memory_length.size
+    if causal and offset is None:
+        keys_per_query /= 2
+    if window:
+        keys_per_query = min(keys_per_query, window if causal else 2 * window)
+    flops = 2 * query_dims.size * keys_per_query * (key_dim.size + value_dims.size)
     return apply("attention", function, list(inputs.values()), [output_shape], flops=flops)[0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PlainAttention:
-    """The function of an attention operation. It holds all the logits at once."""
+    """The JAX function of an attention operation, which holds all the logits at once.
 
+    Its fields are the arguments of `attention`, from which a lowering can build a faster kernel.
+    """
+
+    # The shape of each input, in order. "q", "k" and "v" are always there. "bias", "offset",
+    # "query_segments", "key_segments" and "kept" (the dropout factors) may be.
     shapes: dict[str, Shape]
     output_shape: Shape
     length: Dimension
@@ -98,67 +125,80 @@ class PlainAttention:
     def __call__(self, *arrays: jax.Array) -> jax.Array:
         return self.attend(dict(zip(self.shapes, arrays, strict=True)))
 
-    def attend(self, given: dict[str, jax.Array]) -> jax.Array:
+    def attend(self, arrays: dict[str, jax.Array]) -> jax.Array:
+        """Computes attention from the inputs' arrays, which are named as in `shapes`."""
         shapes = self.grouped_shapes
-        given = given | {name: given[name].reshape(shape.sizes) for name, shape in shapes.items()}
-        outer = shapes["q"] - [self.key_dim, self.length]
-        logits_shape = outer + [self.length, self.memory_length]
+        reshaped = {name: arrays[name].reshape(shape.sizes) for name, shape in shapes.items()}
+        arrays = arrays | reshaped  # A kernel may add an offset that `shapes` lacks.
+        batch_dims = shapes["q"] - [self.key_dim, self.length]  # With the heads.
+        logits_shape = batch_dims + [self.length, self.memory_length]
 
-        def aligned(name: str) -> jax.Array:
-            return align(given[name], shapes[name], logits_shape)
+        def like_logits(name: str) -> jax.Array:
+            return align(arrays[name], shapes[name], logits_shape)
 
-        queries = given["q"] * self.scale
+        queries = arrays["q"] * self.scale
         logits = contract(
-            [queries, given["k"]], [shapes["q"], shapes["k"]], logits_shape, "float32"
+            [queries, arrays["k"]], [shapes["q"], shapes["k"]], logits_shape, "float32"
         )
-        if "bias" in given:
-            logits += aligned("bias")
-        masks = self.distance_masks(given.get("offset", 0))
-        if "key_segments" in given:
-            masks.append(aligned("query_segments") == aligned("key_segments"))
+        if "bias" in arrays:
+            logits += like_logits("bias")
+
+        masks = self.distance_masks(arrays.get("offset", 0))
+        if "key_segments" in arrays:
+            masks.append(like_logits("query_segments") == like_logits("key_segments"))
         if masks:
-            logits = jnp.where(functools.reduce(operator.and_, masks), logits, _MASKED_LOGIT)
-        weights = jax.nn.softmax(logits)
-        if "kept" in given:
-            weights *= aligned("kept")
-        operands = [weights.astype(given["v"].dtype), given["v"]]
-        output = contract(
-            operands, [logits_shape, shapes["v"]], self.grouped(self.output_shape), None
-        )
+            is_visible = functools.reduce(operator.and_, masks)
+            logits = jnp.where(is_visible, logits, _MASKED_LOGIT)
+
+        weights = jax.nn.softmax(logits)  # [*batch_dims, length, memory_length]
+        if "kept" in arrays:
+            weights *= like_logits("kept")
+        weights = weights.astype(arrays["v"].dtype)
+        output_shape = self.grouped(self.output_shape)
+        output = contract([weights, arrays["v"]], [logits_shape, shapes["v"]], output_shape, None)
         return output.reshape(self.output_shape.sizes)
 
     def distance_masks(self, offset: jax.Array | int) -> list[jax.Array]:
-        queries = jnp.arange(self.length.size)[:, None] + offset
-        distance = queries - jnp.arange(self.memory_length.size)
-        masks = [distance >= 0] if self.causal else []
-        return masks if self.window is None else [*masks, jnp.abs(distance) < self.window]
+        """The causal mask and then the window's, of those that apply. True is a visible key."""
+        query_positions = jnp.arange(self.length.size)[:, None] + offset
+        distance = query_positions - jnp.arange(self.memory_length.size)  # [length, memory_length]
+        masks = []
+        if self.causal:
+            masks.append(distance >= 0)
+        if self.window is not None:
+            masks.append(jnp.abs(distance) < self.window)
+        return masks
 
     def resized(self, sizes: Mapping[str, int]) -> "PlainAttention":
-        """The same function for a part of the arrays, in which these dimensions are smaller."""
+        """The same function for a shard or a block, in which these dimensions are smaller."""
 
-        def resize(shape: ShapeLike) -> Shape:
-            return Shape([(name, sizes.get(name, size)) for name, size in Shape(shape)])
+        def resize(dim: Dimension) -> Dimension:
+            return Dimension(dim.name, sizes.get(dim.name, dim.size))
 
-        length, memory_length, *heads = resize(
-            [self.length, self.memory_length, *(self.grouped_heads or ())]
-        )
+        grouped_heads = None
+        if self.grouped_heads:
+            query_heads, key_heads = self.grouped_heads
+            grouped_heads = resize(query_heads), resize(key_heads)
         return dataclasses.replace(
             self,
-            shapes={name: resize(shape) for name, shape in self.shapes.items()},
-            output_shape=resize(self.output_shape),
-            length=length,
-            memory_length=memory_length,
-            grouped_heads=(heads[0], heads[1]) if heads else None,
+            shapes={name: Shape(map(resize, shape)) for name, shape in self.shapes.items()},
+            output_shape=Shape(map(resize, self.output_shape)),
+            length=resize(self.length),
+            memory_length=resize(self.memory_length),
+            grouped_heads=grouped_heads,
         )
 
     @property
     def grouped_shapes(self) -> dict[str, Shape]:
+        """The inputs' shapes, with their query heads split as by `grouped`."""
         return {name: self.grouped(shape) for name, shape in self.shapes.items()}
 
     def grouped(self, shape: Shape) -> Shape:
         """`shape` with the query heads split into key heads and the group that shares each."""
         if not self.grouped_heads or self.grouped_heads[0] not in shape:
             return shape
-        heads, key_heads = self.grouped_heads
-        group = heads.size // key_heads.size
-        return shape.replace(heads, key_heads, *([Dimension("_group", group)] if group > 1 else []))
+        query_heads, key_heads = self.grouped_heads
+        group = Dimension("_group", query_heads.size // key_heads.size)
+        if group.size > 1:
+            return shape.replace(query_heads, key_heads, group)
+        return shape.replace(query_heads, key_heads)

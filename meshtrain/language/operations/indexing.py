@@ -4,19 +4,26 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from meshtrain.language.arrays import align
 from meshtrain.language.errors import UserError
+from meshtrain.language.graph import Tensor, apply
 from meshtrain.language.operations import sources
 from meshtrain.language.operations.pointwise import cast, equal
 from meshtrain.language.operations.shaping import transpose
 from meshtrain.language.shapes import Dimension, DimensionLike, Shape, ShapeLike
-from meshtrain.language.tensor import Tensor, align, apply
 
 
 def one_hot(indices: Tensor, output_dim: Dimension, dtype: DTypeLike = "float32") -> Tensor:
-    """Appends `output_dim`. An index outside it gives all zeros."""
+    """Appends `output_dim`, with a 1 at each index. An index out of range gives all zeros.
+
+    >>> print(mt.evaluate(mt.one_hot(mt.constant([2, 7], "batch:2"), mt.Dimension("classes", 3))))
+    [[0. 0. 1.]
+     [0. 0. 0.]]
+    """
     shape = indices.shape + output_dim
     with indices.graph:
-        return cast(transpose(equal(indices, sources.range(output_dim)), shape), dtype)
+        matches = equal(indices, sources.range(output_dim))
+        return cast(transpose(matches, shape), dtype)
 
 
 def gather(
@@ -24,15 +31,24 @@ def gather(
 ) -> Tensor:
     """Looks `indices` up along `dim` of `weights`. An index out of range gives zeros.
 
-    Other dimensions that the two share are matched up. The dimensions of `indices` come first.
+    Other dimensions that the two share are matched up. The dimensions of `indices` come first,
+    unless `output_shape` gives another order.
+
+    >>> ids = mt.zeros("batch:8,length:16", "int32")
+    >>> mt.gather(mt.ones("vocab:100,d_model:4"), ids, "vocab").shape
+    [batch=8, length=16, d_model=4]
+    >>> mt.gather(mt.ones("batch:8,length:16,vocab:100"), ids, "vocab").shape
+    [batch=8, length=16]
     """
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise UserError(f"gather needs integer indices, not {indices}")
-    rest = weights.shape - weights.shape[dim]
-    shape = indices.shape | rest
-    shared = Shape([other for other in indices.shape if other in rest])
-    table_shape = shared + weights.shape[dim] + (rest - shared)
-    indices_shape = shared + (indices.shape - shared)
+    dim = weights.shape[dim]
+    entry_shape = weights.shape - dim
+    shape = indices.shape | entry_shape
+    # The shared dimensions go first in both arrays, and the lookup is mapped over each.
+    shared = Shape([other for other in indices.shape if other in entry_shape])
+    table_shape = shared + dim + (entry_shape - shared)
+    ids_shape = shared + (indices.shape - shared)
 
     def lookup(table: jax.Array, ids: jax.Array) -> jax.Array:
         return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -41,18 +57,24 @@ def gather(
         lookup = jax.vmap(lookup)
 
     def function(table: jax.Array, ids: jax.Array) -> jax.Array:
-        found = lookup(
-            align(table, weights.shape, table_shape), align(ids, indices.shape, indices_shape)
-        )
-        return align(found, indices_shape | rest, shape)
+        table = align(table, weights.shape, table_shape)
+        ids = align(ids, indices.shape, ids_shape)
+        return align(lookup(table, ids), ids_shape | entry_shape, shape)
 
     (result,) = apply("gather", function, [weights, indices], [shape], flops=shape.size)
     return result if output_shape is None else transpose(result, output_shape)
 
 
 def update_slice(x: Tensor, update: Tensor, start: Tensor, dim: DimensionLike) -> Tensor:
-    """`x` with `update` written along `dim` from the scalar index `start`."""
-    name, axis = x.shape[dim].name, x.shape.axis(dim)
+    """A copy of `x` with `update` written along `dim` from the scalar index `start`.
+
+    This is how a KV cache is filled. `update` has the dimensions of `x`, with a shorter `dim`.
+
+    >>> print(mt.evaluate(mt.update_slice(mt.zeros("i:4"), mt.ones("i:2"), mt.constant(1), "i")))
+    [0. 1. 1. 0.]
+    """
+    name = x.shape[dim].name
+    axis = x.shape.axis(dim)
     update = transpose(update, x.shape.replace(name, update.shape[name]))
 
     def function(array: jax.Array, new: jax.Array, index: jax.Array) -> jax.Array:

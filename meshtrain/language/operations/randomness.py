@@ -12,17 +12,19 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from meshtrain.language.errors import UserError
-from meshtrain.language.graph import Operation
+from meshtrain.language.graph import Operation, Tensor, emit
 from meshtrain.language.operations.pointwise import where
 from meshtrain.language.operations.shaping import transpose
 from meshtrain.language.shapes import Shape, ShapeLike
-from meshtrain.language.tensor import Tensor, emit
 
+# (key, sizes) -> array.
 Sampler = Callable[[jax.Array, tuple[int, ...]], jax.Array]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
 class Random(Operation):
+    """Draws an array with `sample(key, sizes)`. The lowering supplies the key."""
+
     kind: str = "random"
     sample: Sampler
 
@@ -35,7 +37,10 @@ def _draw(sample: Sampler, shape: ShapeLike, dtype: DTypeLike) -> Tensor:
 def random_uniform(
     shape: ShapeLike, minval: float = 0.0, maxval: float = 1.0, dtype: DTypeLike = "float32"
 ) -> Tensor:
-    """Uniform from `minval` up to but excluding `maxval`, in a float or an integer type."""
+    """Uniform random floats or integers, from `minval` up to but excluding `maxval`.
+
+    They are drawn anew at each step, and are the same under every layout.
+    """
 
     def sample(key: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
         if jnp.issubdtype(dtype, jnp.integer):
@@ -48,7 +53,12 @@ def random_uniform(
 def random_normal(
     shape: ShapeLike, mean: float = 0.0, stddev: float = 1.0, dtype: DTypeLike = "float32"
 ) -> Tensor:
-    return _draw(lambda key, sizes: mean + stddev * jax.random.normal(key, sizes), shape, dtype)
+    """Normal random values. They are drawn anew at each step, and the same under every layout."""
+
+    def sample(key: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+        return mean + stddev * jax.random.normal(key, sizes)
+
+    return _draw(sample, shape, dtype)
 
 
 def dropout(
@@ -58,15 +68,26 @@ def dropout(
     rate: float | None = None,
     noise_shape: ShapeLike | None = None,
 ) -> Tensor:
-    """In training, zeroes a share `rate` of the entries and scales up the rest."""
-    if (keep_prob is None) == (rate is None):
+    """In training, zeroes entries at random, and scales up the rest so that the mean stays.
+
+    Args:
+        keep_prob: The chance that an entry is kept. Give either this or `rate`.
+        rate: The chance that an entry is zeroed.
+        noise_shape: The shape of the mask, which is broadcast along the other dimensions of `x`.
+    """
+    if keep_prob is None and rate is not None:
+        keep_prob = 1 - rate
+    elif keep_prob is None or rate is not None:
         raise UserError("dropout takes either keep_prob or rate")
-    kept = 1 - (rate or 0) if keep_prob is None else keep_prob
-    if not 0 < kept <= 1:
-        raise UserError(f"a dropout rate must be at least 0 and below 1, not {1 - kept:g}")
-    if not is_training or kept == 1:
+    if not 0 < keep_prob <= 1:
+        raise UserError(f"a dropout rate must be at least 0 and below 1, not {1 - keep_prob:g}")
+    if not is_training or keep_prob == 1:
         return x
+
+    def sample(key: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+        return jax.random.bernoulli(key, keep_prob, sizes)
+
     with x.graph:
         shape = x.shape if noise_shape is None else x.shape.resolve(noise_shape)
-        keep = _draw(lambda key, sizes: jax.random.bernoulli(key, kept, sizes), shape, bool)
-        return transpose(where(keep, x / kept, 0), x.shape)
+        is_kept = _draw(sample, shape, bool)
+        return transpose(where(is_kept, x / keep_prob, 0), x.shape)

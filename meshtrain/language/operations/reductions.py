@@ -1,5 +1,6 @@
 """Contractions, reductions and order statistics."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -9,11 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from meshtrain.language.arrays import align, contract
 from meshtrain.language.errors import UserError
+from meshtrain.language.graph import Operand, Tensor, apply, elementwise
 from meshtrain.language.operations.pointwise import exp, log, stop_gradient
 from meshtrain.language.operations.shaping import broadcast
 from meshtrain.language.shapes import Dimension, DimensionLike, Dimensions, Shape, ShapeLike
-from meshtrain.language.tensor import Operand, Tensor, align, apply, elementwise
 
 
 def einsum(
@@ -26,32 +28,29 @@ def einsum(
     """The product of `xs`, summed over every dimension that the output lacks.
 
     With neither `output_shape` nor `reduced_dims`, it sums each dimension that two inputs share,
-    the batch too. `dtype` is the type that it accumulates and returns.
+    the batch too. `dtype` is the dtype that it accumulates and returns.
+
+    >>> x, w = mt.ones("batch:8,io:4"), mt.ones("io:4,hidden:16")
+    >>> mt.einsum([x, w], reduced_dims="io").shape
+    [batch=8, hidden=16]
+    >>> mt.einsum([x, x], ["batch"]).shape
+    [batch=8]
     """
     shapes = [x.shape for x in xs]
     union = functools.reduce(operator.or_, shapes)
     if output_shape is None and reduced_dims is None:
-        reduced_dims = [dim for dim in union if sum(dim in shape for shape in shapes) > 1]
+        uses = collections.Counter(dim for shape in shapes for dim in shape)
+        reduced_dims = [dim for dim in union if uses[dim] > 1]
     output = _output_shape(union, output_shape, reduced_dims)
-    kept = Shape([dim for dim in output if dim in union])
+    # The output may also have dimensions that no input has. The product is broadcast along those.
+    product_shape = Shape([dim for dim in output if dim in union])
 
     def function(*arrays: jax.Array) -> jax.Array:
-        return contract(arrays, shapes, kept, dtype)
+        return contract(arrays, shapes, product_shape, dtype)
 
-    (product,) = apply("contraction", function, xs, [kept], name="einsum", flops=2 * union.size)
+    flops = 2 * union.size
+    (product,) = apply("contraction", function, xs, [product_shape], name="einsum", flops=flops)
     return broadcast(product, output)
-
-
-def contract(
-    arrays: Sequence[jax.Array], shapes: Sequence[Shape], output: Shape, dtype: DTypeLike | None
-) -> jax.Array:
-    """`jnp.einsum` on arrays whose axes are named by `shapes`."""
-    union = functools.reduce(operator.or_, shapes)
-    operands: list[object] = []
-    for array, shape in zip(arrays, shapes, strict=True):
-        operands += [array, [union.axis(dim) for dim in shape]]
-    output_axes = [union.axis(dim) for dim in output]
-    return jnp.einsum(*operands, output_axes, preferred_element_type=dtype)
 
 
 def _output_shape(
@@ -59,6 +58,7 @@ def _output_shape(
     output_shape: ShapeLike | None,
     reduced_dims: Dimensions | None,
 ) -> Shape:
+    """What is left of `shape` after a reduction. If both arguments are given, they must agree."""
     if output_shape is None:
         return Shape() if reduced_dims is None else shape - shape.select(reduced_dims)
     output = shape.resolve(output_shape)
@@ -68,87 +68,153 @@ def _output_shape(
     return output
 
 
-def _reduction(reduce: Callable[..., jax.Array]) -> Callable[..., Tensor]:
-    def operation(
-        x: Tensor,
-        reduced_dim: Dimensions | None = None,
-        output_shape: ShapeLike | None = None,
-    ) -> Tensor:
-        """Reduces `reduced_dim`, or what `output_shape` lacks, or else everything."""
-        output = x.shape.select(_output_shape(x.shape, output_shape, reduced_dim))
-        reduced = x.shape - output
-        axes = tuple(x.shape.axis(dim) for dim in reduced)
+def _reduce(
+    reduce: Callable[..., jax.Array],
+    x: Tensor,
+    reduced_dim: Dimensions | None,
+    output_shape: ShapeLike | None,
+) -> Tensor:
+    """Applies `reduce(array, axis)` over the dimensions that the output lacks."""
+    output = x.shape.select(_output_shape(x.shape, output_shape, reduced_dim))
+    reduced = x.shape - output
+    axes = tuple(x.shape.axis(dim) for dim in reduced)
 
-        def function(array: jax.Array) -> jax.Array:
-            return align(reduce(array, axis=axes), x.shape - reduced, output)
+    def function(array: jax.Array) -> jax.Array:
+        return align(reduce(array, axis=axes), x.shape - reduced, output)
 
-        return apply("reduction", function, [x], [output], name=reduce.__name__)[0]
-
-    return operation
+    return apply("reduction", function, [x], [output], name=reduce.__name__)[0]
 
 
-def _extreme(
-    find: Callable[..., jax.Array], locate: Callable[..., jax.Array]
+def _with_safe_gradient(
+    extreme: Callable[..., jax.Array], arg_extreme: Callable[..., jax.Array]
 ) -> Callable[..., Any]:
-    """`find`, whose gradient is shared by the entries that equal its result, as in JAX.
+    """Gives `jnp.max` or `jnp.min` a gradient rule that has JAX's values and never gives NaN.
 
-    XLA may compute the entries twice and round them differently. None is then equal, and JAX's own
-    rule gives 0 / 0. So here the entry that `locate` finds always counts.
+    JAX shares the gradient among the entries that equal the result. But XLA may compute the entries
+    twice and round them differently. None is then equal, and JAX's rule gives 0 / 0. So here the
+    entry that `arg_extreme` finds always counts.
     """
 
-    def tangent(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        (array,), (change,) = primals, tangents
-        best, located = array, jnp.bool(True)
+    def jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        (array,), (tangent,) = primals, tangents
+        # Reduce one axis at a time, and narrow `is_found` down to one entry for each result.
+        result = array
+        is_found = jnp.bool(True)
         for axis in axes:
-            places = jax.lax.broadcasted_iota(jnp.int32, best.shape, axis)
-            located &= places == locate(best, axis, keepdims=True)
-            best = find(best, axis, keepdims=True)
-        chosen = (located | (array == best)).astype(array.dtype)
-        return best.squeeze(axes), (change * chosen).sum(axes) / chosen.sum(axes)
+            indices = jax.lax.broadcasted_iota(jnp.int32, result.shape, axis)
+            is_found &= indices == arg_extreme(result, axis, keepdims=True)
+            result = extreme(result, axis, keepdims=True)
+        mask = (is_found | (array == result)).astype(array.dtype)
+        return result.squeeze(axes), (tangent * mask).sum(axes) / mask.sum(axes)
 
-    @functools.wraps(find)
+    @functools.wraps(extreme)  # The operation is named after it.
     def reduce(array: jax.Array, axis: tuple[int, ...]) -> jax.Array:
-        function = jax.custom_jvp(lambda x: find(x, axis))
-        function.defjvp(functools.partial(tangent, axis))
-        return function(array) if jnp.issubdtype(array.dtype, jnp.floating) else find(array, axis)
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return extreme(array, axis)
+        function = jax.custom_jvp(lambda x: extreme(x, axis))
+        function.defjvp(functools.partial(jvp, axis))
+        return function(array)
 
     return reduce
 
 
-reduce_sum = _reduction(jnp.sum)
-reduce_mean = _reduction(jnp.mean)
-reduce_max = _reduction(_extreme(jnp.max, jnp.argmax))
-reduce_min = _reduction(_extreme(jnp.min, jnp.argmin))
-reduce_any = _reduction(jnp.any)
-reduce_all = _reduction(jnp.all)
+_max = _with_safe_gradient(jnp.max, jnp.argmax)
+_min = _with_safe_gradient(jnp.min, jnp.argmin)
 
 
-def _shifted_to_zero(x: Tensor, dim: Dimensions) -> tuple[Tensor, Tensor]:
-    """Subtracts the maximum, which keeps `exp` in range and cancels out of every gradient."""
-    peak = reduce_max(stop_gradient(x), dim)
-    peak = elementwise(lambda p: jnp.where(jnp.isfinite(p), p, 0), peak, name="finite")
+def reduce_sum(
+    x: Tensor, reduced_dim: Dimensions | None = None, output_shape: ShapeLike | None = None
+) -> Tensor:
+    """Sums over `reduced_dim`, or over what `output_shape` lacks, or else over everything.
+
+    >>> x = mt.ones("a:2,b:3,c:4")
+    >>> mt.reduce_sum(x, "b").shape
+    [a=2, c=4]
+    >>> mt.reduce_sum(x, output_shape=["c", "b"]).shape
+    [c=4, b=3]
+    """
+    return _reduce(jnp.sum, x, reduced_dim, output_shape)
+
+
+def reduce_mean(
+    x: Tensor, reduced_dim: Dimensions | None = None, output_shape: ShapeLike | None = None
+) -> Tensor:
+    """The mean, over dimensions that are chosen as for `reduce_sum`."""
+    return _reduce(jnp.mean, x, reduced_dim, output_shape)
+
+
+def reduce_max(
+    x: Tensor, reduced_dim: Dimensions | None = None, output_shape: ShapeLike | None = None
+) -> Tensor:
+    """The maximum, over dimensions chosen as for `reduce_sum`. Ties share the gradient."""
+    return _reduce(_max, x, reduced_dim, output_shape)
+
+
+def reduce_min(
+    x: Tensor, reduced_dim: Dimensions | None = None, output_shape: ShapeLike | None = None
+) -> Tensor:
+    """The minimum, over dimensions chosen as for `reduce_sum`. Ties share the gradient."""
+    return _reduce(_min, x, reduced_dim, output_shape)
+
+
+def reduce_any(
+    x: Tensor, reduced_dim: Dimensions | None = None, output_shape: ShapeLike | None = None
+) -> Tensor:
+    """Whether any entry is true, over dimensions that are chosen as for `reduce_sum`."""
+    return _reduce(jnp.any, x, reduced_dim, output_shape)
+
+
+def reduce_all(
+    x: Tensor, reduced_dim: Dimensions | None = None, output_shape: ShapeLike | None = None
+) -> Tensor:
+    """Whether every entry is true, over dimensions that are chosen as for `reduce_sum`."""
+    return _reduce(jnp.all, x, reduced_dim, output_shape)
+
+
+def _subtract_max(x: Tensor, dim: Dimensions) -> tuple[Tensor, Tensor]:
+    """`x` minus its maximum over `dim`, and that maximum, which is taken as 0 if not finite.
+
+    This keeps `exp` in range. The maximum cancels out of a softmax, so it needs no gradient.
+    """
+
+    def finite(array: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isfinite(array), array, 0)
+
+    peak = elementwise(finite, reduce_max(stop_gradient(x), dim))
     return x - peak, peak
 
 
 def reduce_logsumexp(
     x: Tensor, reduced_dim: Dimensions, extra_logit: Operand | None = None
 ) -> Tensor:
-    shifted, peak = _shifted_to_zero(x, reduced_dim)
+    """`log(reduce_sum(exp(x), reduced_dim))`, computed without overflow.
+
+    `extra_logit` counts as one more entry of each sum.
+    """
+    shifted, peak = _subtract_max(x, reduced_dim)
     result = log(reduce_sum(exp(shifted), reduced_dim)) + peak
     return result if extra_logit is None else elementwise(jnp.logaddexp, result, extra_logit)
 
 
 def log_softmax(x: Tensor, reduced_dim: Dimensions) -> Tensor:
-    shifted, _ = _shifted_to_zero(x, reduced_dim)
+    """The logarithm of `softmax`, which stays finite where a probability would round to 0."""
+    shifted, _ = _subtract_max(x, reduced_dim)
     return shifted - log(reduce_sum(exp(shifted), reduced_dim))
 
 
 def softmax(x: Tensor, reduced_dim: Dimensions) -> Tensor:
-    weights = exp(_shifted_to_zero(x, reduced_dim)[0])
+    """Turns logits into probabilities that sum to 1 over `reduced_dim`. The shape is kept."""
+    shifted, _ = _subtract_max(x, reduced_dim)
+    weights = exp(shifted)
     return weights / reduce_sum(weights, reduced_dim)
 
 
 def cumsum(x: Tensor, dim: DimensionLike, exclusive: bool = False) -> Tensor:
+    """The running sum along `dim`. If `exclusive`, each sum leaves its own entry out.
+
+    >>> print(mt.evaluate(mt.cumsum(mt.constant([1, 2, 3], "i:3"), "i", exclusive=True)))
+    [0 1 3]
+    """
     axis = x.shape.axis(dim)
 
     def function(array: jax.Array) -> jax.Array:
@@ -159,14 +225,19 @@ def cumsum(x: Tensor, dim: DimensionLike, exclusive: bool = False) -> Tensor:
 
 
 def argmax(x: Tensor, dim: DimensionLike) -> Tensor:
+    """The index of the largest entry along `dim`. Ties go to the lower index."""
     function = functools.partial(jnp.argmax, axis=x.shape.axis(dim))
     return apply("reduction", function, [x], [x.shape - dim], name="argmax")[0]
 
 
 def top_k(x: Tensor, reduced_dim: DimensionLike, k_dim: Dimension) -> tuple[Tensor, Tensor]:
-    """The largest values, descending, and their indices, with `k_dim` last.
+    """The `k_dim.size` largest values along `reduced_dim`, descending, and their indices.
 
-    Ties go to the lower index.
+    Both have `k_dim` last. Ties go to the lower index.
+
+    >>> x = mt.constant([5, 9, 5, 1], "i:4")
+    >>> print(*mt.evaluate(mt.top_k(x, "i", mt.Dimension("k", 2))))
+    [9 5] [1 0]
     """
     dim = x.shape[reduced_dim]
     if k_dim.size > dim.size:
@@ -189,7 +260,7 @@ def top_k(x: Tensor, reduced_dim: DimensionLike, k_dim: Dimension) -> tuple[Tens
 
 
 def nth_smallest_element(x: Tensor, n: int, reduced_dim: DimensionLike) -> Tensor:
-    """The value at index `n`, counted from 0, once `reduced_dim` is sorted."""
+    """The `n`th smallest value along `reduced_dim`, where `n=0` gives the minimum."""
     dim = x.shape[reduced_dim]
     if not 0 <= n < dim.size:
         raise UserError(f"there is no element {n} in {dim}; n counts from 0")
@@ -202,4 +273,5 @@ def nth_smallest_element(x: Tensor, n: int, reduced_dim: DimensionLike) -> Tenso
 
 
 def nth_largest_element(x: Tensor, n: int, reduced_dim: DimensionLike) -> Tensor:
+    """The `n`th largest value along `reduced_dim`, where `n=0` gives the maximum."""
     return nth_smallest_element(x, x.shape[reduced_dim].size - 1 - n, reduced_dim)
