@@ -141,9 +141,8 @@ class Pipeline:
 
         # Until its first microbatch arrives, a stage needs some real data: it gets m0's input.
         initial = [jnp.stack([lookup(0)] * stage_count) for lookup in input_states]
-        _, (last_stage_states, layer_outputs) = jax.lax.scan(
-            tick, self._shard_over_stages(initial), jnp.arange(tick_count)
-        )
+        _, record = jax.lax.scan(tick, self._shard_over_stages(initial), jnp.arange(tick_count))
+        last_stage_states, layer_outputs = record
         # last_stage_states: each [tick, *state]
         # layer_outputs:     each [tick, stage, layer of the stage, ...]
 

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from meshtrain.planning.cost.parts import Extent, Names, Place
+from meshtrain.planning.cost.parts import Extent, LoopNest, Names
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -94,16 +94,16 @@ class Splits:
         """The number of pipeline stages for each set of layer dimensions; 1 if it is not split."""
         return self.ways([Extent(names) for names in stacks])
 
-    def runs_per_step(self, places: Sequence[Place]) -> np.ndarray:
-        """How often one device runs an operation at each place in the step.
+    def runs_per_step(self, nests: Sequence[LoopNest]) -> np.ndarray:
+        """How often one device runs an operation that is inside each nest of loops.
 
-        That is once for each pass of the loops around it, for each microbatch. In a pipeline a
+        That is once for each pass of those loops, for each microbatch. In a pipeline a
         device has 1 / stages of the layers, and runs them at every tick, idle ticks included.
         """
-        stages = self.stages([place.stacks for place in places])
+        stages = self.stages([nest.stacks for nest in nests])
         ticks = self.layouts.microbatches + stages - 1
-        ticks = np.where([place.once for place in places], 1, ticks)
-        return np.array([place.passes for place in places]) * ticks / stages
+        ticks = np.where([nest.once for nest in nests], 1, ticks)
+        return np.array([nest.passes for nest in nests]) * ticks / stages
 
 
 def products_by_axis_set(values: np.ndarray) -> np.ndarray:

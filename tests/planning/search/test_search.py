@@ -150,6 +150,12 @@ def test_the_list_schedule_frees_memory_first():
     )
 
 
+def test_a_graph_of_fused_operations_alone_gets_a_layout():
+    with mt.Graph() as graph:
+        y = mt.placeholder("x", "a:8") + 1
+    assert str(mt.layout(graph, "x:2", [y], hardware="v5e-2")) == "a:x"
+
+
 def test_the_library_calls():
     graph, loss = perceptron([64, 64, 64], batch=98304)
     assert str(mt.layout(graph, "all:4", [loss], hardware="v5e-4")) == "batch:all"
