@@ -13,7 +13,11 @@ from meshtrain.models.text.heads import (
     Mixtape,
     MixtureOfSoftmaxes,
 )
+from meshtrain.models.transformer.attention import Attention
+from meshtrain.models.transformer.block import TransformerBlock
 from meshtrain.models.transformer.experts import ExpertGroup, Experts
+from meshtrain.models.transformer.feed_forward import FeedForward
+from meshtrain.models.transformer.rotary import Rotary
 from meshtrain.models.transformer.stack import Transformer
 from meshtrain.models.unet import UNet3D
 from meshtrain.models.wide_deep import WideAndDeep
@@ -21,6 +25,7 @@ from meshtrain.models.wide_deep import WideAndDeep
 __all__ = [
     "VGG",
     "AdaptiveEmbedding",
+    "Attention",
     "Autoencoder",
     "Batch",
     "Classifier",
@@ -30,6 +35,7 @@ __all__ = [
     "ExpertGroup",
     "Experts",
     "FactorizedEmbedding",
+    "FeedForward",
     "LanguageModel",
     "MaskedLM",
     "Mixtape",
@@ -38,7 +44,9 @@ __all__ = [
     "Perceptron",
     "RecurrentNetwork",
     "ResNet",
+    "Rotary",
     "Transformer",
+    "TransformerBlock",
     "UNet3D",
     "WideAndDeep",
     "adjustable",

@@ -15,7 +15,8 @@ from meshtrain.language.features import Features
 from meshtrain.layers.linear import bias
 from meshtrain.models.interface import Batch, Tokens, adjustable
 from meshtrain.models.text.text_model import TextModel, add_losses
-from meshtrain.models.transformer.stack import ACTIVATIONS, Transformer
+from meshtrain.models.transformer.config import ACTIVATIONS
+from meshtrain.models.transformer.stack import Transformer
 
 
 @gin.register

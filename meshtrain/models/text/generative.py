@@ -16,13 +16,9 @@ from meshtrain.layers.chunks import in_chunks
 from meshtrain.models.interface import Batch, Tokens, adjustable
 from meshtrain.models.text.decoding import Decoder, Decoding
 from meshtrain.models.text.text_model import TextModel, add_losses
-from meshtrain.models.transformer.stack import (
-    Cache,
-    KeysAndValues,
-    Memory,
-    Transformer,
-    write_entry,
-)
+from meshtrain.models.transformer.kv_cache import Cache, KeysAndValues, write_entry
+from meshtrain.models.transformer.layer import Memory
+from meshtrain.models.transformer.stack import Transformer
 
 _STEP = Dimension("step", 1)
 _LOGITS_A_ROW = 2**24  # More than this are computed in chunks.

@@ -1,4 +1,15 @@
-"""The settings that turn a Transformer's feed-forward layers into mixtures of experts."""
+"""The settings that turn a Transformer's feed-forward layers into mixtures of experts.
+
+A router sends each token to its `top_k` experts. Each expert has room for `capacity` tokens of
+each row, and all the experts of a group run as one feed-forward network with stacked weights:
+
+    tokens             [batch, length, d_model]
+    experts' inputs    [expert_batch, experts, capacity, d_model]
+    experts' kernels   [experts, d_model, d_ff] and [experts, d_ff, d_model]
+    result             [batch, length, d_model], weighted by the router
+
+`layers.mixture_of_experts` does the routing.
+"""
 
 import dataclasses
 import functools
@@ -13,8 +24,8 @@ from meshtrain import layers
 from meshtrain.language import Tensor, UserError
 from meshtrain.models.interface import Depth, Tokens, adjustable
 
-# From an input, a multiple of the base hidden size and the experts' dimension, to an output.
-FeedForward = Callable[[Tensor, float, str], Tensor]
+# `Transformer.feed_forward(x, width, expert_dims)`.
+ExpertNetwork = Callable[[Tensor, float, str], Tensor]
 
 
 @gin.register
@@ -33,31 +44,47 @@ class ExpertGroup:
     depth: Depth = 1
     width: PositiveFloat = 1
 
-    def apply(self, feed_forward: FeedForward, name: str, x: Tensor) -> Tensor:
-        added = None
-        for layer in range(self.depth):
+    def apply(self, feed_forward: ExpertNetwork, name: str, x: Tensor) -> Tensor:
+        """The sum of the layers' outputs. It and `x` have the dimension `experts`.
+
+        Each later layer reads `x` plus the sum so far. The result leaves `x` out, since the
+        Transformer's own residual connection adds it.
+        """
+        with mt.variable_scope(f"{name}/layer_0"):
+            total = feed_forward(x, self.width, "experts")
+        for layer in range(1, self.depth):
             with mt.variable_scope(f"{name}/layer_{layer}"):
-                y = feed_forward(x if added is None else x + added, self.width, "experts")
-            added = y if added is None else added + y
-        assert added is not None
-        return added
+                output = feed_forward(x + total, self.width, "experts")
+            total += output
+        return total
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Experts:
+    """A mixture of experts for each feed-forward layer, as `Transformer.experts`.
+
+    Args:
+        num_experts: The number of experts in each layer.
+        top_k: The number of experts that each token goes to.
+        groups: Runs of consecutive experts, which may differ in depth and width.
+        capacity_factor: An expert's room in training, as a multiple of an even share of a row.
+        eval_capacity_factor: The same outside training. By default there is room for every token,
+            so that no example's result depends on its padding.
+        balance_weight: The weight of the loss that evens out the experts' loads.
+    """
+
     num_experts: PositiveInt
     top_k: Literal[1, 2] = 2
     groups: Sequence[ExpertGroup] = (ExpertGroup(),)
     capacity_factor: PositiveFloat = adjustable(1.25)
-    # By default there is room for every token, so that no example's result depends on its padding.
     eval_capacity_factor: PositiveFloat | None = adjustable(None)
     balance_weight: NonNegativeFloat = adjustable(0.01)
 
     def __post_init__(self) -> None:
         if self.top_k > self.num_experts:
             raise UserError(f"Experts.top_k = {self.top_k} needs at least that many experts")
-        if not self.groups or any(count < 1 or count % 1 for count in self.counts):
+        if not self.groups or any(count < 1 or count != int(count) for count in self.counts):
             raise UserError(
                 f"Experts.groups would take {self.counts} of the {self.num_experts} experts; "
                 "each needs a whole number, and at least one"
@@ -65,25 +92,33 @@ class Experts:
 
     @property
     def counts(self) -> list[float]:
-        given = [group.experts for group in self.groups[:-1]]
-        counts = [n if n >= 1 else round(n * self.num_experts) for n in given]
+        """The number of experts in each group."""
+        counts = []
+        for group in self.groups[:-1]:
+            is_share = group.experts < 1
+            counts.append(round(group.experts * self.num_experts) if is_share else group.experts)
         return [*counts, self.num_experts - sum(counts)]
 
     def __call__(
-        self, x: Tensor, tokens: Tokens, feed_forward: FeedForward, training: bool
+        self, x: Tensor, tokens: Tokens, feed_forward: ExpertNetwork, training: bool
     ) -> Tensor:
+        """The experts' weighted outputs for `x`. Both are `[batch, length, d_model]`."""
         groups = [
             (int(count), functools.partial(group.apply, feed_forward, f"group_{index}"))
             for index, (count, group) in enumerate(zip(self.counts, self.groups, strict=True))
         ]
-        factor = self.capacity_factor if training else self.eval_capacity_factor or self.num_experts
+        if training:
+            capacity_factor = self.capacity_factor
+        else:
+            # With a factor of `num_experts`, one expert has room for a whole row.
+            capacity_factor = self.eval_capacity_factor or self.num_experts
         return layers.mixture_of_experts(
             x,
             groups,
             tokens.length,
             tokens.real,
             self.top_k,
-            factor,
+            capacity_factor,
             balance_weight=self.balance_weight if training else 0.0,
             log_drops=tokens.length.size > 1,  # A decoding step drops nothing, and cannot log.
         )

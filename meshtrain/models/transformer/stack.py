@@ -1,105 +1,110 @@
-"""One Transformer stack for every family. BERT, T5, GPT and Llama differ only by its settings."""
+"""One Transformer stack for every family. BERT, T5, GPT and Llama differ only by its settings.
+
+The layers follow a repeating pattern. The pattern is compiled once and run in a loop, with its
+variables stacked on that loop's dimension. Any layers that are left over run after the loop.
+With 5 layers and `attention_windows = [None, 256]`:
+
+    layer     0        1        2        3        4
+    window    None     256      None     256      None
+    scope     layer_0  layer_1  layer_0  layer_1  remainder/layer_0
+    index     layers=0          layers=1          remainder=0
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
 
 import gin
-import jax
-from pydantic import PositiveFloat, PositiveInt
 
 from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, UserError
-from meshtrain.language.shapes import Dimensions, ShapeLike
-from meshtrain.language.variables import Initializer
-from meshtrain.models.interface import Rate, Tokens, adjustable
-from meshtrain.models.transformer.experts import Experts
+from meshtrain.language.shapes import Dimensions
+from meshtrain.models.interface import Tokens
+from meshtrain.models.transformer.attention import Attention
+from meshtrain.models.transformer.block import Sublayer, TransformerBlock
+from meshtrain.models.transformer.config import TransformerConfig
+from meshtrain.models.transformer.feed_forward import FeedForward
+from meshtrain.models.transformer.kv_cache import Cache, KeysAndValues, stacked_on
+from meshtrain.models.transformer.layer import Layer, Memory, StackInputs
+from meshtrain.models.transformer.rotary import Rotary
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": mt.relu,
-    "gelu": functools.partial(mt.gelu, approximate=False),
-    "gelu_tanh": mt.gelu,
-    "swish": mt.swish,
-}
-
-# Each attention sublayer's keys and values, by name, stacked on `layers`.
-KeysAndValues = dict[str, tuple[Tensor, Tensor]]
-
-
-class Memory(NamedTuple):
-    """An encoder's output, along `memory_length`."""
-
-    hidden: Tensor
-    segments: Tensor
-
-
-class Cache(NamedTuple):
-    """What a decoding step knows of the tokens before it, along `cache_length`."""
-
-    entries: KeysAndValues
-    segments: Tensor
-    offset: Tensor  # Where the step's own token goes.
+_PART_FIELDS = ("attention", "mlp", "block", "rotary", "local_rotary")
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
-class Transformer:
-    """The sizes and options of a stack. docs/models.md describes each."""
+class Transformer(TransformerConfig):
+    """A stack of Transformer layers, from embedded tokens to hidden states.
 
-    num_layers: PositiveInt
-    d_model: PositiveInt
-    num_heads: PositiveInt
-    d_ff: PositiveInt
-    d_kv: PositiveInt | None = None
-    num_kv_heads: PositiveInt | None = None
-    norm: Literal["layer", "rms"] = "rms"
-    norm_placement: Literal["pre", "post"] = "pre"
-    norm_epsilon: PositiveFloat = 1e-6
-    positions: Literal["learned", "rotary", "relative"] = "rotary"
-    max_positions: PositiveInt = 512
-    rotary_base: PositiveFloat = 10_000.0
-    relative_buckets: PositiveInt = 32
-    relative_max_distance: PositiveInt = 128
-    token_types: PositiveInt | None = None
-    activation: Literal["relu", "gelu", "gelu_tanh", "swish"] = "relu"
-    gated: bool = False
-    biases: Literal["none", "all", "except_qkv"] = "none"
-    scale_attention: bool = True
-    attention_windows: Sequence[PositiveInt | None] = (None,)
-    experts: Experts | None = None
-    dropout_rate: Rate = adjustable(0.0)
-    attention_dropout_rate: Rate = adjustable(0.0)
-    init_stddev: PositiveFloat | None = adjustable(None)
+        Transformer(num_layers=12, d_model=768, num_heads=12, d_ff=3072, gated=True)
+
+    Args:
+        num_layers: The number of layers.
+        d_model: The size of a hidden state.
+        num_heads: The number of query heads.
+        d_ff: The hidden size of the feed-forward network.
+        d_kv: The size of a head. By default it is `d_model / num_heads`.
+        num_kv_heads: The number of key and value heads, if query heads share them.
+        norm: Layer norm or RMS norm.
+        norm_placement: Before each sublayer, or after its residual connection.
+        norm_epsilon: Is added to the variance in a norm.
+        positions: A learned table, rotary positions, or T5's relative bias.
+        max_positions: The rows of the learned table.
+        rotary_base: The base of the rotary frequencies.
+        relative_buckets: The number of distances that the relative bias tells apart.
+        relative_max_distance: The distance from which all share the last bucket.
+        token_types: The rows of BERT's table of token types. Every token is of type 0.
+        activation: That of the feed-forward network.
+        gated: Multiplies the activation by a second projection, as in SwiGLU.
+        biases: Which dense layers have a bias.
+        scale_attention: Divides the attention logits by the root of `d_kv`.
+        attention_windows: The repeating pattern of layers, as each one's window or None.
+        experts: Makes each feed-forward network a mixture of experts.
+        dropout_rate: For the embeddings, each sublayer's output and a pre-norm stack's output.
+        attention_dropout_rate: For the attention probabilities.
+        init_stddev: For the kernels. By default it is one over the root of their inputs.
+        attention: The part that does self-attention and cross-attention.
+        mlp: The part that is the feed-forward network, or each expert.
+        block: The part that joins a layer's sublayers with norms and residual connections.
+        rotary: The part that applies rotary positions.
+        local_rotary: Takes the place of `rotary` in the layers that have a window.
+    """
+
+    attention: Attention = Attention()
+    mlp: FeedForward = FeedForward()
+    block: TransformerBlock = TransformerBlock()
+    rotary: Rotary = Rotary()
+    local_rotary: Rotary | None = None
 
     def __post_init__(self) -> None:
-        if not self.attention_windows or self.num_layers % len(self.attention_windows):
-            raise UserError(
-                f"{self.num_layers} layers are not a whole number of repeats of the pattern "
+        super().__post_init__()
+        self._check_rotary_settings()
+
+    @property
+    def pattern(self) -> list[Layer]:
+        """The layers that repeat. Layer `i` of the stack is `pattern[i % len(pattern)]`."""
+        windows = self.attention_windows[: self.num_layers]
+        return [Layer(window, self._rotary_for(window)) for window in windows]
+
+    @property
+    def nonstandard_parts(self) -> list[str]:
+        """Names each replaced part, and any remainder of the pattern. Empty for a plain stack.
+
+        The sizes and options do not show these, so whatever copies only those, as an export does,
+        must account for each or refuse the model.
+        """
+        found = [
+            f"Transformer.{name} = {getattr(self, name)!r}"
+            for name in _PART_FIELDS
+            if getattr(self, name) != getattr(Transformer, name)
+        ]
+        if self.num_layers % len(self.attention_windows):
+            found.append(
+                f"{self.num_layers} layers, which are not a whole number of repeats of the pattern "
                 f"Transformer.attention_windows = {list(self.attention_windows)}"
             )
-        if self.d_kv is None and self.d_model % self.num_heads:
-            raise UserError(
-                f"D_MODEL = {self.d_model} is not a multiple of NUM_HEADS = {self.num_heads}; "
-                "change one, or give the size of a head with D_KV"
-            )
-
-    @property
-    def model_dim(self) -> Dimension:
-        return Dimension("d_model", self.d_model)
-
-    @property
-    def heads(self) -> Dimension:
-        return Dimension("heads", self.num_heads)
-
-    @property
-    def kv_heads(self) -> Dimension:
-        return Dimension("kv_heads", self.num_kv_heads or self.num_heads)
-
-    @property
-    def head_dim(self) -> Dimension:
-        return Dimension("d_kv", self.d_kv or self.d_model // self.num_heads)
+        return found
 
     def __call__(
         self,
@@ -111,222 +116,141 @@ class Transformer:
         memory: Memory | None = None,
         cache: Cache | None = None,
     ) -> tuple[Tensor, KeysAndValues]:
-        """The hidden states for embedded tokens `x`, and the keys and values made on the way."""
-        return _Pass(self, tokens, training, causal, memory, cache).run(x)
+        """The last hidden states, and the keys and values that each layer made for a KV cache.
 
-    def normalize(self, x: Tensor, name: str = "norm") -> Tensor:
-        norm = layers.layer_norm if self.norm == "layer" else layers.rms_norm
-        return norm(x, self.model_dim, self.norm_epsilon, name)
+        Args:
+            x: The embedded `tokens`, as `[batch, length, d_model]`. The result has that shape too.
+            causal: A token sees no later one.
+            memory: An encoder's output. With it, each layer also has cross-attention.
+            cache: For a decoding step, the keys and values of the earlier tokens.
+        """
+        inputs = StackInputs(self, tokens, training, causal, memory, cache)
+        x = inputs.to_residual(self._add_learned_embeddings(x, tokens))
+        if self.norm_placement == "post":
+            x = self.normalize(x)
+        if self.positions == "relative":
+            inputs = dataclasses.replace(inputs, position_bias=self._relative_bias(inputs))
+        x = inputs.dropout(x)
 
-    def dense(
-        self,
-        x: Tensor,
-        new_dims: ShapeLike,
-        name: str,
-        reduced_dims: Dimensions = "d_model",
-        expert_dims: Dimensions = (),
-    ) -> Tensor:
-        use_bias = self.biases != "none"
-        initializer = self.initializer()
-        return layers.dense(
-            x,
-            new_dims,
-            reduced_dims,
-            expert_dims,
-            use_bias,
-            kernel_initializer=initializer,
-            name=name,
-        )
+        pattern = self.pattern
+        repeats, left_over = divmod(self.num_layers, len(pattern))
+        x, entries = self._repeat(x, pattern, Dimension("layers", repeats), inputs)
+        if left_over:
+            # A loop of one pass, since REMAT acts on loops. A pipeline splits `layers` alone.
+            once = Dimension("remainder", 1)
+            with mt.variable_scope("remainder"):
+                x, last_entries = self._repeat(x, pattern[:left_over], once, inputs)
+            entries |= last_entries
+
+        if self.norm_placement == "pre":
+            x = inputs.dropout(self.normalize(x))
+        return inputs.from_residual(x), entries
 
     def feed_forward(self, x: Tensor, width: float = 1, expert_dims: Dimensions = ()) -> Tensor:
+        """Applies `mlp`, with a hidden size of `width` times `d_ff`.
+
+        Each index of `expert_dims` has weights of its own.
+        """
+        d_ff = Dimension("d_ff", round(width * self.d_ff))
         dense = functools.partial(self.dense, expert_dims=expert_dims)
-        hidden_dim = Dimension("d_ff", round(width * self.d_ff))
-        activation = ACTIVATIONS[self.activation]
-        if self.gated:
-            hidden = activation(dense(x, hidden_dim, "gate")) * dense(x, hidden_dim, "linear")
-        else:
-            hidden = activation(dense(x, hidden_dim, "up"))
-        return dense(hidden, self.model_dim, "down", hidden_dim)
+        return self.mlp(x, d_ff, dense, self)
 
-    def initializer(self, gain: float = 1.0) -> Initializer | None:
-        """Normal, with `init_stddev`. None leaves each layer its own default."""
-        if self.init_stddev is None and gain == 1:
-            return None
-        return jax.nn.initializers.normal(gain * (self.init_stddev or self.d_model**-0.5))
+    def _repeat(
+        self, x: Tensor, pattern: Sequence[Layer], repeats: Dimension, inputs: StackInputs
+    ) -> tuple[Tensor, KeysAndValues]:
+        """Runs the layers of `pattern` once for each index of `repeats`, with new variables."""
 
-    def check_length(self, length: int, what: str) -> None:
-        if self.positions == "learned" and length > self.max_positions:
-            raise UserError(
-                f"{what} is {length} tokens, but the model has only {self.max_positions} learned "
-                "positions. Shorten it, or raise Transformer.max_positions for a new model."
-            )
+        def one_repeat(x: Tensor, cached: KeysAndValues) -> tuple[Tensor, KeysAndValues]:
+            # `cached` is this repeat's slice of the KV cache.
+            cache = inputs.cache._replace(entries=cached) if inputs.cache else None
+            repeat_inputs = dataclasses.replace(inputs, cache=cache)
+            entries: KeysAndValues = {}
+            for index, layer in enumerate(pattern):
+                sublayers = self._sublayers(layer, repeat_inputs)
+                with mt.variable_scope(f"layer_{index}"):
+                    x, new_entries = self.block(x, sublayers, repeat_inputs)
+                entries |= new_entries
+            return x, entries
 
+        cached = stacked_on(inputs.cache.entries, repeats) if inputs.cache else {}
+        return mt.repeat(one_repeat, x, repeats, cached)
 
-@dataclasses.dataclass
-class _Pass:
-    """One pass of some tokens through a stack."""
+    def _sublayers(self, layer: Layer, inputs: StackInputs) -> dict[str, Sublayer]:
+        """One layer's sublayers in order, by the names of their variable scopes."""
 
-    config: Transformer
-    tokens: Tokens
-    training: bool
-    causal: bool
-    memory: Memory | None
-    cache: Cache | None
-    # For the block being built: the keys and values that it is given, and those that it makes.
-    cached: KeysAndValues = dataclasses.field(init=False)
-    made: KeysAndValues = dataclasses.field(init=False)
+        def attention(x: Tensor) -> tuple[Tensor, KeysAndValues]:
+            y, entries = self.attention.self_attention(inputs.from_residual(x), layer, inputs)
+            return inputs.to_residual(y), entries
 
-    def run(self, x: Tensor) -> tuple[Tensor, KeysAndValues]:
-        config = self.config
-        x = self._between_blocks(self._add_learned_embeddings(x))
-        if config.norm_placement == "post":
-            x = config.normalize(x)
-        bias = self._relative_bias() if config.positions == "relative" else None
+        def cross_attention(x: Tensor) -> tuple[Tensor, KeysAndValues]:
+            y, entries = self.attention.cross_attention(inputs.from_residual(x), inputs)
+            return inputs.to_residual(y), entries
 
-        def block(x: Tensor, cached: KeysAndValues) -> tuple[Tensor, KeysAndValues]:
-            self.cached, self.made = cached, {}
-            for index, window in enumerate(config.attention_windows):
-                layer = f"layer_{index}"
-                x = self._residual(f"{layer}/attention", self._self_attention, x, window, bias)
-                if self.memory:
-                    x = self._residual(f"{layer}/cross_attention", self._cross_attention, x)
-                x = self._residual(f"{layer}/feed_forward", self._feed_forward, x)
-            return x, self.made
+        def feed_forward(x: Tensor) -> tuple[Tensor, KeysAndValues]:
+            x = inputs.from_residual(x)
+            if self.experts:
+                y = self.experts(x, inputs.tokens, self.feed_forward, inputs.training)
+            else:
+                y = self.feed_forward(x)
+            return inputs.to_residual(y), {}
 
-        repeats = Dimension("layers", config.num_layers // len(config.attention_windows))
-        x, made = mt.repeat(
-            block, self._dropout(x), repeats, self.cache.entries if self.cache else {}
-        )
-        if config.norm_placement == "pre":
-            x = self._dropout(config.normalize(x))
-        return self._within_blocks(x), made
+        sublayers: dict[str, Sublayer] = {"attention": attention}
+        if inputs.memory:
+            sublayers["cross_attention"] = cross_attention
+        sublayers["feed_forward"] = feed_forward
+        return sublayers
 
-    def _residual(
-        self, name: str, sublayer: Callable[..., Tensor], x: Tensor, *args: Any
-    ) -> Tensor:
-        with mt.variable_scope(name):
-            is_pre_norm = self.config.norm_placement == "pre"
-            y = sublayer(self._within_blocks(self.config.normalize(x) if is_pre_norm else x), *args)
-            x += self._dropout(self._between_blocks(y))
-            return x if is_pre_norm else self.config.normalize(x)
-
-    # Between blocks the length has a name of its own, so that it may share an axis with the heads.
-    def _between_blocks(self, x: Tensor) -> Tensor:
-        return mt.rename_dimension(x, self.tokens.length, f"residual_{self.tokens.length.name}")
-
-    def _within_blocks(self, x: Tensor) -> Tensor:
-        return mt.rename_dimension(x, f"residual_{self.tokens.length.name}", self.tokens.length)
-
-    def _self_attention(self, x: Tensor, window: int | None, bias: Tensor | None) -> Tensor:
-        config, cache, name = self.config, self.cache, x.graph.scope
-        q, (k, v) = self._queries(x), self._keys_and_values(x)
-        if config.positions == "rotary":
-            q, k = (
-                layers.rotary_embedding(y, self.tokens.positions, "d_kv", config.rotary_base)
-                for y in (q, k)
-            )
-        k, v, segments = (
-            mt.rename_dimension(y, self.tokens.length, self._key_length.name)
-            for y in (k, v, self.tokens.segments)
-        )
-        self.made[name] = k, v
-        if cache:
-            k, v = write_entry(self.cached[name], (k, v), cache.offset)
-            segments = cache.segments
-        offset = cache.offset if cache else None
-        return self._attend(
-            q, k, v, segments, bias=bias, causal=self.causal, window=window, offset=offset
-        )
-
-    def _cross_attention(self, x: Tensor) -> Tensor:
-        assert self.memory
-        name = x.graph.scope
-        if self.cache:
-            k, v = self.cached[name]
-        else:
-            k, v = self.made[name] = self._keys_and_values(self.memory.hidden)
-        return self._attend(self._queries(x), k, v, self.memory.segments)
-
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        if experts := self.config.experts:
-            return experts(x, self.tokens, self.config.feed_forward, self.training)
-        return self.config.feed_forward(x)
-
-    def _queries(self, x: Tensor) -> Tensor:
-        # Where logits are not scaled, smaller queries give them the same size at the start.
-        gain = 1.0 if self.config.scale_attention else self.config.head_dim.size**-0.5
-        return self._project(x, self.config.heads, "query", gain)
-
-    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        heads = self.config.kv_heads
-        return self._project(x, heads, "key"), self._project(x, heads, "value")
-
-    def _project(self, x: Tensor, heads: Dimension, name: str, gain: float = 1.0) -> Tensor:
-        return layers.dense(
-            x,
-            [heads, self.config.head_dim],
-            "d_model",
-            use_bias=self.config.biases == "all",
-            kernel_initializer=self.config.initializer(gain),
-            name=name,
-        )
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor, **masks: Any) -> Tensor:
-        config = self.config
-        attended = mt.attention(
-            q,
-            k,
-            v,
-            length=self.tokens.length,
-            memory_length=segments.shape[-1],
-            key_dim="d_kv",
-            grouped_heads=("heads", "kv_heads"),
-            scale=None if config.scale_attention else 1.0,
-            segments=(self.tokens.segments, segments),
-            dropout_rate=config.attention_dropout_rate if self.training else 0.0,
-            **masks,
-        )
-        return config.dense(attended, config.model_dim, "output", ["heads", "d_kv"])
-
-    @property
-    def _key_length(self) -> Dimension:
-        if self.cache:
-            return self.cache.segments.shape[-1]
-        return Dimension(f"memory_{self.tokens.length.name}", self.tokens.length.size)
-
-    def _add_learned_embeddings(self, x: Tensor) -> Tensor:
-        config = self.config
+    def _add_learned_embeddings(self, x: Tensor, tokens: Tokens) -> Tensor:
+        """Adds the vectors of learned positions and of token types, if the model has them."""
         embed = functools.partial(
-            layers.embedding, output_dim=config.model_dim, initializer=config.initializer()
+            layers.embedding, output_dim=self.model_dim, initializer=self.initializer()
         )
-        if config.positions == "learned":
-            config.check_length(self.tokens.length.size, "the length in TASK_FEATURE_LENGTHS")
-            positions = Dimension("positions", config.max_positions)
-            x += embed(self.tokens.positions, positions, name="position_embedding")
-        if config.token_types:
-            types = Dimension("token_types", config.token_types)
+        if self.positions == "learned":
+            self.check_length(tokens.length.size, "the length in TASK_FEATURE_LENGTHS")
+            positions = Dimension("positions", self.max_positions)
+            x += embed(tokens.positions, positions, name="position_embedding")
+        if self.token_types:
+            types = Dimension("token_types", self.token_types)
             x += embed(mt.constant(0), types, name="token_type_embedding")
         return x
 
-    def _relative_bias(self) -> Tensor:
-        config = self.config
-        queries = mt.range(self.tokens.length) + (self.cache.offset if self.cache else 0)
+    def _relative_bias(self, inputs: StackInputs) -> Tensor:
+        """T5's bias on the attention logits, for all layers: `[key length, length, heads]`."""
+        first_query = inputs.cache.offset if inputs.cache else 0
+        query_indices = mt.range(inputs.tokens.length) + first_query
         buckets = layers.relative_position_bucket(
-            mt.range(self._key_length) - queries,
-            bidirectional=not self.causal,
-            num_buckets=config.relative_buckets,
-            max_distance=config.relative_max_distance,
+            mt.range(inputs.key_length) - query_indices,
+            bidirectional=not inputs.causal,
+            num_buckets=self.relative_buckets,
+            max_distance=self.relative_max_distance,
         )
-        buckets_dim = Dimension("buckets", config.relative_buckets)
-        return layers.embedding(buckets, buckets_dim, config.heads, name="relative_bias")
+        buckets_dim = Dimension("buckets", self.relative_buckets)
+        return layers.embedding(buckets, buckets_dim, self.heads, name="relative_bias")
 
-    def _dropout(self, x: Tensor) -> Tensor:
-        return mt.dropout(x, self.training, rate=self.config.dropout_rate)
+    def _rotary_for(self, window: int | None) -> Rotary | None:
+        """The rotary object of a layer with this window, with its base filled in."""
+        if self.positions != "rotary":
+            return None
+        rotary = self.local_rotary if window and self.local_rotary else self.rotary
+        return dataclasses.replace(rotary, base=rotary.base or self.rotary_base)
 
-
-def write_entry(
-    entry: tuple[Tensor, Tensor], new: tuple[Tensor, Tensor], index: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Cached keys and values, with those of one more token written at `index`."""
-    k, v = (mt.update_slice(*pair, index, "cache_length") for pair in zip(entry, new, strict=True))
-    return k, v
+    def _check_rotary_settings(self) -> None:
+        """Refuses a rotary setting that no layer would read."""
+        is_replaced = self.rotary != Rotary()
+        has_window = [window is not None for window in self.attention_windows]
+        if (is_replaced or self.local_rotary) and self.positions != "rotary":
+            raise UserError(
+                "Transformer.rotary and Transformer.local_rotary do nothing with "
+                f"POSITIONS = {self.positions!r}; set POSITIONS = 'rotary', or leave them unset"
+            )
+        if self.local_rotary and (all(has_window) or not any(has_window)):
+            raise UserError(
+                "Transformer.local_rotary is for a pattern of layers with and without a window, "
+                f"but Transformer.attention_windows = {list(self.attention_windows)}; "
+                "set Transformer.rotary instead"
+            )
+        if self.rotary.base and self.rotary_base != TransformerConfig.rotary_base:
+            raise UserError(
+                f"Transformer.rotary has the base {self.rotary.base}, which would hide "
+                f"Transformer.rotary_base = {self.rotary_base}; set only one"
+            )
