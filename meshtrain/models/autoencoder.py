@@ -15,7 +15,16 @@ from meshtrain.models.interface import Batch, Depth, Model
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Autoencoder(Model):
-    """Reads and predicts `x`. Its layers alternate two names, so that a layout can split one."""
+    """Reconstructs the vector `x` through dense layers, with a squared error.
+
+    The hidden dimensions are `hidden_even` and `hidden_odd` in turn. A kernel has one of each, so a
+    layout can split either.
+
+    Args:
+        io_size: The size of `x`.
+        hidden_size: The size of each hidden layer.
+        num_hidden_layers: The number of hidden layers, each with a ReLU.
+    """
 
     io_size: PositiveInt = 16
     hidden_size: PositiveInt = 64

@@ -18,6 +18,15 @@ from meshtrain.models.interface import Batch, Depth, Model, Rate, adjustable
 
 _HE_NORMAL = jax.nn.initializers.he_normal()
 _PADDED_MULTIPLE = 32
+# For each depth, the convolutions in each of VGG's five stages.
+_VGG_CONVOLUTIONS = {
+    11: (1, 1, 2, 2, 2),
+    13: (2, 2, 2, 2, 2),
+    16: (2, 2, 3, 3, 3),
+    19: (2, 2, 4, 4, 4),
+}
+_VGG_CHANNELS = (64, 128, 256, 512, 512)
+_VGG_HIDDEN_SIZE = 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +39,7 @@ class ImageClassifier(Model):
 
     @abc.abstractmethod
     def summarize(self, image: Tensor, training: bool) -> Tensor:
-        """What the last layer reads."""
+        """The network's body: from `[batch, rows, cols, colors]` to what the last layer reads."""
 
     def features(self) -> Features:
         shape = dict(zip(("rows", "cols", "colors"), self.image_shape, strict=True))
@@ -50,7 +59,9 @@ class ImageClassifier(Model):
         return -layers.softmax_cross_entropy_with_logits(logits, batch["label"], "classes")
 
     def logits(self, batch: Batch) -> Tensor:
-        x = self.summarize(2 * batch["image"] - 1, batch.training)
+        """`[batch, classes]`."""
+        centred = 2 * batch["image"] - 1  # From [0, 1] to [-1, 1].
+        x = self.summarize(centred, batch.training)
         x = mt.dropout(x, batch.training, rate=self.dropout_rate)
         classes = Dimension("classes", self.num_classes)
         return layers.dense(x, classes, x.shape - batch.dim, name="logits")
@@ -59,7 +70,14 @@ class ImageClassifier(Model):
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Perceptron(ImageClassifier):
-    """One layer named `hidden` or, if its size is 0, a linear model."""
+    """Classifies `image` as a `label`, with one hidden layer.
+
+    Args:
+        image_shape: `[rows, cols, colors]`.
+        num_classes: The number of labels.
+        dropout_rate: For the input of the last layer.
+        hidden_size: The size of the dimension `hidden`. With 0, the model is linear.
+    """
 
     hidden_size: NonNegativeInt = 512
 
@@ -73,7 +91,14 @@ class Perceptron(ImageClassifier):
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecurrentNetwork(ImageClassifier):
-    """A gated recurrent unit (Cho et al., 2014) that reads an image row by row."""
+    """Classifies `image` as a `label`, with a GRU (Cho et al., 2014) that reads it row by row.
+
+    Args:
+        image_shape: `[rows, cols, colors]`.
+        num_classes: The number of labels.
+        dropout_rate: For the input of the last layer.
+        hidden_size: The size of the GRU's state.
+    """
 
     hidden_size: PositiveInt = 128
 
@@ -82,37 +107,51 @@ class RecurrentNetwork(ImageClassifier):
         inputs = layers.dense(image, [gate, hidden], ["cols", "colors"], name="input")
 
         def step(state: Tensor, row: Tensor) -> tuple[Tensor, tuple[()]]:
+            # `state` is [batch, hidden]. `row` and `recurrent` are [batch, gate, hidden].
             recurrent = layers.dense(state, [gate, hidden], use_bias=False, name="recurrent")
-            (xr, xz, xh), (hr, hz, hh) = mt.unstack(row, gate), mt.unstack(recurrent, gate)
-            keep, candidate = mt.sigmoid(xz + hz), mt.tanh(xh + mt.sigmoid(xr + hr) * hh)
-            return keep * state + (1 - keep) * candidate, ()
+            row_reset, row_keep, row_new = mt.unstack(row, gate)
+            state_reset, state_keep, state_new = mt.unstack(recurrent, gate)
+            keep = mt.sigmoid(row_keep + state_keep)
+            reset = mt.sigmoid(row_reset + state_reset)
+            new_state = mt.tanh(row_new + reset * state_new)
+            return keep * state + (1 - keep) * new_state, ()
 
         start = mt.zeros([image.shape["batch"], hidden], inputs.dtype)
-        return mt.scan(step, start, image.shape["rows"], inputs)[0]
+        last_state, _ = mt.scan(step, start, image.shape["rows"], inputs)
+        return last_state
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VGG(ImageClassifier):
-    """Simonyan and Zisserman (2015), with batch norm. `width` multiplies every layer's size."""
+    """Classifies `image` as a `label`, with VGG (Simonyan and Zisserman, 2015) and batch norm.
+
+    Args:
+        image_shape: `[rows, cols, colors]`.
+        num_classes: The number of labels.
+        dropout_rate: For the output of each of the two hidden dense layers.
+        depth: The number of layers that have weights.
+        width: Multiplies every layer's size. 1 gives the published sizes.
+    """
 
     depth: Literal[11, 13, 16, 19] = 11
     width: PositiveFloat = 1.0
 
     def summarize(self, image: Tensor, training: bool) -> Tensor:
-        early, late = {11: (1, 2), 13: (2, 2), 16: (2, 3), 19: (2, 4)}[self.depth]
-        stages = [(early, 64), (early, 128), (late, 256), (late, 512), (late, 512)]
         x = _padded(image)
-        for stage, (count, size) in enumerate(stages):
-            for index in range(count):
+        for stage, convolutions in enumerate(_VGG_CONVOLUTIONS[self.depth]):
+            channels = self._scaled(_VGG_CHANNELS[stage])
+            for index in range(convolutions):
                 name = f"stage_{stage}/layer_{index}"
-                x = mt.relu(_normed_convolution(x, self._scaled(size), training, name))
+                x = mt.relu(_normed_convolution(x, channels, training, name))
             x = layers.max_pool2d(x)
-        for index, name in enumerate(("hidden", "second_hidden")):
-            x = mt.dropout(x, training, rate=self.dropout_rate) if index else x
-            hidden = Dimension(name, self._scaled(4096))
-            x = layers.dense(x, hidden, x.shape - "batch", activation=mt.relu, name=name)
-        return x
+        x = self._hidden_layer(x, "hidden")
+        x = mt.dropout(x, training, rate=self.dropout_rate)
+        return self._hidden_layer(x, "second_hidden")
+
+    def _hidden_layer(self, x: Tensor, name: str) -> Tensor:
+        hidden = Dimension(name, self._scaled(_VGG_HIDDEN_SIZE))
+        return layers.dense(x, hidden, x.shape - "batch", activation=mt.relu, name=name)
 
     def _scaled(self, size: int) -> int:
         return max(1, round(self.width * size))
@@ -121,7 +160,15 @@ class VGG(ImageClassifier):
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResNet(ImageClassifier):
-    """He et al. (2016), in the form for small images. Each later stage halves rows and columns."""
+    """Classifies `image` as a `label`, with the ResNet for small images (He et al., 2016).
+
+    Args:
+        image_shape: `[rows, cols, colors]`.
+        num_classes: The number of labels.
+        dropout_rate: For the input of the last layer.
+        widths: Each stage's channels. Every stage but the first halves the rows and columns.
+        blocks_per_stage: The number of residual blocks, each of two convolutions.
+    """
 
     widths: Annotated[Sequence[PositiveInt], Field(min_length=1)] = (16, 32, 64)
     blocks_per_stage: Depth = 1
@@ -131,7 +178,7 @@ class ResNet(ImageClassifier):
         for stage, width in enumerate(self.widths):
             convolve = functools.partial(_normed_convolution, size=width, training=training)
             for index in range(self.blocks_per_stage):
-                stride = 2 if stage and not index else 1
+                stride = 2 if stage > 0 and index == 0 else 1
                 with mt.variable_scope(f"stage_{stage}/block_{index}"):
                     y = mt.relu(convolve(x, name="first", stride=stride))
                     if stride > 1:
@@ -143,7 +190,7 @@ class ResNet(ImageClassifier):
 def _padded(image: Tensor) -> Tensor:
     """The image with a border, so that it can be halved five times, or split as it shrinks."""
     for name in ("rows", "cols"):
-        border = -image.shape[name].size % _PADDED_MULTIPLE
+        border = -image.shape[name].size % _PADDED_MULTIPLE  # Up to the next multiple.
         image = mt.pad(image, [border // 2, border - border // 2], name)
     return image
 
@@ -151,6 +198,7 @@ def _padded(image: Tensor) -> Tensor:
 def _normed_convolution(
     x: Tensor, size: int, training: bool, name: str, stride: int = 1, filter_size: int = 3
 ) -> Tensor:
+    """A convolution to `size` channels, and then a batch norm."""
     with mt.variable_scope(name):
         channels = Dimension("channels", size)
         x = layers.conv2d(x, channels, filter_size, stride, filter_initializer=_HE_NORMAL)

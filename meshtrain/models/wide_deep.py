@@ -18,13 +18,24 @@ from meshtrain.models.interface import Batch, Model, Rate, adjustable
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WideAndDeep(Model):
-    """A linear model, in the scope `wide`, plus a perceptron over embeddings, in `deep`."""
+    """Predicts the chance that `label` is 1, from each field's entry in `ids` and `weights`.
+
+    It adds a linear model, in the scope `wide`, to a perceptron over embeddings, in `deep`.
+
+    Args:
+        num_fields: The number of ids in an example.
+        vocab_size: The number of different ids, which all the fields share.
+        embedding_size: The size of an id's vector.
+        hidden_sizes: The perceptron's layers.
+        l2_weight: The weight of a loss on half the sum of the embedding table's squares.
+        dropout_rate: For the output of each hidden layer.
+    """
 
     num_fields: PositiveInt = 39
     vocab_size: PositiveInt = 200_000
     embedding_size: PositiveInt = 80
     hidden_sizes: Sequence[PositiveInt] = (1024, 512, 256, 128)
-    l2_weight: NonNegativeFloat = adjustable(8e-5)  # On half the sum of the table's squares.
+    l2_weight: NonNegativeFloat = adjustable(8e-5)
     dropout_rate: Rate = adjustable(0.0)
 
     def features(self) -> Features:
@@ -51,22 +62,32 @@ class WideAndDeep(Model):
         return -layers.sigmoid_cross_entropy_with_logits(self.logit(batch), batch["label"])
 
     def logit(self, batch: Batch) -> Tensor:
-        def looked_up(table: Tensor) -> Tensor:
-            return mt.gather(mt.cast(table, "float32"), batch["ids"], "vocab") * batch["weights"]
-
+        """The log-odds of a click: `[batch]`."""
         with mt.variable_scope("wide"):
-            zeros = jax.nn.initializers.zeros
-            weights = mt.get_variable("weights", {"vocab": self.vocab_size}, initializer=zeros)
-            wide = mt.reduce_sum(looked_up(weights), "fields") + bias([])
+            wide = self._wide(batch)
         with mt.variable_scope("deep"):
-            with mt.variable_scope("table"):
-                x = looked_up(self._table())
-            for index, size in enumerate(self.hidden_sizes):
-                hidden = Dimension("hidden_odd" if index % 2 else "hidden_even", size)
-                x = layers.dense(x, hidden, x.shape - batch.dim, name=f"layer_{index}")
-                x = mt.dropout(mt.relu(x), batch.training, rate=self.dropout_rate)
-            return wide + layers.dense(x, [], x.shape - batch.dim, use_bias=False, name="output")
+            return wide + self._deep(batch)
+
+    def _wide(self, batch: Batch) -> Tensor:
+        zeros = jax.nn.initializers.zeros
+        weights = mt.get_variable("weights", {"vocab": self.vocab_size}, initializer=zeros)
+        return mt.reduce_sum(_weighted_rows(weights, batch), "fields") + bias([])
+
+    def _deep(self, batch: Batch) -> Tensor:
+        with mt.variable_scope("table"):
+            x = _weighted_rows(self._table(), batch)  # [batch, fields, embedding]
+        for index, size in enumerate(self.hidden_sizes):
+            # A kernel has one dimension of each name, so a layout can split either.
+            hidden = Dimension("hidden_odd" if index % 2 else "hidden_even", size)
+            x = layers.dense(x, hidden, x.shape - batch.dim, name=f"layer_{index}")
+            x = mt.dropout(mt.relu(x), batch.training, rate=self.dropout_rate)
+        return layers.dense(x, [], x.shape - batch.dim, use_bias=False, name="output")
 
     def _table(self) -> Tensor:
         shape = {"vocab": self.vocab_size, "embedding": self.embedding_size}
         return mt.get_variable("embedding", shape, initializer=jax.nn.initializers.normal(0.01))
+
+
+def _weighted_rows(table: Tensor, batch: Batch) -> Tensor:
+    """The row of `table` for each field's id, times that field's weight."""
+    return mt.gather(mt.cast(table, "float32"), batch["ids"], "vocab") * batch["weights"]

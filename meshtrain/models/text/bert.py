@@ -22,7 +22,16 @@ from meshtrain.models.transformer.stack import Transformer
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MaskedLM(TextModel):
-    """Reads the plain tokens of `targets`, and draws fresh masks for them at every step."""
+    """BERT's pretraining: reads the plain tokens of `targets`, and masks some anew at every step.
+
+    Args:
+        transformer: The encoder.
+        lengths: The sequence length of `targets`.
+        embedding: The vocabulary head.
+        z_loss: The weight of a loss on the square of the softmax's log-normaliser.
+        label_smoothing: The share of each label that is spread over the whole vocabulary.
+        mask_rate: The chance that a token is chosen to be predicted.
+    """
 
     mask_rate: Annotated[float, Field(gt=0, le=1)] = adjustable(0.15)
 
@@ -31,28 +40,30 @@ class MaskedLM(TextModel):
 
     def loss(self, batch: Batch) -> None:
         tokens = batch.tokens("targets")
-        corrupted, slots = self._corrupt(tokens, batch)
+        corrupted, slots = self._corrupt(tokens, batch)  # slots: [batch, length, masked]
         hidden = self.encode(tokens._replace(ids=corrupted), batch)
         # Only the chosen positions go through the head, a fifth of BERT-base's work otherwise.
         chosen = mt.einsum([mt.cast(slots, hidden.dtype), hidden], ["batch", "masked", "d_model"])
-        labels = mt.reduce_sum(mt.where(slots, tokens.ids, 0), tokens.length)
-        weights = mt.reduce_any(slots, tokens.length)
-        logits = self.logits(chosen, batch)
-        add_losses(
-            self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training), weights
-        )
-        mt.summary("masked_accuracy", mt.equal(mt.argmax(logits, "vocab"), labels), weights)
+        labels = mt.reduce_sum(mt.where(slots, tokens.ids, 0), tokens.length)  # [batch, masked]
+        is_filled = mt.reduce_any(slots, tokens.length)  # [batch, masked]
+        logits = self.logits(chosen, batch)  # [batch, masked, vocab]
+        terms = self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
+        add_losses(terms, weights=is_filled)
+        mt.summary("masked_accuracy", mt.equal(mt.argmax(logits, "vocab"), labels), is_filled)
 
     def predict(self, batch: Batch) -> Tensor:
-        """The likeliest token at every position."""
+        """The likeliest token at every position: `[batch, length]`."""
         hidden = self.encode(batch.tokens("targets"), batch)
         return mt.argmax(self.logits(hidden, batch), "vocab")
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """BERT's prediction head: from `[..., d_model]` to `[..., vocab]`."""
         transformer = self.transformer
+        activation = ACTIVATIONS[transformer.activation]
         with mt.variable_scope("masked_lm"):
-            hidden = transformer.dense(hidden, transformer.model_dim, "transform")
-            hidden = transformer.normalize(ACTIVATIONS[transformer.activation](hidden))
+            hidden = activation(transformer.dense(hidden, transformer.model_dim, "transform"))
+            hidden = transformer.normalize(hidden)
+        # Outside the scope, since the table is shared with the input.
         logits = self.embedding.logits(hidden, batch.vocabulary.size)
         with mt.variable_scope("masked_lm"):
             return logits + bias(logits.shape["vocab"])
@@ -60,9 +71,10 @@ class MaskedLM(TextModel):
     def _corrupt(self, tokens: Tokens, batch: Batch) -> tuple[Tensor, Tensor]:
         """The ids to encode, and a one-hot map from `length` to the `masked` slots to predict.
 
-        Of the chosen tokens, 80% become the mask, 10% a random token, and 10% stay.
+        A row's chosen tokens fill its slots in order. Of those tokens, 80% become the mask, 10% a
+        random token, and 10% stay.
         """
-        vocabulary, shape = batch.vocabulary, tokens.ids.shape
+        vocabulary, shape = batch.vocabulary, tokens.ids.shape  # [batch, length]
         if vocabulary.mask is None:
             raise mt.UserError("MaskedLM needs a vocabulary with a [MASK] token")
         chosen = tokens.real & (mt.random_uniform(shape) < self.mask_rate)
@@ -72,24 +84,40 @@ class MaskedLM(TextModel):
         slot = mt.cumsum(mt.cast(chosen, "int32"), tokens.length, exclusive=True)
         masked = Dimension("masked", self._slot_count())
         chosen &= slot < masked.size
-        fate = mt.random_uniform(shape)
+
+        draw = mt.random_uniform(shape)
         random_ids = mt.random_uniform(shape, 0, vocabulary.size, "int32")
-        replaced = mt.where(
-            fate < 0.8, vocabulary.mask, mt.where(fate < 0.9, random_ids, tokens.ids)
-        )
-        return mt.where(chosen, replaced, tokens.ids), mt.one_hot(slot, masked, bool) & chosen
+        becomes_mask = draw < 0.8
+        random_or_same = mt.where(draw < 0.9, random_ids, tokens.ids)
+        replacements = mt.where(becomes_mask, vocabulary.mask, random_or_same)
+        corrupted = mt.where(chosen, replacements, tokens.ids)
+        return corrupted, mt.one_hot(slot, masked, bool) & chosen
 
     def _slot_count(self) -> int:
-        """Three standard deviations above the mean, so that few rows have to mask less."""
+        """The most tokens of a row that can be chosen.
+
+        It is three standard deviations above the mean, so that few rows have to mask less.
+        """
         length = self.length("targets").size
         mean = self.mask_rate * length
-        return min(length, math.ceil(mean + 3 * math.sqrt(mean * (1 - self.mask_rate))))
+        stddev = math.sqrt(mean * (1 - self.mask_rate))
+        return min(length, math.ceil(mean + 3 * stddev))
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Classifier(TextModel):
-    """Gives the text of `inputs` one of `labels`. A row packs up to `examples_per_row` texts."""
+    """BERT's fine-tuning: gives the text of `inputs` one of `labels`.
+
+    Args:
+        transformer: The encoder.
+        lengths: The sequence length of `inputs`.
+        embedding: The table of the tokens' vectors.
+        z_loss: The weight of a loss on the square of the softmax's log-normaliser.
+        label_smoothing: The share of each label that is spread over all the classes.
+        labels: The classes' names. `predict` gives an index into these.
+        examples_per_row: The most texts that are packed into one row.
+    """
 
     labels: Annotated[Sequence[str | int], Field(min_length=2)]
     examples_per_row: PositiveInt = adjustable(16)
@@ -102,33 +130,38 @@ class Classifier(TextModel):
         }
 
     def loss(self, batch: Batch) -> None:
-        labels = batch.tokens("label")
-        logits = self.logits(batch, labels.segments)
-        add_losses(
-            self.cross_entropy(logits, labels.ids, len(self.labels), batch.training), labels.real
-        )
+        labels = batch.tokens("label")  # [batch, examples]
+        logits = self.logits(batch, labels.segments)  # [batch, examples, classes]
+        terms = self.cross_entropy(logits, labels.ids, len(self.labels), batch.training)
+        add_losses(terms, weights=labels.real)
         mt.summary("accuracy", mt.equal(mt.argmax(logits, "classes"), labels.ids), labels.real)
 
     def predict(self, batch: Batch) -> Tensor:
-        return mt.argmax(self.logits(batch, mt.ones(batch.dim, "int32")), "classes")
+        """The likeliest class of each row's one text: `[batch]`."""
+        return mt.argmax(self._first_example_logits(batch), "classes")
 
     def score(self, batch: Batch) -> Tensor:
-        logits = self.logits(batch, mt.ones(batch.dim, "int32"))
+        logits = self._first_example_logits(batch)
         label = mt.gather(batch["label"], mt.constant(0), "examples")
         return -layers.softmax_cross_entropy_with_logits(logits, label, "classes")
 
     def logits(self, batch: Batch, segments: Tensor) -> Tensor:
+        """The logits of the examples with these segment ids: `segments.shape + classes`."""
         tokens, transformer = batch.tokens("inputs"), self.transformer
         pooled = pooled_output(transformer, self.encode(tokens, batch), tokens, segments)
         pooled = mt.dropout(pooled, batch.training, rate=transformer.dropout_rate)
         classes = Dimension("classes", len(self.labels))
         return mt.cast(transformer.dense(pooled, classes, "classifier"), "float32")
 
+    def _first_example_logits(self, batch: Batch) -> Tensor:
+        return self.logits(batch, segments=mt.ones(batch.dim, "int32"))
+
 
 def pooled_output(
     transformer: Transformer, hidden: Tensor, tokens: Tokens, segments: Tensor
 ) -> Tensor:
-    """A vector for each example named in `segments`, made from the state of its first token."""
-    first = mt.equal(segments, tokens.segments) & mt.equal(tokens.positions, 0) & tokens.real
-    states = mt.einsum([mt.cast(first, hidden.dtype), hidden], reduced_dims=tokens.length)
+    """BERT's pooler: a vector for each example in `segments`, from its first token's state."""
+    in_example = mt.equal(segments, tokens.segments)  # segments.shape + length
+    is_first = in_example & mt.equal(tokens.positions, 0) & tokens.real
+    states = mt.einsum([mt.cast(is_first, hidden.dtype), hidden], reduced_dims=tokens.length)
     return mt.tanh(transformer.dense(states, transformer.model_dim, "pooler"))

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import gin
 from pydantic import PositiveInt
@@ -14,64 +13,57 @@ from meshtrain.language import Dimension, Tensor, TokenFeature, UserError
 from meshtrain.language.features import Features
 from meshtrain.layers.chunks import in_chunks
 from meshtrain.models.interface import Batch, Tokens, adjustable
-from meshtrain.models.text.decoding import Decoder, Decoding
+from meshtrain.models.text.decoding import Decoding
+from meshtrain.models.text.stepping import Decoder
 from meshtrain.models.text.text_model import TextModel, add_losses
-from meshtrain.models.transformer.kv_cache import Cache, KeysAndValues, write_entry
+from meshtrain.models.transformer.kv_cache import CACHE_LENGTH, Cache, KeysAndValues, write_entry
 from meshtrain.models.transformer.layer import Memory
 from meshtrain.models.transformer.stack import Transformer
 
-_STEP = Dimension("step", 1)
-_LOGITS_A_ROW = 2**24  # More than this are computed in chunks.
-_MOST_CHUNKS = 8  # Each one gathers the output table, if that is split at rest.
+_STEP = Dimension("step", 1)  # The sequence length of a decoding step.
+_MAX_LOGITS_PER_ROW = 2**24  # More than this are computed in chunks.
+_MAX_CHUNKS = 8  # Each chunk all-gathers the output table, if that is stored in shards.
+_MAX_LOG_PERPLEXITY = 700  # `math.exp` overflows a little above this.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerativeModel(TextModel):
+    """A model that is trained on each next token, and predicts by decoding with a KV cache."""
+
     decoding: Decoding = adjustable(Decoding())
     loss_chunks: PositiveInt | None = adjustable(None)
 
     @property
     def decoder(self) -> Transformer:
+        """The causal stack."""
         return self.transformer
 
     @abc.abstractmethod
     def teacher_forced(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The hidden states, the tokens that they should predict, and which of those count."""
+        """The hidden states, the tokens that they should predict, and which of those count.
+
+        The first is `[batch, length, d_model]`, and the others are `[batch, length]`.
+        """
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """From `[..., d_model]` to float32 `[..., vocab]`."""
         return self.embedding.logits(hidden, batch.vocabulary.size)
 
     def loss(self, batch: Batch) -> None:
-        add_losses(*self._token_losses(batch))
+        terms, is_counted = self._token_losses(batch)
+        add_losses(terms, weights=is_counted)
 
     def score(self, batch: Batch) -> Tensor:
-        terms, counts = self._token_losses(batch)
-        return -mt.reduce_sum(mt.where(counts, terms["cross_entropy"], 0), "length")
-
-    def _token_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        def losses(hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
-            logits = self.logits(hidden, batch)
-            return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
-
-        hidden, labels, counts = self.teacher_forced(batch)
-        return in_chunks(losses, [hidden, labels], self._chunk(batch.vocabulary.size)), counts
-
-    def _chunk(self, vocab_size: int) -> Dimension:
-        """The part of a row whose logits are held at one time."""
-        length = self.features()["targets"].length  # type: ignore[union-attr]
-        if self.loss_chunks and length.size % self.loss_chunks:
-            raise UserError(f"LOSS_CHUNKS = {self.loss_chunks} must divide the row's {length}")
-        wanted = 2 ** math.ceil(math.log2(max(1, length.size * vocab_size / _LOGITS_A_ROW)))
-        chunks = self.loss_chunks or math.gcd(length.size, wanted, _MOST_CHUNKS)
-        return Dimension(length.name, length.size // chunks)
+        terms, is_counted = self._token_losses(batch)
+        return -mt.reduce_sum(mt.where(is_counted, terms["cross_entropy"], 0), "length")
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(means["loss"], 700))}
+        return {"perplexity": math.exp(min(means["loss"], _MAX_LOG_PERPLEXITY))}
 
     def decode(
         self, tokens: Tokens, batch: Batch, memory: Memory | None, cache: Cache | None = None
     ) -> tuple[Tensor, KeysAndValues]:
-        """The hidden states of `tokens`, and the keys and values made."""
+        """Runs the decoder: the hidden states of `tokens`, and their keys and values."""
         x = self.embed(tokens.ids, batch)
         with mt.variable_scope("decoder"):
             return self.decoder(
@@ -79,36 +71,80 @@ class GenerativeModel(TextModel):
             )
 
     def generate(self, prompt: Tokens, batch: Batch, memory: Memory | None = None) -> Tensor:
-        """Continues prompts that end at the end of their rows."""
-        last, added = prompt.length.size - 1, self.decoding.max_length - 1
-        _, entries = self.decode(prompt, batch, memory)
-        first, position = (
-            mt.gather(x, mt.constant(last), prompt.length) for x in (prompt.ids, prompt.positions)
-        )
+        """Continues prompts that end at the end of their rows: `[batch, new_length]`.
 
-        def with_room(x: Tensor, length: str) -> Tensor:
-            return mt.pad(
-                mt.rename_dimension(x, length, "cache_length"), [0, added], "cache_length"
-            )
+        One forward pass over the prompts fills the KV cache (the prefill). Each step then reads
+        one token. The first step reads the prompt's last token again, so that all steps are alike:
 
-        segments = 1 - with_room(1 - prompt.segments, prompt.length.name)
-        growing = {
-            name: tuple(with_room(x, f"memory_{prompt.length.name}") for x in entry)
-            for name, entry in entries.items()
-            if "cross_attention" not in name
+            cache_length   0    1    2    3    4    5      a prompt of 3, and max_length = 3
+            token          pad  p0   p1   p2   t0   t1
+            segments       0    1    1    1    1    1
+            read by step                  0    1    2      which choose t0, t1 and t2
+        """
+        last_index = prompt.length.size - 1
+        _, prefill = self.decode(prompt, batch, memory)
+        last_token = mt.gather(prompt.ids, mt.constant(last_index), prompt.length)  # [batch]
+        last_position = mt.gather(prompt.positions, mt.constant(last_index), prompt.length)
+
+        def extended(x: Tensor, length: str) -> Tensor:
+            """`x` along `cache_length`, with zeros for the tokens to come."""
+            x = mt.rename_dimension(x, length, CACHE_LENGTH)
+            return mt.pad(x, [0, self.decoding.max_length - 1], CACHE_LENGTH)
+
+        is_padding = extended(1 - prompt.segments, prompt.length.name)
+        segments = 1 - is_padding  # [batch, cache_length]
+        # Self-attention's entries grow, so they are the loop's state. The encoder's do not change.
+        key_length = f"memory_{prompt.length.name}"
+        first_state = {
+            scope: (extended(k, key_length), extended(v, key_length))
+            for scope, (k, v) in prefill.items()
+            if "cross_attention" not in scope
         }
 
-        # The first step reads the prompt's last token again, so that all steps are alike.
-        def step(token: Tensor, count: Tensor, state: Any) -> tuple[Tensor, Any]:
-            ids, positions = (mt.broadcast(x, x.shape + _STEP) for x in (token, position + count))
-            cache = Cache(entries | state, segments, last + count)
-            hidden, new = self.decode(
-                Tokens(ids, mt.ones_like(positions), positions), batch, memory, cache
-            )
-            state = {name: write_entry(state[name], new[name], cache.offset) for name in state}
+        def step(
+            token: Tensor, count: Tensor, state: KeysAndValues
+        ) -> tuple[Tensor, KeysAndValues]:
+            position = last_position + count
+            ids = mt.broadcast(token, token.shape + _STEP)  # [batch, step]
+            positions = mt.broadcast(position, position.shape + _STEP)
+            cache = Cache(prefill | state, segments, offset=last_index + count)
+            tokens = Tokens(ids, mt.ones_like(positions), positions)
+            hidden, new_entries = self.decode(tokens, batch, memory, cache)
+            state = {
+                scope: write_entry(entry, new_entries[scope], cache.offset)
+                for scope, entry in state.items()
+            }
             return self.logits(mt.reshape(hidden, hidden.shape - _STEP), batch), state
 
-        return self.decoding(Decoder(step, first, growing, batch.vocabulary.stops))
+        return self.decoding(Decoder(step, last_token, first_state, batch.vocabulary.stops))
+
+    def _token_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """Each loss term, and which tokens count. All are `[batch, length]`."""
+
+        def losses(hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
+            logits = self.logits(hidden, batch)
+            return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
+
+        hidden, labels, is_counted = self.teacher_forced(batch)
+        chunk = self._loss_chunk(batch.vocabulary.size)
+        return in_chunks(losses, [hidden, labels], chunk), is_counted
+
+    def _loss_chunk(self, vocab_size: int) -> Dimension:
+        """The part of a row whose logits are in memory at one time."""
+        targets = self.features()["targets"]
+        assert isinstance(targets, TokenFeature)
+        length = targets.length
+        if self.loss_chunks and length.size % self.loss_chunks:
+            raise UserError(f"LOSS_CHUNKS = {self.loss_chunks} must divide the row's {length}")
+        chunks = self.loss_chunks or _default_chunks(length.size, vocab_size)
+        return Dimension(length.name, length.size // chunks)
+
+
+def _default_chunks(length: int, vocab_size: int) -> int:
+    """The least power of two that makes the chunks small enough, as far as it divides `length`."""
+    needed = max(1, length * vocab_size / _MAX_LOGITS_PER_ROW)
+    power_of_two = 2 ** math.ceil(math.log2(needed))
+    return math.gcd(length, min(power_of_two, _MAX_CHUNKS))
 
 
 @gin.register
@@ -117,68 +153,105 @@ class LanguageModel(GenerativeModel):
     """Predicts each token of `targets` from those before it, and from `inputs` if there are any.
 
     An example's first token has nothing before it, so it is given and not predicted.
+
+    Args:
+        transformer: The decoder.
+        lengths: The sequence length of `targets`. A row is longer by that of `inputs`, if given.
+        embedding: The vocabulary head.
+        z_loss: The weight of a loss on the square of the softmax's log-normaliser.
+        label_smoothing: The share of each label that is spread over the whole vocabulary.
+        decoding: How `predict` chooses tokens.
+        loss_chunks: The loss takes a row's logits in this many parts. By default it goes by size.
     """
 
     def features(self) -> Features:
-        return _joined_feature(self._row_size)
+        return _inputs_then_targets(self._row_size)
 
     def prompt_features(self) -> Features:
-        decoder, added = self.decoder, self.decoding.max_length
-        if decoder.positions != "learned":
+        """With learned positions, a prompt must leave enough of them for the new tokens."""
+        if self.decoder.positions != "learned":
             return self.features()
-        decoder.check_length(added, "MAX_DECODE_LENGTH")
-        return _joined_feature(min(self._row_size, decoder.max_positions - added + 1))
+        self.decoder.check_length(self.decoding.max_length, "MAX_DECODE_LENGTH")
+        # The last new token is never read, so it needs no position.
+        longest_prompt = self.decoder.max_positions - (self.decoding.max_length - 1)
+        return _inputs_then_targets(min(self._row_size, longest_prompt))
+
+    def teacher_forced(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        tokens = batch.tokens("targets")
+        is_label = (tokens.positions > 0) & ~batch["targets_in_prefix"]
+        # Each hidden state predicts the token after its own.
+        labels = mt.shift(tokens.ids, -1, "length", wrap=False)
+        is_counted = mt.shift(is_label, -1, "length", wrap=False)
+        hidden, _ = self.decode(tokens, batch, memory=None)
+        return hidden, labels, is_counted
+
+    def predict(self, batch: Batch) -> Tensor:
+        """The continuation of each row's prompt: `[batch, new_length]`."""
+        return self.generate(_left_padded(batch.tokens("targets")), batch)
 
     @property
     def _row_size(self) -> int:
         return self.length("targets").size + self.lengths.get("inputs", 0)
 
-    def teacher_forced(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        tokens = batch.tokens("targets")
-        is_label = (tokens.positions > 0) & ~batch["targets_in_prefix"]
-        labels, counts = (mt.shift(x, -1, "length", wrap=False) for x in (tokens.ids, is_label))
-        return self.decode(tokens, batch, memory=None)[0], labels, counts
 
-    def predict(self, batch: Batch) -> Tensor:
-        tokens = batch.tokens("targets")
-        gap = mt.reduce_sum(mt.cast(~tokens.real, "int32"), "length")
-        source = mt.broadcast(mt.range(tokens.length) - gap, tokens.ids.shape)
-        return self.generate(Tokens(*(mt.gather(x, source, "length") for x in tokens)), batch)
-
-
-def _joined_feature(size: int) -> Features:
+def _inputs_then_targets(size: int) -> Features:
+    """One feature, in which each example's `inputs` come before its `targets`."""
     return {"targets": TokenFeature(Dimension("length", size), prefix="inputs")}
+
+
+def _left_padded(tokens: Tokens) -> Tokens:
+    """Moves each row's padding from its end to its start."""
+    padding = mt.reduce_sum(mt.cast(~tokens.real, "int32"), "length")  # [batch]
+    # The place that each token comes from. A negative one gathers 0, which is padding.
+    source = mt.broadcast(mt.range(tokens.length) - padding, tokens.ids.shape)
+    return Tokens(*(mt.gather(x, source, "length") for x in tokens))
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderDecoder(GenerativeModel):
-    """Writes `targets` after reading `inputs`. The decoder starts from the id 0."""
+    """Writes `targets` after reading `inputs`, as T5 does. The decoder starts from the id 0.
+
+    Args:
+        transformer: The encoder. The decoder has the same settings, and weights of its own.
+        lengths: The sequence lengths of `inputs` and `targets`.
+        embedding: The vocabulary head, which the two stacks share.
+        z_loss: The weight of a loss on the square of the softmax's log-normaliser.
+        label_smoothing: The share of each label that is spread over the whole vocabulary.
+        decoding: How `predict` chooses tokens.
+        loss_chunks: The loss takes a row's logits in this many parts. By default it goes by size.
+        num_decoder_layers: By default, as many as the encoder has.
+    """
 
     num_decoder_layers: PositiveInt | None = None
 
     @property
     def decoder(self) -> Transformer:
-        layer_count = self.num_decoder_layers or self.transformer.num_layers
-        return dataclasses.replace(self.transformer, num_layers=layer_count)
+        num_layers = self.num_decoder_layers or self.transformer.num_layers
+        return dataclasses.replace(self.transformer, num_layers=num_layers)
 
     def features(self) -> Features:
         return {name: TokenFeature(self.length(name)) for name in ("inputs", "targets")}
 
     def teacher_forced(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         targets = batch.tokens("targets")
-        previous = mt.where(
-            targets.positions > 0, mt.shift(targets.ids, 1, "length", wrap=False), 0
-        )
+        has_previous = targets.positions > 0
+        previous = mt.where(has_previous, mt.shift(targets.ids, 1, "length", wrap=False), 0)
         hidden, _ = self.decode(targets._replace(ids=previous), batch, self._memory(batch))
         return hidden, targets.ids, targets.real
 
     def predict(self, batch: Batch) -> Tensor:
+        """The tokens written for each row's `inputs`: `[batch, new_length]`."""
         self.decoder.check_length(self.decoding.max_length, "MAX_DECODE_LENGTH")
         zeros = mt.zeros([batch.dim, _STEP], "int32")
-        return self.generate(Tokens(zeros, zeros + 1, zeros), batch, self._memory(batch))
+        start = Tokens(ids=zeros, segments=zeros + 1, positions=zeros)
+        return self.generate(start, batch, self._memory(batch))
 
     def _memory(self, batch: Batch) -> Memory:
+        """Runs the encoder on `inputs`."""
         inputs = batch.tokens("inputs")
-        parts = self.encode(inputs, batch), inputs.segments
-        return Memory(*(mt.rename_dimension(x, "length", "memory_length") for x in parts))
+        hidden = self.encode(inputs, batch)
+        return Memory(
+            hidden=mt.rename_dimension(hidden, "length", "memory_length"),
+            segments=mt.rename_dimension(inputs.segments, "length", "memory_length"),
+        )

@@ -15,6 +15,8 @@ from meshtrain.models.transformer.stack import Transformer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextModel(Model):
+    """A Transformer and a vocabulary head. Each subclass describes the fields."""
+
     transformer: Transformer
     lengths: Mapping[str, PositiveInt] = adjustable()
     embedding: VocabularyHead = dataclasses.field(default_factory=Embedding)
@@ -22,6 +24,7 @@ class TextModel(Model):
     label_smoothing: Rate = adjustable(0.0)
 
     def length(self, feature: str) -> Dimension:
+        """The dimension `length` of a feature's rows."""
         if feature not in self.lengths:
             raise UserError(
                 f"{type(self).__name__} needs a length for {feature!r}, "
@@ -30,13 +33,15 @@ class TextModel(Model):
         return Dimension("length", self.lengths[feature])
 
     def embed(self, ids: Tensor, batch: Batch) -> Tensor:
+        """From `[batch, length]` to `[batch, length, d_model]`."""
         return self.embedding.embed(ids, batch.vocabulary.size, self.transformer.model_dim)
 
     def encode(self, tokens: Tokens, batch: Batch) -> Tensor:
-        """The hidden states of tokens that see their whole example."""
+        """Runs the encoder, in which a token sees its whole example: `[batch, length, d_model]`."""
         x = self.embed(tokens.ids, batch)
         with mt.variable_scope("encoder"):
-            return self.transformer(x, tokens, training=batch.training)[0]
+            hidden, _ = self.transformer(x, tokens, training=batch.training)
+        return hidden
 
     def cross_entropy(
         self, logits: Tensor, labels: Tensor, size: int, training: bool
@@ -47,17 +52,21 @@ class TextModel(Model):
         """
         classes = logits.shape[-1]
         terms = {"cross_entropy": layers.softmax_cross_entropy_with_logits(logits, labels, classes)}
-        if training and (self.label_smoothing or self.z_loss):
-            log_z = mt.reduce_logsumexp(logits, classes)
-        if training and self.label_smoothing:
-            total = mt.reduce_sum(mt.where(mt.range(classes) < size, logits, 0), classes)
-            uniform = log_z - total / size
-            terms["cross_entropy"] += self.label_smoothing * (uniform - terms["cross_entropy"])
-        if training and self.z_loss:
+        if not training or not (self.label_smoothing or self.z_loss):
+            return terms
+
+        log_z = mt.reduce_logsumexp(logits, classes)  # The log of the softmax's normaliser.
+        if self.label_smoothing:
+            is_real_class = mt.range(classes) < size
+            mean_logit = mt.reduce_sum(mt.where(is_real_class, logits, 0), classes) / size
+            uniform_loss = log_z - mean_logit  # The cross-entropy if every class were as likely.
+            terms["cross_entropy"] += self.label_smoothing * (uniform_loss - terms["cross_entropy"])
+        if self.z_loss:
             terms["z_loss"] = self.z_loss * mt.square(log_z)
         return terms
 
 
 def add_losses(terms: Mapping[str, Tensor], weights: Tensor) -> None:
+    """Adds each term to the graph's loss, under its own name."""
     for name, values in terms.items():
         mt.add_loss(name, values, weights)

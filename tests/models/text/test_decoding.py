@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import meshtrain as mt
 from meshtrain.data.text.packing import make_rows
-from meshtrain.models.text.decoding import Decoder, Decoding
+from meshtrain.models.text.decoding import Decoding
+from meshtrain.models.text.stepping import Decoder
 from tests.helpers import TINY, make_run, teacher_forced
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14], [15, 16]]
