@@ -83,8 +83,8 @@ class Attention:
         scope = x.graph.scope
         q, k, v = self.queries(x, config), self.keys(x, config), self.values(x, config)
         if layer.rotary:
-            q = layer.rotary(q, tokens.positions)
-            k = layer.rotary(k, tokens.positions)
+            q = layer.rotary(q, tokens.positions, config.rotary_base)
+            k = layer.rotary(k, tokens.positions, config.rotary_base)
 
         key_length = inputs.key_length.name
         k = mt.rename_dimension(k, tokens.length, key_length)

@@ -17,8 +17,8 @@ class Rotary:
     A scaled variant overrides `frequencies`:
 
         class Slower(Rotary):
-            def frequencies(self, pairs):
-                return super().frequencies(pairs) / 4
+            def frequencies(self, pairs, base):
+                return super().frequencies(pairs, base) / 4
 
     Args:
         base: The frequencies fall from 1 to about one over this. By default it is the
@@ -27,12 +27,11 @@ class Rotary:
 
     base: PositiveFloat | None = None
 
-    def frequencies(self, pairs: Dimension) -> Tensor:
+    def frequencies(self, pairs: Dimension, base: float) -> Tensor:
         """The radians by which each pair turns from one position to the next: float32 `[pairs]`."""
-        assert self.base, "Transformer.pattern gives each layer's Rotary a base"
-        return self.base ** (-mt.range(pairs, "float32") / pairs.size)
+        return base ** (-mt.range(pairs, "float32") / pairs.size)
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, positions: Tensor, default_base: float) -> Tensor:
         """Turns queries or keys, `[batch, length, heads, d_kv]`, by `[batch, length]` positions.
 
         Entry `i` of a head is paired with entry `i + d_kv / 2`.
@@ -41,8 +40,8 @@ class Rotary:
         if d_kv.size % 2:
             raise UserError(f"rotary positions turn pairs of entries, so {d_kv} must be even")
         halves, pairs = Dimension("_half", 2), Dimension("_pair", d_kv.size // 2)
-        angles = mt.cast(positions, "float32") * self.frequencies(pairs)  # [batch, length, pairs]
-        cos, sin = mt.cos(angles), mt.sin(angles)
+        angles = mt.cast(positions, "float32") * self.frequencies(pairs, self.base or default_base)
+        cos, sin = mt.cos(angles), mt.sin(angles)  # [batch, length, pairs]
         # Each half is [batch, length, heads, pairs].
         first, second = mt.unstack(mt.replace_dimensions(x, d_kv, [halves, pairs]), halves)
         turned = [first * cos - second * sin, second * cos + first * sin]

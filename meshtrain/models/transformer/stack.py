@@ -228,11 +228,12 @@ class Transformer(TransformerConfig):
         return layers.embedding(buckets, buckets_dim, self.heads, name="relative_bias")
 
     def _rotary_for(self, window: int | None) -> Rotary | None:
-        """The rotary object of a layer with this window, with its base filled in."""
+        """The rotary object of a layer with this window, if the positions are rotary."""
         if self.positions != "rotary":
             return None
-        rotary = self.local_rotary if window and self.local_rotary else self.rotary
-        return dataclasses.replace(rotary, base=rotary.base or self.rotary_base)
+        if window and self.local_rotary:
+            return self.local_rotary
+        return self.rotary
 
     def _check_rotary_settings(self) -> None:
         """Refuses a rotary setting that no layer would read."""

@@ -114,8 +114,8 @@ class NormedOutputs(TransformerBlock):
 
 
 class Slower(Rotary):
-    def frequencies(self, pairs):
-        return super().frequencies(pairs) / 4
+    def frequencies(self, pairs, base):
+        return super().frequencies(pairs, base) / 4
 
 
 def build(transformer, x):
