@@ -29,8 +29,6 @@ from meshtrain.models.transformer.kv_cache import Cache, KeysAndValues, stacked_
 from meshtrain.models.transformer.layer import Layer, Memory, StackInputs
 from meshtrain.models.transformer.rotary import Rotary
 
-_PART_FIELDS = ("attention", "mlp", "block", "rotary", "local_rotary")
-
 
 @gin.register
 @dataclasses.dataclass(frozen=True)
@@ -86,25 +84,6 @@ class Transformer(TransformerConfig):
         """The layers that repeat. Layer `i` of the stack is `pattern[i % len(pattern)]`."""
         windows = self.attention_windows[: self.num_layers]
         return [Layer(window, self._rotary_for(window)) for window in windows]
-
-    @property
-    def nonstandard_parts(self) -> list[str]:
-        """Names each replaced part, and any remainder of the pattern. Empty for a plain stack.
-
-        The sizes and options do not show these, so whatever copies only those, as an export does,
-        must account for each or refuse the model.
-        """
-        found = [
-            f"Transformer.{name} = {getattr(self, name)!r}"
-            for name in _PART_FIELDS
-            if getattr(self, name) != getattr(Transformer, name)
-        ]
-        if self.num_layers % len(self.attention_windows):
-            found.append(
-                f"{self.num_layers} layers, which are not a whole number of repeats of the pattern "
-                f"Transformer.attention_windows = {list(self.attention_windows)}"
-            )
-        return found
 
     def __call__(
         self,

@@ -14,7 +14,15 @@ import meshtrain as mt
 from meshtrain.data.text.packing import make_rows
 from meshtrain.models import Attention, Experts, FeedForward, Rotary, Transformer, TransformerBlock
 from meshtrain.models.interface import Tokens, architecture
-from tests.helpers import TINY, make_run, synthetic_batches, teacher_forced, train_steps
+from meshtrain.pretrained.matching import matching_family
+from tests.helpers import (
+    TINY,
+    make_experiment,
+    make_run,
+    synthetic_batches,
+    teacher_forced,
+    train_steps,
+)
 
 EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
 SMALL = TINY | {
@@ -75,7 +83,7 @@ def test_the_qk_norm_example_is_planned_with_a_remainder_of_layers(qk_norm, cli)
     settings = FIVE_LAYERS | {"MIXTURE_OR_TASK_NAME": "synthetic", "MAX_PLAN_COMPILES": 0}
     del settings["MAX_DECODE_LENGTH"]
     flags = f"--gin_file={qk_norm}", "--mode=plan", "--model_dir=run"
-    cli(*flags, **settings, HARDWARE="v5e-4", MESH_SHAPE="auto")
+    cli(*flags, **settings, HARDWARE="v5e-4", MESH_SHAPE="stage:2,model:2", MICROBATCHES=2)
     plan = json.loads(pathlib.Path("run/plan.json").read_text())
     attention, qk_norms, feed_forward, norms = 4 * 16 * 16, 2 * 4, 3 * 16 * 32, 2 * 16
     embedding, last_norm = 128 * 16, 16
@@ -201,25 +209,36 @@ def test_a_replaced_feed_forward_network_serves_each_expert():
     assert str(kernel.shape) == "[layers=1, experts=4, d_model=8, d_ff=12]"
 
 
-def test_a_replaced_part_or_a_remainder_is_named():
+PARTS = {
+    "attention": NormedKeys(),
+    "mlp": SquaredRelu(),
+    "block": NormedOutputs(),
+    "rotary": Slower(),
+    "local_rotary": Rotary(),
+}
+
+
+@pytest.mark.parametrize("field", PARTS)
+def test_a_replaced_part_is_a_change_to_a_run_saved_before_there_were_parts(field):
     plain = Transformer(4, **SIZES, attention_windows=[3, None])
-    assert plain.nonstandard_parts == []
-    changes = {
-        "attention": NormedKeys(),
-        "mlp": SquaredRelu(),
-        "block": NormedOutputs(),
-        "rotary": Slower(),
-        "local_rotary": Rotary(),
-    }
-    saved_before_parts = [
-        name for name in architecture(plain) if name.split(".")[-1] not in changes
-    ]
-    for field, part in changes.items():
-        changed = dataclasses.replace(plain, **{field: part})
-        assert changed.nonstandard_parts == [f"Transformer.{field} = {part!r}"]
-        assert architecture(changed, saved_before_parts)[f"model.{field}"] == type(part).__name__
-    (remainder,) = dataclasses.replace(plain, num_layers=5).nonstandard_parts
-    assert remainder.startswith("5 layers")
+    saved = [path for path in architecture(plain) if PARTS.keys().isdisjoint(path.split("."))]
+    assert list(architecture(plain, saved)) == saved
+    changed = dataclasses.replace(plain, **{field: PARTS[field]})
+    assert architecture(changed, saved)[f"model.{field}"] == type(PARTS[field]).__name__
+
+
+def test_export_refuses_a_replaced_part_or_a_remainder():
+    def assert_refused(model, field, value, need):
+        matching_family(model, 40)
+        changed = dataclasses.replace(model.transformer, **{field: value})
+        with pytest.raises(mt.UserError, match=f"needs {need} = "):
+            matching_family(dataclasses.replace(model, transformer=changed), 40)
+
+    llama = make_experiment("configs/lm.gin").model
+    for field in ("attention", "mlp", "block", "rotary"):
+        assert_refused(llama, field, PARTS[field], need=field)
+    neo = make_experiment("configs/lm.gin", "models/lm/gpt_neo_125m.gin").model
+    assert_refused(neo, "num_layers", 5, need="attention_windows")
 
 
 @pytest.mark.parametrize(
