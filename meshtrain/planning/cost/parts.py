@@ -34,9 +34,6 @@ class LoopNest(NamedTuple):
     once: bool = False  # It is outside the loop over microbatches too, as the optimizer is.
 
 
-Place = LoopNest  # The name by which `costs.py` imports it.
-
-
 @dataclasses.dataclass(eq=False)
 class Buffer:
     """An array in the devices' memory.
