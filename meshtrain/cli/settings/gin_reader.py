@@ -12,7 +12,9 @@ from typing import Any
 from etils import epath
 from gin import config_parser
 
-from meshtrain.cli.settings.bindings import Binding, Bindings, Key, Macro, Reference, full_selector
+from meshtrain.cli.settings.bindings import Binding, Bindings, Key, Macro, Reference
+from meshtrain.cli.settings.registry import full_selector
+from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.lines import read_lines
 from meshtrain.data.files.paths import rejoined, split_list
 from meshtrain.language.errors import UserError, located, suggest
@@ -22,12 +24,15 @@ MAX_INCLUDE_DEPTH = 32
 
 
 def shipped_folder() -> epath.Path:
+    """Where the installed gin files are."""
     spec = importlib.util.find_spec("meshtrain_gin")
     assert spec
     return epath.Path(next(iter(spec.submodule_search_locations or ()))).resolve()
 
 
 class _Delegate(config_parser.ParserDelegate):
+    """Has gin's parser make our plain `Reference` and `Macro`, in place of its own."""
+
     def __init__(self, from_user: bool) -> None:
         self._from_user = from_user
 
@@ -40,15 +45,18 @@ class _Delegate(config_parser.ParserDelegate):
 
 
 class GinReader:
+    """Reads files, texts and flags in turn, into `bindings` and `imports`."""
+
     def __init__(self, search_paths: Sequence[str] = ()) -> None:
         self.bindings: Bindings = {}
         self.imports: list[str] = []
         self._saved_configs: set[epath.Path] = set()
         self._shipped = shipped_folder()
         self._search_paths = [epath.Path(path).expanduser() for path in rejoined(search_paths)]
-        self._including: list[epath.Path] = []
+        self._including: list[epath.Path] = []  # The file being read, after those that include it.
 
     def import_module(self, module: str) -> None:
+        """Imports a user's module, for the models and tasks that it registers."""
         if module.startswith("__gin__"):
             raise UserError(
                 "dynamic registration is not supported; mark classes with @gin.register"
@@ -81,6 +89,7 @@ class GinReader:
         self._including.pop()
 
     def read_text(self, text: str, origin: str, from_user: bool = True) -> None:
+        """Reads gin statements. `origin` is the file or the flag, for messages."""
         for statement in _parse(text, origin, from_user):
             where = f"{origin}:{statement.location.line_num}" if self._including else origin
             try:
@@ -94,22 +103,10 @@ class GinReader:
         """`--gin.NAME=text`, where `text` is a gin value or else stands for itself."""
         where = f"--gin.{name}"
         (statement,) = _parse(f"{name} = None", where, from_user=True)
-        readings: list[Any] = []
-        is_gin_only = text.lstrip().startswith(("@", "{", "%"))  # A reference, a dict or a macro.
-        is_path = is_gin_only and os.path.exists(text.partition("/")[0])
-        try:
-            if not is_path:
-                (parsed,) = _parse(f"{name} = {text}", where, from_user=True)
-                readings.append(parsed.value)
-        except ValueError:
-            if is_gin_only:
-                raise
-        if text.lower() in ("true", "false"):
-            readings.append(text.lower() == "true")
-        if is_path or not is_gin_only:
-            readings += [text, split_list(text)]
+        value, *alternatives = _readings(name, text, where)
         with located(where):
-            self.bind(_key(statement, True), Binding(readings[0], where, True, tuple(readings[1:])))
+            binding = Binding(value, where, from_user=True, alternatives=tuple(alternatives))
+            self.bind(_key(statement, from_user=True), binding)
 
     def bind(self, key: Key, binding: Binding) -> None:
         if earlier := self.bindings.get(key):
@@ -118,7 +115,7 @@ class GinReader:
 
     def _apply(self, statement: Any, where: str, from_user: bool) -> None:
         if isinstance(statement, config_parser.BindingStatement):
-            is_saved = not self._saved_configs.isdisjoint(self._including[-1:])
+            is_saved = bool(self._including) and self._including[-1] in self._saved_configs
             binding = Binding(statement.value, where, from_user, is_saved=is_saved)
             self.bind(_key(statement, from_user), binding)
         elif isinstance(statement, config_parser.IncludeStatement):
@@ -127,20 +124,44 @@ class GinReader:
             self.import_module(statement.module)
 
     def _find(self, name: str) -> epath.Path:
-        beside = [path.parent for path in self._including[-1:]]
+        """Looks here, beside the including file, in the search paths, then among our files."""
+        beside = [self._including[-1].parent] if self._including else []
         folders = [epath.Path(), *beside, *self._search_paths, self._shipped]
         if beside and beside[0].is_relative_to(self._shipped):
             folders = [self._shipped]  # A user's file of the same name must not stand in for ours.
-        for path in [epath.Path(name)] if "://" in name else [folder / name for folder in folders]:
+        candidates = [epath.Path(name)] if is_in_bucket(name) else [x / name for x in folders]
+        for path in candidates:
             if path.exists() and not path.is_dir():
-                return path if "://" in str(path) else path.resolve()
+                return path if is_in_bucket(path) else path.resolve()
         ours = pathlib.Path(self._shipped)  # Its glob, unlike epath's, takes the folder as it is.
         shipped = [str(path.relative_to(ours)) for path in ours.glob("*/**/*.gin")]
         searched = ", ".join(str(folder.resolve()) for folder in folders)
         raise UserError(f"there is no gin file {name} in {searched}. {suggest(name, shipped)}")
 
 
+def _readings(name: str, text: str, where: str) -> list[Any]:
+    """What a flag's text may stand for, likeliest first: for `1,2` a text, or a list of texts.
+
+    The setting's type chooses among them later.
+    """
+    is_gin_syntax = text.lstrip().startswith(("@", "{", "%"))  # A reference, a dict or a macro.
+    as_text = [text, split_list(text)]
+    if is_gin_syntax and os.path.exists(text.partition("/")[0]):
+        return as_text
+    try:
+        (statement,) = _parse(f"{name} = {text}", where, from_user=True)
+        readings = [statement.value]
+    except ValueError:
+        if is_gin_syntax:
+            raise
+        readings = []
+    if text.lower() in ("true", "false"):
+        readings.append(text.lower() == "true")
+    return readings if is_gin_syntax else readings + as_text
+
+
 def _key(statement: Any, from_user: bool) -> Key:
+    """A statement's left side. gin parses a macro as a selector with no parameter."""
     if statement.arg_name:
         return Key(
             statement.arg_name, full_selector(statement.selector, from_user), statement.scope

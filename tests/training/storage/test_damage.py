@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshtrain.cli.settings.config import _is_whole
+from meshtrain.cli.settings.saved_config import is_whole
 from meshtrain.data.text.vocabulary import train_sentencepiece
 from meshtrain.training.inference.evaluation import Evaluator
 from meshtrain.training.storage.checksums import array_checksums
@@ -88,8 +88,8 @@ def test_a_cut_config_is_refused_and_written_again(cli):
     cli(TOY, TRAIN_STEPS=2)
     for folder in (pathlib.Path("runs/toy"), FORMAT_1 / "run"):
         text = (folder / "config.gin").read_text()
-        assert _is_whole(text)
-        assert not [size for size in range(len(text) - 1) if _is_whole(text[:size])]
+        assert is_whole(text)
+        assert not [size for size in range(len(text) - 1) if is_whole(text[:size])]
     cut("runs/toy/config.gin", 20)
     assert "config.gin is cut short" in cli(RUN, "--mode=eval", status=2).err
     cli(TOY, TRAIN_STEPS=3)

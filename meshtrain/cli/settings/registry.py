@@ -1,0 +1,104 @@
+"""What is registered with gin, looked up by selector.
+
+A selector is a class's or a function's name, with as much of its module as is needed to tell it
+from others: `Optimizer`, or in full `meshtrain.training.step.optimizers.Optimizer`.
+
+gin has no public way to list its registry or to complete a selector. So this file, and no other,
+reads its private maps. gin's version is pinned, and tests/cli/settings/test_registry.py covers each
+use.
+"""
+
+from typing import Any
+
+import gin
+
+from meshtrain.language.errors import UserError, suggest
+
+_REGISTRY, _CONSTANTS = gin.config._REGISTRY, gin.config._CONSTANTS
+
+# Where names lay in an earlier release. A gin file or a saved config may spell that module out.
+_FORMER_MODULES = {
+    "meshtrain.data.array_files": ["ArrayFiles"],
+    "meshtrain.data.criteo": ["CriteoFiles"],
+    "meshtrain.data.objectives": ["Classification", "Continuation", "FillMask", "TextToText"],
+    "meshtrain.data.text_files": ["TextFiles"],
+    "meshtrain.models.bert": ["Classifier", "MaskedLM"],
+    "meshtrain.models.decoding": ["Decoding"],
+    "meshtrain.models.experts": ["ExpertGroup", "Experts"],
+    "meshtrain.models.generative": ["EncoderDecoder", "LanguageModel"],
+    "meshtrain.models.heads": [
+        "AdaptiveEmbedding",
+        "Embedding",
+        "FactorizedEmbedding",
+        "Mixtape",
+        "MixtureOfSoftmaxes",
+    ],
+    "meshtrain.models.transformer": ["Transformer"],
+    "meshtrain.planning.hardware": ["Chip"],
+    "meshtrain.training.checkpoints": ["Retention"],
+    "meshtrain.training.experiment": ["Experiment", "Parallelism"],
+    "meshtrain.training.optimizers": [
+        "Optimizer",
+        "Schedule",
+        "adafactor",
+        "adagrad",
+        "adamw",
+        "momentum",
+        "sgd",
+    ],
+    "meshtrain.training.step": ["Update"],
+    "meshtrain.training.submeshes": ["Submesh"],
+}
+
+
+def selectors() -> list[str]:
+    """Every full selector."""
+    return [selector for selector, _ in _REGISTRY.items()]
+
+
+def configurable(selector: str) -> Any:
+    """The class or function that is registered under a full selector."""
+    return _REGISTRY[selector].wrapped
+
+
+def shortest_selector(selector: str) -> str:
+    """The least of a full selector that names nothing else."""
+    return str(_REGISTRY.minimal_selector(selector))
+
+
+def is_constant(macro: str) -> bool:
+    """Whether `%macro` is defined in Python, with `gin.constant`."""
+    return bool(_CONSTANTS.matching_selectors(macro))
+
+
+def is_ours(selector: str) -> bool:
+    return selector.startswith("meshtrain.")
+
+
+def our_selector(name: str) -> str:
+    """The full selector of one of meshtrain's own classes or functions."""
+    return full_selector(name, from_user=False)
+
+
+def full_selector(selector: str, from_user: bool) -> str:
+    """Completes a selector that was written in a user's file, or else in a shipped one."""
+    matches = _REGISTRY.matching_selectors(selector)
+    if len(matches) > 1:
+        # A user's own `Transformer` is what their files mean, and ours is what ours mean.
+        matches = [match for match in matches if is_ours(match) != from_user] or matches
+    if len(matches) > 1:
+        raise UserError(f"{selector} could be any of {', '.join(matches)}; write its module too")
+    if matches:
+        return str(matches[0])
+    if "." in selector and _is_former_selector(selector):
+        return our_selector(selector.rpartition(".")[2])
+    hint = suggest(selector, map(shortest_selector, selectors()))
+    raise UserError(
+        f"nothing is registered with gin as {selector}. {hint} "
+        "Load a module of your own with --module_import."
+    )
+
+
+def _is_former_selector(selector: str) -> bool:
+    former = (f".{module}.{name}" for module, names in _FORMER_MODULES.items() for name in names)
+    return any(full.endswith(f".{selector}") for full in former)
