@@ -11,7 +11,7 @@ from meshtrain.cli.settings.config import load_experiment
 from meshtrain.training import hosts
 from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.run.run import Run
-from meshtrain.training.step.train_step import Arrays
+from meshtrain.training.step.interface import Arrays
 
 
 def experiment_of(line: str) -> Experiment:

@@ -21,7 +21,6 @@ import pytest
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.main import main
-from meshtrain.data.files.buckets import disable_listing_cache
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -61,7 +60,6 @@ def emulator():
     """One for the whole process, since TensorStore reads its address only once."""
     from tests.emulator import running_emulator
 
-    disable_listing_cache()
     with running_emulator() as server, pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
             patch.setenv(name, value)

@@ -10,7 +10,8 @@ import meshtrain as mt
 import meshtrain.cli.settings.config
 import meshtrain_tasks
 from meshtrain.cli import flags
-from meshtrain.cli.settings.bindings import _REGISTRY, is_ours
+from meshtrain.cli.settings import registry
+from meshtrain.modes import MODES
 
 ROOT = pathlib.Path(__file__).parents[1]
 MODULES = mt, mt.layers, meshtrain.models, meshtrain.data
@@ -57,14 +58,15 @@ def python_names():
 
 
 def command_line():
-    for action in flags._parser()._actions:
+    for action in flags.make_parser()._actions:
         yield from (f"flag {name}" for name in action.option_strings)
-    yield from (f"mode {name}" for name in flags.MODES)
+    yield "flag --flagfile"
+    yield from (f"mode {name}" for name in MODES)
 
 
 def gin_names():
-    ours = (entry for selector, entry in _REGISTRY.items() if is_ours(selector))
-    yield from sorted(f"gin @{entry.name}{arguments(entry.wrapped)}" for entry in ours)
+    ours = [registry.configurable(name) for name in registry.selectors() if registry.is_ours(name)]
+    yield from sorted(f"gin @{each.__name__}{arguments(each)}" for each in ours)
     files = sorted((ROOT / "gin").rglob("*.gin"))
     text = "".join(file.read_text() for file in files)
     yield from (f"macro {name}" for name in sorted(set(re.findall(r"%([A-Z][A-Z0-9_]+)", text))))

@@ -1,36 +1,59 @@
-"""The command line."""
+"""The command line: meshtrain's flags, `--gin.NAME=VALUE`, and absl's flags for logging."""
 
 import argparse
 import os
 from collections.abc import Mapping, Sequence
 
+from absl import flags as absl_flags
+from absl.flags import argparse_flags
+
+from meshtrain.cli.logs import LOGGING_FLAGS
 from meshtrain.language.errors import UserError, suggest
+from meshtrain.modes import MODES
 
-MODES = ("train", "eval", "predict", "score", "inspect_data", "check", "plan", "place", "export")
-_ONE_HOST_MODES = ("inspect_data", "plan", "place", "export")
+_OVERRIDE_PREFIX = "--gin."
 _CLUSTER_FLAGS = ("coordinator_address", "process_count", "process_index")
-# The modes in which each of these flags means something, and whether it is needed there.
-_MODE_FLAGS = {
-    "input_file": (("predict", "score"), True),
-    "output_file": (("predict", "score"), False),
-    "export_dir": (("export",), False),
-    "start_over": (("train",), False),
-}
-_MODE_SETTINGS = {
-    "hardware": ("plan",),
-    "checkpoint_step": ("eval", "predict", "score", "export"),
-    "debug_nans": ("train",),
-    "profile_steps": ("train",),
-}
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "meshtrain",
+def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """The flags, with each `--gin.NAME=VALUE` as a pair in `overrides`."""
+    try:
+        expanded = absl_flags.FLAGS.read_flags_from_files(list(arguments))
+        ordinary = [word for word in expanded if not word.startswith(_OVERRIDE_PREFIX)]
+        flags, unknown = make_parser().parse_known_args(ordinary)
+    except (absl_flags.Error, UnicodeError) as error:
+        raise UserError(f"cannot read the flags: {str(error).removeprefix('ERROR:: ')}") from error
+    absl_flags.FLAGS.mark_as_parsed()
+    if unknown:
+        raise _unknown_flag(unknown[0], known=[*vars(flags), *LOGGING_FLAGS, "flagfile"])
+    flags.overrides = [_override(word) for word in expanded if word.startswith(_OVERRIDE_PREFIX)]
+
+    if flags.start_over and "--start_over" not in arguments:
+        raise UserError(
+            "--start_over cannot stand in a --flagfile, where it would erase the run at every "
+            "resume; give it on the command line"
+        )
+    if flags.cpu_devices is not None and flags.cpu_devices < 1:
+        raise UserError("--cpu_devices must be at least 1")
+    _check_mode_flags(flags)
+    _check_cluster(flags)
+    return flags
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """absl's parser, with its flags for logging and none of those that libraries define."""
+    inherited = absl_flags.FlagValues()
+    for name in LOGGING_FLAGS:
+        inherited[name] = absl_flags.FLAGS[name]
+        inherited[name].unparse()  # They are global, so an earlier command's values are dropped.
+    parser = argparse_flags.ArgumentParser(
+        prog="meshtrain",
         usage="meshtrain --gin_file=configs/bert.gin [--gin.NAME=VALUE ...] [flags]",
         description="Trains, evaluates and runs the model that gin files describe. "
         "--gin.NAME=VALUE sets one macro or parameter, as in --gin.TRAIN_STEPS=100.",
+        epilog="absl's --flagfile, --verbosity, --log_dir and --alsologtostderr work too.",
         allow_abbrev=False,
+        inherited_absl_flags=inherited,
     )
     add = parser.add_argument
 
@@ -67,52 +90,52 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
-    """The flags, with each `--gin.NAME=VALUE` as a pair in `overrides`."""
-    parser = _parser()
-    flags, unknown = parser.parse_known_args([a for a in arguments if not a.startswith("--gin.")])
-    flags.overrides = []
-    for argument in arguments:
-        if argument.startswith("--gin."):
-            name, equals, value = argument.removeprefix("--gin.").partition("=")
-            if not equals:
-                raise UserError(f"{argument} needs a value, as in {argument}=VALUE")
-            flags.overrides.append((name, value))
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        known = [f"--{flag}" for flag in vars(flags) if flag != "overrides"]
-        hint = f"Did you mean --gin.{name[2:]}?" if name[2:].isupper() else suggest(name, known)
-        raise UserError(f"there is no flag {name}. {hint}")
-    for flag, (modes, required) in _MODE_FLAGS.items():
-        if getattr(flags, flag) is not None and flags.mode not in modes:
-            raise UserError(f"--{flag} does nothing in --mode={flags.mode}; add --mode={modes[0]}")
-        if getattr(flags, flag) is None and flags.mode in modes and required:
-            raise UserError(f"--mode={flags.mode} needs --{flag}")
-    if flags.cpu_devices is not None and flags.cpu_devices < 1:
-        raise UserError("--cpu_devices must be at least 1")
-    _check_cluster(flags)
-    return flags
-
-
 def check_mode_settings(mode: str, settings: Mapping[str, object]) -> None:
-    for name, modes in _MODE_SETTINGS.items():
-        if settings[name] and mode not in modes:
+    """Refuses a setting that is only for other modes. `settings` are an `Experiment`'s fields."""
+    for setting, value in settings.items():
+        takers = [name for name, other in MODES.items() if setting in other.settings]
+        if takers and mode not in takers and value:
             raise UserError(
-                f"{name.upper()} is for --mode={' or '.join(modes)}, and would do nothing in "
+                f"{setting.upper()} is for --mode={' or '.join(takers)}, and would do nothing in "
                 f"--mode={mode}"
             )
 
 
+def _override(argument: str) -> tuple[str, str]:
+    name, equals, value = argument.removeprefix(_OVERRIDE_PREFIX).partition("=")
+    if not equals:
+        raise UserError(f"{argument} needs a value, as in {argument}=VALUE")
+    return name, value
+
+
+def _unknown_flag(argument: str, known: Sequence[str]) -> UserError:
+    flag = argument.partition("=")[0]
+    if flag[2:].isupper():
+        return UserError(f"there is no flag {flag}. Did you mean --gin.{flag[2:]}?")
+    return UserError(f"there is no flag {flag}. {suggest(flag, [f'--{name}' for name in known])}")
+
+
+def _check_mode_flags(flags: argparse.Namespace) -> None:
+    for flag, value in vars(flags).items():
+        takers = [name for name, mode in MODES.items() if flag in mode.flags]
+        if takers and flags.mode not in takers and value is not None:
+            raise UserError(f"--{flag} does nothing in --mode={flags.mode}; add --mode={takers[0]}")
+        if flag in MODES[flags.mode].required_flags and value is None:
+            raise UserError(f"--mode={flags.mode} needs --{flag}")
+
+
 def _check_cluster(flags: argparse.Namespace) -> None:
-    given = [getattr(flags, name) is not None for name in _CLUSTER_FLAGS]
-    if any(given) and not all(given):
-        raise UserError(f"give all of --{', --'.join(_CLUSTER_FLAGS)}, or none")
-    if all(given) and not 0 <= flags.process_index < flags.process_count:
-        raise UserError("--process_index counts from 0, and must be below --process_count")
-    if all(given) and not flags.coordinator_address.rpartition(":")[2].isdecimal():
-        raise UserError("--coordinator_address needs a port, as in 10.0.0.1:8476")
-    flags.multihost |= all(given)
-    if flags.multihost and flags.mode in _ONE_HOST_MODES:
+    """Checks the flags for several hosts. Naming a cluster by hand sets `multihost` too."""
+    named = [name for name in _CLUSTER_FLAGS if getattr(flags, name) is not None]
+    if named:
+        if len(named) < len(_CLUSTER_FLAGS):
+            raise UserError(f"give all of --{', --'.join(_CLUSTER_FLAGS)}, or none")
+        if not 0 <= flags.process_index < flags.process_count:
+            raise UserError("--process_index counts from 0, and must be below --process_count")
+        if not flags.coordinator_address.rpartition(":")[2].isdecimal():
+            raise UserError("--coordinator_address needs a port, as in 10.0.0.1:8476")
+        flags.multihost = True
+    if flags.multihost and not MODES[flags.mode].takes_several_hosts:
         raise UserError(f"--mode={flags.mode} runs on one host only")
     if flags.host_timeout is not None and not (flags.multihost and flags.host_timeout > 0):
         raise UserError(

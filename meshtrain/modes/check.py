@@ -11,6 +11,7 @@ from rich import filesize
 from meshtrain.data.text.packing import Rows, join_rows
 from meshtrain.language.errors import TrainingFailed, abridge
 from meshtrain.lowering.collectives import collectives
+from meshtrain.modes.job import Job
 from meshtrain.training import hosts
 from meshtrain.training.run.experiment import Parallelism
 from meshtrain.training.run.run import Run
@@ -22,30 +23,21 @@ _TOLERANCE = 1e-3
 _NOISE_FLOOR = 1e-3
 
 
-def check(run: Run) -> None:
-    """Both sides compute in full float32, as 16 bits would hide a small mistake."""
+def main(job: Job) -> None:
+    run = job.ready_run(training=True)
     run.corpus.check_files(training=True)
-    exact = dataclasses.replace(run.experiment, activation_dtype="float32", slice_dtype="float32")
-    alone = Parallelism("batch:1", microbatches=exact.parallelism.microbatches)
-    # A placement was checked against the run's own graph, whose types these are not.
-    placement = run.placement and run.placement.model_copy(update={"graph": ""})
-    split = Run(exact, True, run.devices, run.starts_over, placement)
-    exact = dataclasses.replace(exact, parallelism=alone)
-    whole = Run(exact, True, jax.local_devices()[:1], run.starts_over)
-    rows = join_rows(list(run.corpus.stream(exact.batch_size, shards=1).read().values()))
+    on_one_device, under_layout = _in_float32(run)
+    by_shard = run.corpus.stream(run.experiment.batch_size, shards=1).read()
+    rows = join_rows(list(by_shard.values()))
     with jax.default_matmul_precision("highest"):
-        expected, found = _results(whole, rows), _results(split, rows)
+        errors = _relative_errors(_results(on_one_device, rows), _results(under_layout, rows))
 
-    floor = _NOISE_FLOOR * max(np.abs(x).max() for k, x in expected.items() if "gradient" in k)
-    errors = {
-        name: np.abs(found[name] - x).max() / max(np.abs(x).max(), floor, 1e-30)
-        for name, x in expected.items()
-    }
+    failed = [name for name, error in errors.items() if not error <= _TOLERANCE]  # Or is NaN.
     print(f"One device against {run.lowering.mesh.shape}; each difference is relative:")
     for name, error in errors.items():
-        print(f"  {error:8.1e}  {name}{'' if error <= _TOLERANCE else '  MISMATCH'}")
+        print(f"  {error:8.1e}  {name}{'  MISMATCH' if name in failed else ''}")
     print(_communication(run))
-    if failed := [name for name, error in errors.items() if not error <= _TOLERANCE]:
+    if failed:
         raise TrainingFailed(
             f"the check failed: {abridge(failed)} differ by over {_TOLERANCE:g}, or are not "
             "finite. Look for a jax_operation that is not a pure function of its inputs."
@@ -53,29 +45,58 @@ def check(run: Run) -> None:
     print("The outputs and the gradients agree.")
 
 
+def _in_float32(run: Run) -> tuple[Run, Run]:
+    """The run on one device and under its layout, both in float32: 16 bits hide small mistakes."""
+    exact = dataclasses.replace(run.experiment, activation_dtype="float32", slice_dtype="float32")
+    # A placement was checked against the run's own graph, whose types these are not.
+    placement = run.placement and run.placement.model_copy(update={"graph": ""})
+    under_layout = Run(exact, True, run.devices, run.starts_over, placement)
+    no_mesh = Parallelism("batch:1", microbatches=exact.parallelism.microbatches)
+    alone = dataclasses.replace(exact, parallelism=no_mesh)
+    return Run(alone, True, jax.local_devices()[:1], run.starts_over), under_layout
+
+
 def _results(run: Run, rows: Rows) -> dict[str, np.ndarray]:
+    """By label: the first step's loss, summaries, assigned variables and gradients."""
     step = run.train_step
 
     def results(variables: Any, batch: Any) -> dict[str, Any]:
         gradients, terms, after = step.gradients(variables, batch, 0)
-        assigned = {f"new {name}": after[name] for name in run.lowering.graph.assignments}
-        return scalars(terms) | assigned | {f"gradient of {k}": x for k, x in gradients.items()}
+        return {
+            **scalars(terms),
+            **{f"new {name}": after[name] for name in run.lowering.graph.assignments},
+            **{f"gradient of {name}": x for name, x in gradients.items()},
+        }
 
     batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
     compiled = run.lowering.jit(results, out_shardings=run.lowering.sharding_of_split({}))
     return dict(jax.device_get(compiled(initial_variables(run), batch)))
 
 
+def _relative_errors(
+    expected: dict[str, np.ndarray], found: dict[str, np.ndarray]
+) -> dict[str, float]:
+    sizes = {label: np.abs(x).max() for label, x in expected.items()}
+    largest_gradient = max(size for label, size in sizes.items() if "gradient" in label)
+    floor = max(_NOISE_FLOOR * largest_gradient, 1e-30)
+    return {
+        label: np.abs(found[label] - x).max() / max(sizes[label], floor)
+        for label, x in expected.items()
+    }
+
+
 def _communication(run: Run) -> str:
+    """The compiled step's collectives, those that move most first."""
     if len(run.lowering.parts) > 1:
         return "Collectives are not listed for a step that runs on several meshes."
     counts: collections.Counter[tuple[str, tuple[int, ...], int]] = collections.Counter()
-    for each in collectives(run.train_step.lower().compile()):
-        counts[each.kind, each.sizes, each.bytes] += each.times
+    for collective in collectives(run.train_step.lower().compile()):
+        counts[collective.kind, collective.sizes, collective.bytes] += collective.times
+    entries = [(count, kind, shape, size) for (kind, shape, size), count in counts.items()]
+    entries.sort(key=lambda entry: entry[0] * entry[-1], reverse=True)
     lines = [
-        f"  {count:5} x {kind:<19}{filesize.decimal(size):>10}  {list(sizes)}"
-        for (kind, sizes, size), count in sorted(counts.items(), key=lambda c: -c[0][2] * c[1])
+        f"  {count:5} x {kind:<19}{filesize.decimal(size):>10}  {list(shape)}"
+        for count, kind, shape, size in entries
     ]
-    return "\n".join(
-        ["Collectives in a step, with their results on one device:", *(lines or ["  none"])]
-    )
+    title = "Collectives in a step, with their results on one device:"
+    return "\n".join([title, *(lines or ["  none"])])

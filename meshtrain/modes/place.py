@@ -17,6 +17,7 @@ import numpy as np
 
 from meshtrain.data.synthetic import SyntheticReader
 from meshtrain.language import UserError
+from meshtrain.modes.job import Job
 from meshtrain.placement.learning import Controller, Learner
 from meshtrain.placement.list_scheduler import list_schedule
 from meshtrain.placement.simulator import Outcome, Simulator
@@ -39,8 +40,9 @@ _PROGRESS_SECONDS = 3.0
 logger = logging.getLogger(__name__)
 
 
-def place(experiment: Experiment, devices: Sequence[Any]) -> None:
+def main(job: Job) -> None:
     """Searches for about `PLACEMENT_SECONDS`, and writes the result to the run's folder."""
+    experiment, devices = job.experiment, job.devices
     deadline = time.monotonic() + experiment.placement_seconds
     if len(devices) < 2:
         raise UserError("a placement needs at least two devices; simulate some with --cpu_devices")

@@ -2,17 +2,15 @@
 
 import json
 import logging
-from collections.abc import Sequence
-from typing import Any
 
 from etils import epath
 from rich.console import Console
 
+from meshtrain.modes.job import Job
 from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import target_devices
 from meshtrain.planning.report import text as report
 from meshtrain.planning.report.page import page
-from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.run.solving import Solver, hardware_at_hand
 from meshtrain.training.storage.run_folder import RunFolder
 
@@ -22,19 +20,15 @@ _WIDTH_WITH_NO_TERMINAL = 150
 logger = logging.getLogger(__name__)
 
 
-def plan(experiment: Experiment, devices: Sequence[Any], ignores_run: bool) -> None:
-    """Searches for plans, compiles the best, prints them and writes them to the run's folder.
-
-    Args:
-        devices: What to plan for, unless the experiment names its hardware.
-        ignores_run: Whether to plan as if the folder held no run yet.
-    """
+def main(job: Job) -> None:
+    """Searches for plans, compiles the best, prints them and writes them to the run's folder."""
+    experiment, devices = job.experiment, job.devices
     if experiment.hardware:
         hardware = Hardware.named(experiment.hardware, experiment.chips)
         hardware = hardware.with_memory(experiment.device_memory_bytes)
     else:
         hardware = hardware_at_hand(devices, experiment)
-    solver = Solver(experiment, hardware, ignores_run)
+    solver = Solver(experiment, hardware, job.starts_over)
     findings = solver.search()
 
     if experiment.parallelism.max_compiles:

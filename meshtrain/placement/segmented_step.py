@@ -1,129 +1,185 @@
-"""The training step over several meshes: a chain of compiled pieces, in place of one."""
+"""The training step over several meshes: a chain of compiled programs, in place of one.
+
+No program can span two meshes. So Python runs the step, and each of these is compiled apart:
+
+    1. the forward and backward pass, segment by segment    on each segment's mesh
+    2. the squared norm of each mesh's gradients            on that mesh
+    3. the global norm, the metrics and the counters        on the main mesh
+    4. the update of each mesh's variables                  on that mesh
+
+Apart from activations and their gradients, only scalars move between the meshes.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from meshtrain.language import UserError
 from meshtrain.lowering import Lowering
 from meshtrain.lowering.multi_mesh import MultiMeshLowering
-from meshtrain.training.step.terms import Terms, divisors, total_loss
-from meshtrain.training.step.train_step import Arrays, State, TrainStep, in_microbatches
-
-
-class SegmentedStep(TrainStep):
-    """Each variable is updated on its own mesh. Only scalars meet on the main one."""
-
-    _lowering: MultiMeshLowering
-
-    def __init__(self, lowering: MultiMeshLowering, *arguments: Any) -> None:
-        super().__init__(lowering, *arguments)
-        outputs = self._terms, lowering.graph.assignments
-        self._program = lowering.program(outputs, list(self._optimizers), self._check_nans)
-        self._weigh = lowering.function(divisors(self._terms))
-        self._cut = jax.jit(self._microbatches_of)
-        self._judge_on_main = jax.jit(
-            lambda step, slots, terms, squares: self._judge(
-                step, slots, terms, jnp.sqrt(sum(squares))
-            )
-        )
-        self._updates = {
-            part: jax.jit(
-                self._updated, donate_argnums=0, out_shardings=self._own(part, self._shardings)[1:]
-            )
-            for part in lowering.parts
-        }
-
-    def executable(self) -> Callable[[State, Arrays], tuple[State, Arrays]]:
-        return self._eagerly if self._check_nans else self.__call__
-
-    def __call__(self, state: State, batch: Arrays) -> tuple[State, Arrays]:
-        scale = self._loss_scale.value(state.slots)
-        gradients, terms, after = self.gradients(state.variables, batch, state.step, scale)
-        own = {part: _among(gradients, part.graph.variables) for part in self._updates}
-        squares = self._to_main([_squared_norm(each) for each in own.values() if each])
-        scale_slots = _among(state.slots, self._scale_slots)
-        step, slots, metrics = self._judge_on_main(state.step, scale_slots, terms, squares)
-        variables: Arrays = {}
-        for part, update in self._updates.items():
-            _, *old = self._own(part, state)
-            scalars = state.step, metrics["loss"], metrics["gradient_norm"]
-            assigned = _among(after, part.graph.variables.keys() & self._assigned)
-            new = update(
-                tuple(old),
-                own[part],
-                assigned,
-                *jax.device_put(scalars, part.sharding_of_split({})),
-            )
-            variables, slots = variables | new[0], slots | new[1]
-        return State(step, variables, slots), metrics
-
-    def gradients(
-        self, variables: Arrays, batch: Arrays, step: Any, scale: Any = 1.0
-    ) -> tuple[Arrays, Terms, Arrays]:
-        parts, weights = [(batch, None)], None
-        if self._microbatches > 1:
-            parts = self._cut(batch)
-            each = [self._weigh(variables, part, step, self._seed, rows) for part, rows in parts]
-            weights = functools.reduce(_add, self._to_main(each))
-        sums: Arrays = {}
-        pooled = []
-        for part, rows in parts:
-            (terms, assigned), pull_back = self._program(variables, part, step, self._seed, rows)
-            pooled.append(self._to_main(terms))
-            seeds = _cotangents(pooled[-1], weights, scale)
-            found = pull_back(
-                zip(*map(jax.tree.leaves, (_totals(self._terms), seeds)), strict=True)
-            )
-            for name, gradient in zip(self._optimizers, found, strict=True):
-                sums[name] = (
-                    _add(sums[name], gradient) if name in sums else gradient.astype(jnp.float32)
-                )
-            variables = variables | {
-                name: jax.device_put(
-                    x.astype(variables[name].dtype), self._shardings.variables[name]
-                )
-                for name, x in assigned.items()
-            }
-        for holder in self._lowering.parts if self._scale_slots else ():
-            own_scale = jax.device_put(scale, holder.sharding_of_split({}))
-            sums |= {k: x / own_scale for k, x in _among(sums, holder.graph.variables).items()}
-        return sums, functools.reduce(_add, pooled), variables
-
-    def _microbatches_of(self, batch: Arrays) -> list[Any]:
-        parts = in_microbatches(batch, self._microbatches)
-        return [jax.tree.map(lambda x, i=i: x[i], parts) for i in range(self._microbatches)]
-
-    def _own(self, part: Lowering, state: State) -> State:
-        """The variables on this mesh, and their slots."""
-        names = part.graph.variables
-        slots = [
-            slot
-            for name in names
-            if name in self._optimizers
-            for slot in self._optimizers[name].slots
-        ]
-        return State(state.step, _among(state.variables, names), _among(state.slots, slots))
-
-    def _to_main(self, tree: Any) -> Any:
-        return jax.device_put(tree, self._replicated)
-
+from meshtrain.training.step.debugging import without_jit
+from meshtrain.training.step.interface import Arrays, State, Step, StepFunction
+from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS
+from meshtrain.training.step.microbatches import Microbatch, abstract_batch, stacked_microbatches
+from meshtrain.training.step.terms import Terms, divisors, terms_of, total_loss
+from meshtrain.training.step.update import Update, Updater
 
 _add = jax.jit(optax.tree.add)
 _squared_norm = jax.jit(functools.partial(optax.tree.norm, squared=True))
 
 
-def _among(arrays: Arrays, names: Any) -> Arrays:
-    return {name: arrays[name] for name in names if name in arrays}
+class SegmentedStep(Step):
+    """A `Step` for a graph on several meshes. `lowering` is of the loss on one microbatch."""
+
+    def __init__(
+        self,
+        lowering: MultiMeshLowering,
+        update: Update,
+        microbatches: int = 1,
+        seed: int = 0,
+        check_nans: bool = False,
+    ) -> None:
+        self._lowering, self._microbatches = lowering, microbatches
+        self._seed, self._check_nans = seed, check_nans
+        self._updater = updater = Updater(update, lowering)
+        self.abstract_state = updater.abstract_state
+        self.abstract_batch = abstract_batch(lowering, microbatches)
+
+        self._terms = terms_of(lowering.graph, None, update.loss_reduction, microbatches)
+        outputs = self._terms, lowering.graph.assignments
+        self._forward_with_vjp = lowering.program(outputs, list(updater.optimizers), check_nans)
+        self._weights_of = lowering.function(divisors(self._terms))
+        self._split = jax.jit(self._split_into_microbatches)
+        self._advance_counters = jax.jit(self._counters_from_squared_norms)
+        self._apply_on = {
+            part: jax.jit(
+                updater.apply, donate_argnums=0, out_shardings=self._on(part, updater.shardings)
+            )
+            for part in lowering.parts
+        }
+
+    def initial_state(self, variables: Arrays) -> State:
+        return self._updater.initial_state(variables)
+
+    def weights_are_finite(self, state: State) -> bool:
+        return self._updater.weights_are_finite(state)
+
+    def executable(self) -> StepFunction:
+        return without_jit(self, self._updater) if self._check_nans else self
+
+    def lower(self) -> jax.stages.Lowered:
+        raise UserError("a step on several meshes is many programs, and cannot be compiled as one")
+
+    def __call__(self, state: State, batch: Arrays) -> tuple[State, Arrays]:
+        parts = self._lowering.parts
+        scale = self._updater.loss_scale.value(state.slots)
+        gradients, terms, after = self.gradients(state.variables, batch, state.step, scale)
+        gradients_on = {part: _among(gradients, part.graph.variables) for part in parts}
+        squared_norms = [_squared_norm(some) for some in gradients_on.values() if some]
+        step, slots, metrics = self._advance_counters(
+            state.step, _among(state.slots, LOSS_SCALE_SLOTS), terms, self._to_main(squared_norms)
+        )
+
+        variables: Arrays = {}
+        assigned = _among(after, self._lowering.graph.assignments)
+        scalars = state.step, metrics["loss"], metrics["gradient_norm"]
+        for part in parts:
+            new_variables, new_slots = self._apply_on[part](
+                self._on(part, state),
+                gradients_on[part],
+                _among(assigned, part.graph.variables),
+                *jax.device_put(scalars, part.sharding_of_split({})),
+            )
+            variables |= new_variables
+            slots |= new_slots
+        return State(step, variables, slots), metrics
+
+    def gradients(
+        self, variables: Arrays, batch: Arrays, step: Any, scale: Any = 1.0
+    ) -> tuple[Arrays, Terms, Arrays]:
+        microbatches, weights = [Microbatch(batch, None)], None
+        if self._microbatches > 1:
+            microbatches = self._split(batch)
+            weights = self._whole_batch_weights(variables, microbatches, step)
+
+        sums: Arrays = {}
+        all_terms = []
+        for features, rows in microbatches:
+            outputs, vjp = self._forward_with_vjp(variables, features, step, self._seed, rows)
+            terms, assigned = self._to_main(outputs[0]), outputs[1]
+            all_terms.append(terms)
+            loss_tensors = jax.tree.leaves(_loss_totals(self._terms))
+            cotangents = jax.tree.leaves(_cotangents(terms, weights, scale))
+            gradients = vjp(zip(loss_tensors, cotangents, strict=True))
+            for name, gradient in zip(self._updater.optimizers, gradients, strict=True):
+                is_first = name not in sums
+                sums[name] = (
+                    gradient.astype(jnp.float32) if is_first else _add(sums[name], gradient)
+                )
+            variables = variables | self._as_stored(assigned)
+        return self._unscaled(sums, scale), functools.reduce(_add, all_terms), variables
+
+    def _whole_batch_weights(
+        self, variables: Arrays, microbatches: list[Microbatch], step: Any
+    ) -> Any:
+        """Each loss term's weight, summed over the microbatches."""
+        weights = [
+            self._weights_of(variables, features, step, self._seed, rows)
+            for features, rows in microbatches
+        ]
+        return functools.reduce(_add, self._to_main(weights))
+
+    def _split_into_microbatches(self, batch: Arrays) -> list[Microbatch]:
+        stacked = stacked_microbatches(batch, self._microbatches)
+        return [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(self._microbatches)]
+
+    def _counters_from_squared_norms(
+        self, step: Any, slots: Arrays, terms: Terms, squared_norms: list[jax.Array]
+    ) -> tuple[Any, Arrays, Arrays]:
+        return self._updater.advance_counters(step, slots, terms, jnp.sqrt(sum(squared_norms)))
+
+    def _as_stored(self, assigned: Arrays) -> Arrays:
+        """Values for variables, in the variables' own types and shardings."""
+        stored = self.abstract_state.variables
+        return {
+            name: jax.device_put(x.astype(stored[name].dtype), stored[name].sharding)
+            for name, x in assigned.items()
+        }
+
+    def _unscaled(self, gradients: Arrays, scale: Any) -> Arrays:
+        if not self._updater.loss_scale.is_on:
+            return gradients
+        unscaled = dict(gradients)
+        for part in self._lowering.parts:
+            local_scale = jax.device_put(scale, part.sharding_of_split({}))
+            for name, gradient in _among(gradients, part.graph.variables).items():
+                unscaled[name] = gradient / local_scale
+        return unscaled
+
+    def _on(self, part: Lowering, state: State) -> tuple[Arrays, Arrays]:
+        """The variables that lie on one mesh, and their optimizer state."""
+        optimizers = _among(self._updater.optimizers, part.graph.variables)
+        slot_names = [name for slotted in optimizers.values() for name in slotted.slots]
+        return _among(state.variables, part.graph.variables), _among(state.slots, slot_names)
+
+    def _to_main(self, tree: Any) -> Any:
+        return jax.device_put(tree, self._updater.replicated)
 
 
-def _totals(terms: Terms) -> Any:
+def _among(values: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """The entries that have one of these names."""
+    return {name: values[name] for name in names if name in values}
+
+
+def _loss_totals(terms: Terms) -> Any:
     return {name: [term.total for term in calls] for name, calls in terms.losses.items()}
 
 
 @jax.jit
 def _cotangents(terms: Terms, weights: Any, scale: Any) -> Any:
-    return _totals(jax.grad(lambda each: scale * total_loss(each, weights))(terms))
+    """The gradient of the scaled loss by each term's total, where the backward pass starts."""
+    return _loss_totals(jax.grad(lambda terms: scale * total_loss(terms, weights))(terms))

@@ -30,9 +30,10 @@ _MAIN = "main"
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Submesh:
-    """It takes the operations that are marked `on_mesh(name)`, and those whose names match.
+    """A further mesh, for the operations marked `mt.on_mesh(name)` and those whose names match.
 
     Args:
+        shape, layout, storage_layout: As `MESH_SHAPE`, `LAYOUT` and `STORAGE_LAYOUT` are.
         devices: Their numbers, from 0. By default, all.
         operations: Regular expressions. A name starts with its scope, as a variable's does.
     """
@@ -50,6 +51,7 @@ class Submesh:
 
 
 def numbered(devices: Sequence[Any], numbers: Sequence[int] | None, setting: str) -> list[Any]:
+    """The devices with these numbers, or all of them. `setting` is for the error message."""
     if numbers and (max(numbers) >= len(devices) or len(set(numbers)) < len(numbers)):
         raise UserError(
             f"{setting} needs the devices {list(numbers)}, each once, and there are "
@@ -66,30 +68,39 @@ def with_submeshes(
     has_default_rules: bool,
     **options: Any,
 ) -> Lowering:
-    meshes, names = {_MAIN: main}, [operation.name for operation in graph.root.operations]
-    for each in submeshes:
-        with located(f"the mesh {each.name}"):
-            if each.name in meshes:
-                raise UserError("another mesh has that name")
-            for pattern in each.operations:
-                if not any(re.fullmatch(pattern, name) for name in names):
-                    raise UserError(f"{pattern!r} matches no operation. {suggest(pattern, names)}")
-            if not any(map(each.takes, graph.root.operations)):
-                raise UserError("no operation is on it; set Submesh.operations, or use mt.on_mesh")
-            mesh = Mesh(each.shape, numbered(devices, each.devices, "Submesh.devices"))
-        meshes[each.name] = MeshLayout(mesh, each.layout, each.storage_layout)
+    """Lowers the graph over the main mesh and the submeshes. `options` are `Lowering`'s.
 
-    def assign(operation: Operation) -> str:
-        takers = [each.name for each in submeshes if each.takes(operation)]
+    With `has_default_rules`, the main mesh drops its rules for dimensions that it does not have.
+    """
+    meshes = {_MAIN: main}
+    for submesh in submeshes:
+        with located(f"the mesh {submesh.name}"):
+            if submesh.name in meshes:
+                raise UserError("another mesh has that name")
+            _check_takes_something(submesh, graph.root.operations)
+            mesh = Mesh(submesh.shape, numbered(devices, submesh.devices, "Submesh.devices"))
+        meshes[submesh.name] = MeshLayout(mesh, submesh.layout, submesh.storage_layout)
+
+    def mesh_of(operation: Operation) -> str:
+        takers = [submesh.name for submesh in submeshes if submesh.takes(operation)]
         if len(takers) > 1:
             raise UserError(f"the meshes {' and '.join(takers)} both take {operation.name}")
         return takers[0] if takers else _MAIN
 
     if has_default_rules:
-        own = graph.portion([op for op in graph.root.operations if assign(op) == _MAIN])
-        rules = LayoutRules(main.layout).restricted(dimension_names(own), main.mesh.shape)
+        on_main = graph.portion([op for op in graph.root.operations if mesh_of(op) == _MAIN])
+        rules = LayoutRules(main.layout).restricted(dimension_names(on_main), main.mesh.shape)
         meshes[_MAIN] = main._replace(layout=rules)
-    return MultiMeshLowering(graph, meshes, assign, **options)
+    return MultiMeshLowering(graph, meshes, mesh_of, **options)
+
+
+def _check_takes_something(submesh: Submesh, operations: Sequence[Operation]) -> None:
+    names = [operation.name for operation in operations]
+    for pattern in submesh.operations:
+        if not any(re.fullmatch(pattern, name) for name in names):
+            raise UserError(f"{pattern!r} matches no operation. {suggest(pattern, names)}")
+    if not any(map(submesh.takes, operations)):
+        raise UserError("no operation is on it; set Submesh.operations, or use mt.on_mesh")
 
 
 class Placement(pydantic.BaseModel):
@@ -108,6 +119,7 @@ class Placement(pydantic.BaseModel):
             ) from error
 
     def lower(self, graph: Graph, devices: Sequence[Any], **options: Any) -> Lowering:
+        """Lowers the graph with a mesh of one device for each device that is used."""
         if self.graph not in ("", fingerprint(graph)):
             raise UserError(
                 "PLACEMENT was made for another graph: the model, a size, the batch or a type "

@@ -11,7 +11,7 @@ import numpy as np
 
 from meshtrain.data.files.formats import Example
 from meshtrain.data.text import packing
-from meshtrain.language import Dimension, Tensor, UserError, placeholder
+from meshtrain.language import Dimension, Graph, Tensor, UserError, placeholder
 from meshtrain.language.features import Feature, Features
 from meshtrain.language.graph import ancestors
 from meshtrain.lowering.kernels.accelerator_kernels import TPU_LANES
@@ -19,94 +19,115 @@ from meshtrain.models import Batch
 from meshtrain.training import hosts
 from meshtrain.training.run.run import Run
 from meshtrain.training.run.setup import round_up
-from meshtrain.training.step.train_step import Arrays
+from meshtrain.training.step.interface import Arrays
 
 _IS_REAL = "row_is_real"
 _LENGTH_MULTIPLE = 8
 
 
 class Inference:
-    """Compiled once, for rows just long enough for the longest of `examples`.
+    """A function of the model over a list of examples, compiled once.
 
-    `method(batch, is_real)` builds the outputs; `is_real` is false on the rows that are padding.
+    Rows are just long enough for the longest example, and hold one example each.
+
+    Args:
+        build_outputs: Builds the outputs from a batch and `is_real`, a boolean for each row that is
+            false where the row only pads the last batch.
     """
 
     def __init__(
         self,
         run: Run,
-        method: Callable[[Batch, Tensor], Any],
+        build_outputs: Callable[[Batch, Tensor], Any],
         examples: Sequence[Example],
         features: Features,
     ) -> None:
         self._run, self._examples = run, examples
-        experiment, layouts = run.experiment, [part.layout for part in run.lowering.parts]
-        size = experiment.eval_batch_size or -(-experiment.batch_size // run.microbatches)
-        rows = run.lowering.graph.row_dimensions
-        ways = math.lcm(*(layout.ways_of(name) for layout in layouts for name in rows))
-        self._size = round_up(min(size, len(examples)), ways)
-        self._features = self._fitted(features)
+        self._batch_size = _batch_size(run, len(examples))
+        features = _with_shortest_lengths(run, features, examples)
         graph, outputs = run.build(
-            lambda batch: method(batch, placeholder(_IS_REAL, batch.dim, "bool")),
-            self._features,
-            self._size,
+            lambda batch: build_outputs(batch, placeholder(_IS_REAL, batch.dim, "bool")),
+            features,
+            self._batch_size,
             training=False,
         )
-        for variable in graph.all_variables:
-            trained = run.lowering.graph.variables.get(variable.name)
-            if trained is None or trained.shape != variable.shape:
-                raise UserError(
-                    f"the model uses the variable {variable.name} {variable.shape} "
-                    f"({variable.value.operation.source}), which its training graph does not have"
-                )
+        _check_variables_are_trained(graph, run.lowering.graph)
         lowering = run.lowering.with_graph(graph)
+
         # A file to predict from need not have the labels.
         used = {operation.name for operation in ancestors(jax.tree.leaves(outputs))}
-        unused = {n for n, f in features.items() if isinstance(f, Feature) and n not in used}
-        self._features = {n: f for n, f in self._features.items() if n not in unused}
+        arrays = {name for name, feature in features.items() if isinstance(feature, Feature)}
+        unused = arrays - used
+        self._features = {name: x for name, x in features.items() if name not in unused}
         self._shardings = {
             name: lowering.sharding(x)
             for name, x in graph.placeholders.items()
             if name not in unused
         }
-        self._function = lowering.jit(
-            lowering.function(outputs), out_shardings=lowering.sharding_of_split({})
-        )
+        replicated = lowering.sharding_of_split({})
+        self._function = lowering.jit(lowering.function(outputs), out_shardings=replicated)
 
     def batches(self, variables: Arrays) -> Iterator[Any]:
         """Each batch's outputs, on the host. The next batch runs while the caller has them."""
-        running, seed = None, self._run.experiment.seed
-        for start in range(0, len(self._examples), self._size):
-            # Random values go by an example's place in the set, whatever the batch size.
-            rows = np.arange(start, start + self._size, dtype=np.int32)
-            started = self._function(variables, self._batch(start), 0, seed, rows)
-            if running is not None:
-                yield jax.device_get(running)
-            running = started
-        yield jax.device_get(running)
+        previous, seed = None, self._run.experiment.seed
+        for start in range(0, len(self._examples), self._batch_size):
+            # Random values go by an example's place in the list, whatever the batch size.
+            rows = np.arange(start, start + self._batch_size, dtype=np.int32)
+            running = self._function(variables, self._batch(start), 0, seed, rows)
+            if previous is not None:
+                yield jax.device_get(previous)
+            previous = running
+        yield jax.device_get(previous)
 
     def rows(self, variables: Arrays) -> Iterator[np.ndarray]:
         """Each example's part of an output that has the batch dimension first."""
-        every = (row for batch in self.batches(variables) for row in batch)
-        return itertools.islice(every, len(self._examples))
+        with_padding = (row for batch in self.batches(variables) for row in batch)
+        return itertools.islice(with_padding, len(self._examples))
 
     def _batch(self, start: int) -> Arrays:
-        end = min(start + self._size, len(self._examples))
+        """The batch that begins at this example, padded with copies of the last one."""
+        end = min(start + self._batch_size, len(self._examples))
         examples = [self._examples[index] for index in range(start, end)]
-        is_real = np.arange(self._size) < len(examples)
-        examples += examples[-1:] * (self._size - len(examples))
-        rows = packing.make_rows(examples, self._features, self._run.corpus.token_ids)
+        is_real = np.arange(self._batch_size) < len(examples)
+        padding = [examples[-1]] * (self._batch_size - len(examples))
+        rows = packing.make_rows(examples + padding, self._features, self._run.corpus.token_ids)
         return hosts.place(rows | {_IS_REAL: is_real}, self._shardings)
 
-    def _fitted(self, features: Features) -> Features:
-        layouts, features = [part.layout for part in self._run.lowering.parts], dict(features)
-        splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
-        is_tiled = "splash" in self._run.lowering.attention_kernels
-        for name, feature in packing.token_features(features).items():
-            length = feature.length
-            # Models derive other dimensions from a length, and a rule may split any of them.
-            ways = math.lcm(*(n for n in splits if length.size % n == 0))
-            multiple = TPU_LANES * ways if is_tiled else math.lcm(_LENGTH_MULTIPLE, ways)
-            longest = max(packing.token_count(example, name, feature) for example in self._examples)
-            size = min(length.size, round_up(max(longest, 1), multiple))
-            features[name] = dataclasses.replace(feature, length=Dimension(length.name, size))
-        return features
+
+def _batch_size(run: Run, example_count: int) -> int:
+    """`EVAL_BATCH_SIZE` or one microbatch, rounded up so that every mesh can split it."""
+    experiment = run.experiment
+    wanted = experiment.eval_batch_size or math.ceil(experiment.batch_size / run.microbatches)
+    splits = [
+        part.layout.ways_of(name)
+        for part in run.lowering.parts
+        for name in run.lowering.graph.row_dimensions
+    ]
+    return round_up(min(wanted, example_count), math.lcm(*splits))
+
+
+def _with_shortest_lengths(run: Run, features: Features, examples: Sequence[Example]) -> Features:
+    """The features, each length cut to the least that holds the examples and suits the layout."""
+    layouts = [part.layout for part in run.lowering.parts]
+    splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
+    is_tiled = "splash" in run.lowering.attention_kernels
+    shortened = dict(features)
+    for name, feature in packing.token_features(features).items():
+        length = feature.length
+        # Models derive other dimensions from a length, and a rule may split any of them.
+        ways = math.lcm(*(split for split in splits if length.size % split == 0))
+        multiple = TPU_LANES * ways if is_tiled else math.lcm(_LENGTH_MULTIPLE, ways)
+        longest = max(packing.token_count(example, name, feature) for example in examples)
+        size = min(length.size, round_up(max(longest, 1), multiple))
+        shortened[name] = dataclasses.replace(feature, length=Dimension(length.name, size))
+    return shortened
+
+
+def _check_variables_are_trained(graph: Graph, training_graph: Graph) -> None:
+    for variable in graph.all_variables:
+        trained = training_graph.variables.get(variable.name)
+        if trained is None or trained.shape != variable.shape:
+            raise UserError(
+                f"the model uses the variable {variable.name} {variable.shape} "
+                f"({variable.value.operation.source}), which its training graph does not have"
+            )

@@ -2,42 +2,38 @@
 
 import logging
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
-from meshtrain.data.corpus import EvalSet
+from meshtrain.data.eval_sets import EvalSet
 from meshtrain.data.files.formats import Example
 from meshtrain.data.text.packing import is_truncated
 from meshtrain.language import UserError
 from meshtrain.training.inference.prediction import Predictor, Scorer
 from meshtrain.training.run.run import Run
-from meshtrain.training.step.train_step import Arrays
+from meshtrain.training.step.interface import Arrays
+
+_TARGET_FIELDS = ("targets_pretokenized", "targets", "label")  # The first that is there counts.
 
 logger = logging.getLogger(__name__)
 
 
 class TaskMetrics:
+    """Computes one evaluation set's metrics, such as BLEU, as often as asked."""
+
     def __init__(self, run: Run, eval_set: EvalSet) -> None:
         self._run, self._set = run, eval_set
-        self._predictor = self._scorer = None
-        if eval_set.predict_metrics:
-            prompts = eval_set.examples
-            if objective := run.experiment.data.objective:
-                if not objective.answer:
-                    raise UserError(
-                        f"the metrics of {eval_set.name} need a model that writes or classifies"
-                    )
-                prompts = [example | {objective.answer: []} for example in prompts]
-            if cut := sum(is_truncated(prompt, run.model.prompt_features()) for prompt in prompts):
-                logger.warning("%d prompts of %s are too long and will be cut.", cut, eval_set.name)
-            self._predictor = Predictor(run, prompts)
-        if eval_set.score_metrics:
-            self._scorer = Scorer(run, eval_set.examples)
+        self._predictor = Predictor(run, self._prompts()) if eval_set.predict_metrics else None
+        self._scorer = Scorer(run, eval_set.examples) if eval_set.score_metrics else None
 
     def __call__(self, variables: Arrays) -> dict[str, float]:
         if not (self._predictor or self._scorer):
             return {}
         postprocess, originals = self._set.postprocess, self._set.originals
-        targets = [postprocess(self._target(x), example=x, is_target=True) for x in originals]
+        targets = [
+            postprocess(self._target(example), example=example, is_target=True)
+            for example in originals
+        ]
         results: dict[str, Any] = {}
         if self._predictor:
             predictions = [
@@ -51,13 +47,25 @@ class TaskMetrics:
             for metric in self._set.score_metrics:
                 results |= metric(targets, scores)
         # seqio's `Scalar` wraps a number. Its other kinds, such as `Text`, have no place in a row.
-        values = {name: getattr(value, "value", value) for name, value in results.items()}
-        return {name: float(v) for name, v in values.items() if isinstance(v, numbers.Real)}
+        values = {name: getattr(result, "value", result) for name, result in results.items()}
+        return {name: float(x) for name, x in values.items() if isinstance(x, numbers.Real)}
+
+    def _prompts(self) -> Sequence[Example]:
+        """The set's examples, with their answers taken out."""
+        prompts, name = self._set.examples, self._set.name
+        if objective := self._run.experiment.data.objective:
+            if not objective.answer:
+                raise UserError(f"the metrics of {name} need a model that writes or classifies")
+            prompts = [example | {objective.answer: []} for example in prompts]
+        features = self._run.model.prompt_features()
+        if truncated := sum(is_truncated(prompt, features) for prompt in prompts):
+            logger.warning("%d prompts of %s are too long and will be cut.", truncated, name)
+        return prompts
 
     def _target(self, example: Example) -> Any:
-        target: Any = example.get(
-            "targets_pretokenized", example.get("targets", example.get("label"))
-        )
+        """The right answer, in the form that a prediction has: a text or a label."""
+        fields = [name for name in _TARGET_FIELDS if name in example]
+        target: Any = example[fields[0]] if fields else None
         if isinstance(target, str) or "targets" not in self._run.corpus.word_features:
             return target
         vocabulary = self._run.corpus.vocabulary

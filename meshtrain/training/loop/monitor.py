@@ -10,7 +10,7 @@ import jax
 
 from meshtrain.training.failures import Diverged
 from meshtrain.training.loop.prefetch import Fetched, Prefetcher
-from meshtrain.training.step.train_step import Arrays, State
+from meshtrain.training.step.interface import Arrays, State
 from meshtrain.training.storage.journal import Row
 
 # The devices always have the next step waiting, and SIGTERM is still acted on within seconds.
@@ -18,7 +18,10 @@ _STEPS_AHEAD = 2
 
 
 class Outcomes:
-    """Reads each step's metrics a little after it was started."""
+    """Reads each step's metrics a few steps after it was started, so the devices never wait.
+
+    It raises `Diverged` once `max_skipped` steps in a row were not finite.
+    """
 
     def __init__(self, max_skipped: int) -> None:
         self._max_skipped = max_skipped
@@ -37,17 +40,21 @@ class Outcomes:
             if math.isfinite(row["loss"] + row["gradient_norm"]):
                 self.skipped_in_a_row = 0
                 yield row
-                continue
-            yield row | {"skipped": True}
-            # While the loss scale can still fall, an overflow is part of finding it.
-            self.skipped_in_a_row += row.get("loss_scale", 1) <= 1
-            if self.skipped_in_a_row >= self._max_skipped:
-                first = step - self._max_skipped + 1
-                raise Diverged(
-                    f"the loss or its gradient is not finite at step {first}, "
-                    f"nor at any step up to {step}. Try a lower LEARNING_RATE, "
-                    "or find the first NaN with --gin.DEBUG_NANS=True."
-                )
+            else:
+                yield row | {"skipped": True}
+                self._count_skipped(row)
+
+    def _count_skipped(self, row: Row) -> None:
+        # While the loss scale can still fall, an overflow is part of finding it.
+        if row.get("loss_scale", 1) <= 1:
+            self.skipped_in_a_row += 1
+        if self.skipped_in_a_row >= self._max_skipped:
+            last = row["step"]
+            raise Diverged(
+                f"the loss or its gradient is not finite at step {last - self._max_skipped + 1}, "
+                f"nor at any step up to {last}. Try a lower LEARNING_RATE, "
+                "or find the first NaN with --gin.DEBUG_NANS=True."
+            )
 
 
 class Meter:
@@ -73,6 +80,7 @@ class Meter:
         return fetched.batch
 
     def read(self) -> Row:
+        """The averages since the last reading."""
         seconds = time.perf_counter() - self._started
         row = {
             "step_seconds": seconds / self._steps,
@@ -89,6 +97,7 @@ class Meter:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
+        """Leaves the time spent inside, as on an evaluation, out of the averages."""
         pause = time.perf_counter()
         yield
         self._started += time.perf_counter() - pause

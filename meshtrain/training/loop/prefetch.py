@@ -1,4 +1,12 @@
-"""Reads this host's rows ahead of the step, and puts them on its devices."""
+"""Reads this host's rows ahead of the step, and puts them on its devices.
+
+A batch is the rows of its data shards, one after another. With 4 shards and 12 rows:
+
+    rows       0  1  2 | 3  4  5 | 6  7  8 | 9 10 11
+    shard      0       | 1       | 2       | 3
+
+A host reads the shards that its devices' rows lie in. If it has rows 4 to 7, those are 1 and 2.
+"""
 
 import collections
 import concurrent.futures
@@ -8,19 +16,20 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from meshtrain.data.stream import Stream
+from meshtrain.data.source import Source
 from meshtrain.data.text.packing import Rows
-from meshtrain.training.step.train_step import Arrays
+from meshtrain.training.step.interface import Arrays
 
-_DEPTH = 4
+_BATCHES_AHEAD = 4
 
 
 def shard_readers(abstract: Mapping[str, jax.ShapeDtypeStruct], shards: int) -> list[set[int]]:
     """For each data shard, the hosts whose devices need some of its rows."""
-    x = next(iter(abstract.values()))
+    x = next(iter(abstract.values()))  # Every feature is split alike along the batch.
     readers: list[set[int]] = [set() for _ in range(shards)]
-    for device, (rows, *_) in x.sharding.devices_indices_map(x.shape).items():
-        for shard in _shards_of(range(len(x))[rows], len(x) // shards):
+    for device, (row_slice, *_) in x.sharding.devices_indices_map(x.shape).items():
+        rows = range(len(x))[row_slice]
+        for shard in _shards_of(rows, rows_per_shard=len(x) // shards):
             readers[shard].add(device.process_index)
     return readers
 
@@ -30,48 +39,60 @@ def _shards_of(rows: range, rows_per_shard: int) -> range:
 
 
 class Fetched(NamedTuple):
-    by_shard: dict[int, Rows]
-    batch: Arrays
+    """One batch."""
+
+    by_shard: dict[int, Rows]  # This host's rows, as they were read.
+    batch: Arrays  # The global arrays, on the devices.
     tokens_per_row: float  # Padding apart, in this host's rows.
 
 
 class Prefetcher:
-    def __init__(self, stream: Stream, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> None:
-        self._stream, self._abstract = stream, abstract
+    """Keeps a few batches ready, on a thread of its own."""
+
+    def __init__(self, source: Source, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+        self._source, self._abstract = source, abstract
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "prefetch")
-        self._ahead = collections.deque(self._worker.submit(self._fetch) for _ in range(_DEPTH))
+        self._ahead = collections.deque(
+            self._worker.submit(self._fetch) for _ in range(_BATCHES_AHEAD)
+        )
 
     def next(self) -> Fetched:
+        """Hands out the next batch."""
         self._ahead.append(self._worker.submit(self._fetch))
         return self._ahead.popleft().result()
 
     def wait(self) -> None:
-        """Raises if the next batch cannot be read."""
+        """Waits until the next batch is ready, and raises if it cannot be read."""
         self._ahead[0].result()
 
     def positions(self) -> dict[int, bytes]:
         """Where each shard stands after the last batch handed out, not the last one read."""
         read_ahead = [future.result() for future in self._ahead if not future.exception()]
-        return self._stream.state([fetched.by_shard for fetched in read_ahead])
+        return self._source.state([fetched.by_shard for fetched in read_ahead])
 
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
 
     def _fetch(self) -> Fetched:
-        by_shard, size = self._stream.read(), self._stream.rows_per_shard
+        by_shard = self._source.read()
+        batch = {name: self._on_devices(by_shard, name) for name in self._abstract}
+        row_count = self._source.rows_per_shard * len(by_shard)
+        return Fetched(by_shard, batch, sum(map(_token_count, by_shard.values())) / row_count)
 
-        def placed(name: str, x: jax.ShapeDtypeStruct) -> jax.Array:
-            def part(index: tuple[slice, ...] | None) -> np.ndarray:
-                assert index
-                rows = range(len(x))[index[0]]
-                joined = np.concatenate([by_shard[i][name] for i in _shards_of(rows, size)])
-                return joined[rows[0] % size :][: len(rows), *index[1:]]
+    def _on_devices(self, by_shard: Mapping[int, Rows], feature: str) -> jax.Array:
+        x, rows_per_shard = self._abstract[feature], self._source.rows_per_shard
 
-            return jax.make_array_from_callback(x.shape, x.sharding, part)
+        def part_for_a_device(index: tuple[slice, ...] | None) -> np.ndarray:
+            assert index
+            rows = range(len(x))[index[0]]
+            shards = _shards_of(rows, rows_per_shard)
+            joined = np.concatenate([by_shard[shard][feature] for shard in shards])
+            first = rows[0] - shards[0] * rows_per_shard
+            return joined[first : first + len(rows), *index[1:]]
 
-        segments = [
-            x for rows in by_shard.values() for k, x in rows.items() if k.endswith("_segments")
-        ]
-        tokens_per_row = sum(map(np.count_nonzero, segments)) / (size * len(by_shard))
-        batch = {name: placed(name, x) for name, x in self._abstract.items()}
-        return Fetched(by_shard, batch, tokens_per_row)
+        return jax.make_array_from_callback(x.shape, x.sharding, part_for_a_device)
+
+
+def _token_count(rows: Rows) -> int:
+    """Counts the tokens that are not padding, whose segment id is 0."""
+    return sum(int(np.count_nonzero(x)) for name, x in rows.items() if name.endswith("_segments"))

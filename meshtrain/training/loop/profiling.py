@@ -5,20 +5,21 @@ import logging
 from collections.abc import Sequence
 
 import jax
-from etils import epath
 
-from meshtrain.training.step.train_step import State
+from meshtrain.training.step.interface import State
+from meshtrain.training.storage.journal import Journal
 
 logger = logging.getLogger(__name__)
 
 
 class Profiler(contextlib.ExitStack):
-    """Traces `PROFILE_STEPS` into `folder`, as far as they come after the step `start`."""
+    """Traces those of `PROFILE_STEPS` that come after `start`, on the host with the journal."""
 
-    def __init__(self, steps: Sequence[int] | None, start: int, folder: epath.Path) -> None:
+    def __init__(self, steps: Sequence[int] | None, start: int, journal: Journal | None) -> None:
         super().__init__()
+        self._folder = str(journal.local.tensorboard) if journal else None
         first, self._last = steps or (0, 0)
-        self._first, self._folder = max(first, start + 1), folder
+        self._first = max(first, start + 1)
         # Not an error: the command that asked for the trace must also resume the run.
         if steps and first <= start:
             effect = "nothing is traced" if self._last <= start else "only the rest is traced"
@@ -27,9 +28,9 @@ class Profiler(contextlib.ExitStack):
             )
 
     def before(self, step: int, state: State) -> None:
-        if step == self._first <= self._last:
+        if self._folder and step == self._first and step <= self._last:
             jax.block_until_ready(state)
-            self.enter_context(jax.profiler.trace(str(self._folder)))
+            self.enter_context(jax.profiler.trace(self._folder))
 
     def after(self, step: int, state: State) -> None:
         if step == self._last:

@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 
-from meshtrain.data.stream import Stream
+from meshtrain.data.source import Source
 from meshtrain.language.errors import UserError, abridge, differences
 from meshtrain.training import hosts
 from meshtrain.training.loop.prefetch import shard_readers
 from meshtrain.training.run.run import Run
+from meshtrain.training.run.weights import initial_variables
+from meshtrain.training.step.interface import State
 from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS, LossScale
-from meshtrain.training.step.train_step import State
-from meshtrain.training.storage.checkpoints import DamagedCheckpoint
+from meshtrain.training.storage.checkpoints import Checkpoints, DamagedCheckpoint
 from meshtrain.training.storage.checksums import file_checksums
 
 _LEAST_SHARDS = 8
@@ -34,8 +35,15 @@ def check_renamed_checkpoints(run: Run) -> None:
     logger.warning("The checkpoint %s, so it is left as it is.", fact)
 
 
-def run_metadata(run: Run, start: int) -> dict[str, Any]:
+def check_folder_is_unchanged(run: Run) -> None:
+    """Refuses if another trainer saved between the listing of the checkpoints and the lock."""
+    if not run.starts_over and Checkpoints(run.folder.checkpoints).steps != run.checkpoints.steps:
+        raise UserError(f"another process has just written to {run.folder.path}")
+
+
+def run_metadata(run: Run) -> dict[str, Any]:
     """What a checkpoint must say of this run, once that is checked against the latest one."""
+    start = run.checkpoints.latest_step
     saved = run.checkpoints[start].metadata if start else {}
     slots = {name: str(slot.shape) for name, slot in run.train_step.abstract_state.slots.items()}
     if start and (changes := differences(_of_optimizers(saved["slots"]), _of_optimizers(slots))):
@@ -57,7 +65,15 @@ def run_metadata(run: Run, start: int) -> dict[str, Any]:
     }
 
 
-def restored_state(run: Run, start: int) -> State:
+def starting_state(run: Run) -> State:
+    """The state of the latest checkpoint or, if there is none, of step 0."""
+    if start := run.checkpoints.latest_step:
+        logger.info("Resuming from step %d.", start)
+        return _restored_state(run, start)
+    return run.train_step.initial_state(initial_variables(run))
+
+
+def _restored_state(run: Run, start: int) -> State:
     """The state after `start` steps. A run that has just turned to float16 starts a loss scale."""
     checkpoint, abstract = run.checkpoints[start], run.train_step.abstract_state
     saved = {name: x for name, x in abstract.slots.items() if name in checkpoint.metadata["slots"]}
@@ -70,16 +86,20 @@ def restored_state(run: Run, start: int) -> State:
     return State(step, checkpoint.restore("variables", abstract.variables), slots)
 
 
-def own_stream(run: Run, start: int, identity: dict[str, Any]) -> tuple[Stream, list[int]]:
-    """The shards that this host's rows need, and those whose positions it is to save."""
-    shards, host = identity["DATA_SHARDS"], jax.process_index()
+def local_source(run: Run, identity: dict[str, Any]) -> tuple[Source, list[int]]:
+    """The source of this host's rows, at its saved place, and the shards that this host saves.
+
+    Of the hosts that read a shard, the first saves its position.
+    """
+    start, shards, host = run.checkpoints.latest_step, identity["DATA_SHARDS"], jax.process_index()
     readers = shard_readers(run.train_step.abstract_batch, shards)
-    wanted = [shard for shard in range(shards) if host in readers[shard]]
-    positions = _saved_positions(run, start, identity, wanted) if start else None
-    stream = run.corpus.stream(identity["BATCH_SIZE"], shards, wanted)
+    to_read = [shard for shard in range(shards) if host in readers[shard]]
+    to_save = [shard for shard in to_read if host == min(readers[shard])]
+    positions = _saved_positions(run, start, identity, to_read) if start else None
+    source = run.corpus.stream(identity["BATCH_SIZE"], shards, to_read)
     if positions:
-        stream.restore(positions)
-    return stream, [shard for shard in wanted if host == min(readers[shard])]
+        source.restore(positions)
+    return source, to_save
 
 
 def _saved_positions(
@@ -109,6 +129,7 @@ def _saved_positions(
 
 
 def _data_shards(run: Run, saved: dict[str, Any]) -> int:
+    """`DATA_SHARDS`, or else the saved number, or else one that 8 hosts or these can share."""
     batch_size = run.experiment.batch_size
     usual = saved["data"]["DATA_SHARDS"] if saved else math.lcm(_LEAST_SHARDS, jax.process_count())
     shards = run.experiment.data.shards or math.gcd(batch_size, usual)
@@ -118,4 +139,5 @@ def _data_shards(run: Run, saved: dict[str, Any]) -> int:
 
 
 def _of_optimizers(slots: dict[str, str]) -> dict[str, str]:
+    """The slots without the loss scale's, which come and go with float16."""
     return {name: shape for name, shape in slots.items() if name not in LOSS_SCALE_SLOTS}

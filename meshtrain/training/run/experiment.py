@@ -16,14 +16,15 @@ from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.models import Model
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
-from meshtrain.planning.search.planner import PlanObjective
-from meshtrain.planning.search.plans import Choices
+from meshtrain.planning.search.plans import Choices, PlanObjective
 from meshtrain.pretrained.reading import resolve_name
 from meshtrain.training.step.optimizers import Pattern
-from meshtrain.training.step.train_step import Update
+from meshtrain.training.step.update import Update
 from meshtrain.training.storage.retention import Retention
 
 AUTO = "auto"
+
+_MESH_SETTINGS = ("mesh_shape", "layout", "storage_layout", "submeshes", "devices")
 
 FloatType = Literal["float32", "bfloat16", "float16"]
 
@@ -60,28 +61,35 @@ class Parallelism:
             self.check_is_for_placement()
 
     def check_is_for_placement(self) -> None:
-        names = "mesh_shape", "layout", "storage_layout", "submeshes", "devices"
-        made = [
-            name
-            for name in names
-            if (getattr(self, name) or None) != (getattr(Parallelism, name) or None)
-        ]
-        if clashes := made + self.free:
+        """Refuses the settings of a mesh, which a placement would ignore."""
+        changed = [name for name in _MESH_SETTINGS if not self._is_default(name)]
+        if clashes := changed + self.free:
             raise UserError(
                 f"a placement puts each operation whole on one device, so {clashes[0].upper()} "
                 "would have no effect; leave it unset"
             )
 
+    def _is_default(self, name: str) -> bool:
+        value, default = getattr(self, name), getattr(Parallelism, name)
+        return value == default or not (value or default)  # One empty value is as good as another.
+
     @property
     def free(self) -> list[str]:
-        """The settings that are left to the planner. Default rules need a mesh of known axes."""
+        """The names of the settings that are left to the planner.
+
+        An unset layout is free whenever the mesh is, as the default rules name the mesh's axes.
+        """
         free = [name for name in vars(Choices()) if getattr(self, name) == AUTO]
-        return free + ["layout"] * ("mesh_shape" in free and self.layout is None)
+        if "mesh_shape" in free and self.layout is None:
+            free.append("layout")
+        return free
 
 
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment:
+    """A whole run: its model, data, update and layout, and when to log, evaluate and save."""
+
     model: Model
     data: Data
     update: Update

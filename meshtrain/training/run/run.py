@@ -7,18 +7,25 @@ from typing import Any
 import jax
 
 from meshtrain.lowering import Lowering, Mesh
-from meshtrain.lowering.multi_mesh import MeshLayout
+from meshtrain.lowering.multi_mesh import MeshLayout, MultiMeshLowering
 from meshtrain.placement.segmented_step import SegmentedStep
 from meshtrain.placement.submeshes import Placement, numbered, with_submeshes
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.hardware.chips import chip_of
 from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.run.setup import Setup
+from meshtrain.training.step.interface import Step
 from meshtrain.training.step.train_step import TrainStep
 
 
 class Run(Setup):
-    """No setting of its `experiment.parallelism` is `'auto'`."""
+    """An experiment whose model is built and lowered. None of its settings is still `'auto'`.
+
+    Args:
+        training: Whether `BATCH_SIZE` must divide evenly over the devices and microbatches.
+        starts_over: Whether to act as if the run's folder were empty.
+        placement: In place of the file that `PLACEMENT` names.
+    """
 
     def __init__(
         self,
@@ -28,19 +35,24 @@ class Run(Setup):
         starts_over: bool = False,
         placement: Placement | None = None,
     ) -> None:
-        self.devices, given = list(devices or jax.devices()), experiment.parallelism
+        self.devices = list(devices or jax.devices())
         super().__init__(experiment, self.devices[0].platform, starts_over)
-        self.microbatches = int(given.microbatches)
+        parallelism = experiment.parallelism
+        self.microbatches = int(parallelism.microbatches)
         self.solution = ""  # What the planner chose, if it was asked.
-        self.placement = placement or (Placement.read(given.placement) if given.placement else None)
-        self.lowering = self._lower(training, self.placement)
+        self.placement = placement
+        if placement is None and parallelism.placement:
+            self.placement = Placement.read(parallelism.placement)
+        self.lowering = self._lower(training)
         self.check_unchanged("variables", self.variable_shapes)
 
     @functools.cached_property
-    def train_step(self) -> TrainStep:
-        e = self.experiment
-        kind: Any = SegmentedStep if len(self.lowering.parts) > 1 else TrainStep
-        return kind(self.lowering, e.update, self.microbatches, e.seed, e.debug_nans)
+    def train_step(self) -> Step:
+        experiment = self.experiment
+        arguments = experiment.update, self.microbatches, experiment.seed, experiment.debug_nans
+        if isinstance(self.lowering, MultiMeshLowering):
+            return SegmentedStep(self.lowering, *arguments)
+        return TrainStep(self.lowering, *arguments)
 
     @property
     def peak_seconds(self) -> float | None:
@@ -53,19 +65,25 @@ class Run(Setup):
 
     @property
     def variable_shapes(self) -> dict[str, str]:
-        return {v.name: str(v.shape) for v in self.lowering.graph.all_variables}
+        return {name: str(x.shape) for name, x in self.lowering.graph.variables.items()}
 
-    def _lower(self, training: bool, placement: Placement | None) -> Lowering:
-        given = self.experiment.parallelism
-        names = "remat", "unroll", "attention", "compiler_options"
-        options = {name: getattr(given, name) for name in names}
-        if placement:
-            return placement.lower(self.checked_graph(1, training)[0], self.devices, **options)
-        devices = numbered(self.devices, given.devices, "MESH_DEVICES")
+    def _lower(self, training: bool) -> Lowering:
+        parallelism = self.experiment.parallelism
+        options: dict[str, Any] = {
+            "remat": parallelism.remat,
+            "unroll": parallelism.unroll,
+            "attention": parallelism.attention,
+            "compiler_options": parallelism.compiler_options,
+        }
+        if self.placement:
+            graph, _ = self.checked_graph(device_count=1, training=training)
+            return self.placement.lower(graph, self.devices, **options)
+        devices = numbered(self.devices, parallelism.devices, "MESH_DEVICES")
         graph, layout = self.checked_graph(len(devices), training)
         main = MeshLayout(Mesh(layout.mesh_shape, devices), layout.rules, layout.storage_rules)
-        if not given.submeshes:
+        if not parallelism.submeshes:
             return Lowering(graph, *main, **options)
+        has_default_rules = parallelism.layout is None
         return with_submeshes(
-            graph, main, given.submeshes, self.devices, given.layout is None, **options
+            graph, main, parallelism.submeshes, self.devices, has_default_rules, **options
         )

@@ -31,7 +31,10 @@ _MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more 
 
 
 class Setup:
-    """Making one reads no examples and writes nothing."""
+    """The model, the data and the folder, checked against each other.
+
+    Making one reads no examples and writes nothing, so the planner can use it too.
+    """
 
     def __init__(self, experiment: Experiment, platform: str, starts_over: bool) -> None:
         self.experiment, self.model, self.starts_over = experiment, experiment.model, starts_over
@@ -59,46 +62,45 @@ class Setup:
             return graph, method(Batch(features, size, training, self.corpus.token_ids))
 
     def checked_graph(self, device_count: int, training: bool) -> tuple[Graph, Layout]:
-        """The loss on one microbatch and its layout; or a refusal, with every fault of those."""
-        given, batch_size = self.experiment.parallelism, self.experiment.batch_size
-        mesh_shape = parse_mesh_shape(given.mesh_shape, device_count)
-        microbatches = int(given.microbatches)
-        rules = LayoutRules(given.default_layout if given.layout is None else given.layout)
-        layout = Layout(mesh_shape, rules, LayoutRules(given.storage_layout))
+        """The graph of the loss on one microbatch, and its layout. Refuses all faults at once."""
+        parallelism, batch_size = self.experiment.parallelism, self.experiment.batch_size
+        mesh_shape = parse_mesh_shape(parallelism.mesh_shape, device_count)
+        has_default_rules = parallelism.layout is None
+        rules = LayoutRules(parallelism.default_layout if has_default_rules else parallelism.layout)
+        layout = Layout(mesh_shape, rules, LayoutRules(parallelism.storage_layout))
         faults = device_count_faults(mesh_shape, device_count)
 
-        ways = layout.ways_of(BATCH)
-        multiple = ways * microbatches
-        rounded = round_up(batch_size, multiple)
+        # The graph is built even for a batch that does not divide, to find its other faults.
+        microbatches, batch_ways = int(parallelism.microbatches), layout.ways_of(BATCH)
+        rounded = round_up(batch_size, batch_ways * microbatches)
         if training and rounded != batch_size:
-            sizes = " or ".join(str(size) for size in (rounded - multiple, rounded) if size)
-            faults.append(
-                f"BATCH_SIZE = {batch_size} does not divide into {microbatches} "
-                f"microbatch(es), each split over {ways} device(s). Sizes that work are multiples "
-                f"of {multiple}, such as {sizes}."
-            )
+            faults.append(_uneven_batch_fault(batch_size, microbatches, batch_ways))
         graph, _ = self.build(self.model.loss, self.features, rounded // microbatches, True)
-        if given.layout is None:
+
+        if has_default_rules:
             rules = rules.restricted(checks.dimension_names(graph), mesh_shape)
-        layout = dataclasses.replace(layout, rules=rules)
+            layout = dataclasses.replace(layout, rules=rules)
         # With several meshes, each is checked against its own operations as it is lowered.
-        refuse(faults + ([] if given.submeshes else checks.layout_faults(graph, layout)))
+        if not parallelism.submeshes:
+            faults += checks.layout_faults(graph, layout)
+        refuse(faults)
         return graph, layout
 
     def identity(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
         """What must stay the same for a checkpoint's weights to be this model's.
 
-        A path counts by its last name, so that folders can move. What only starts a run may be
-        left out later.
+        That is its architecture, and where its first weights and its vocabulary came from. A path
+        counts by its last name, so that folders can move. A path that only starts a run may be
+        left unset later, and then counts as `saved`.
         """
-        e = self.experiment
-        starts = {
-            "INITIAL_CHECKPOINT_PATH": e.initial_checkpoint_path,
-            "VOCABULARY": e.data.vocabulary,
+        experiment = self.experiment
+        paths = {
+            "INITIAL_CHECKPOINT_PATH": experiment.initial_checkpoint_path,
+            "VOCABULARY": experiment.data.vocabulary,
         }
-        origins = {name: value for name, value in (saved or {}).items() if name in starts}
-        origins |= {name: epath.Path(path).name for name, path in starts.items() if path}
-        origins["PRETRAINED"] = _last_name(e.pretrained or "None")
+        origins = {name: value for name, value in (saved or {}).items() if name in paths}
+        origins |= {name: epath.Path(path).name for name, path in paths.items() if path}
+        origins["PRETRAINED"] = _last_name(experiment.pretrained or "None")
         return origins | architecture(self.model, saved)
 
     @functools.cached_property
@@ -134,7 +136,7 @@ class Setup:
         return self._own_checkpoint.metadata if self._own_checkpoint else {}
 
     def check_unchanged(self, part: str, now: dict[str, str]) -> None:
-        """Refuses a folder whose checkpoints are of another model."""
+        """Refuses a folder of another model: one whose metadata differs from `now` in a `part`."""
         if self._saved and (changes := differences(self._saved[part], now)):
             raise UserError(
                 f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
@@ -143,7 +145,7 @@ class Setup:
             )
 
     def _given_vocabulary(self) -> Vocabulary | None:
-        """The tokenizer goes with the weights, unless VOCABULARY names one."""
+        """The run's own vocabulary, else VOCABULARY, else that of its first weights, if any."""
         experiment = self.experiment
         if self._own_checkpoint and (saved := saved_vocabulary(self._own_checkpoint)):
             return saved
@@ -156,12 +158,23 @@ class Setup:
         return None
 
     def _check_tokenizer_fills_the_model(self) -> None:
-        size, rows = self.corpus.vocabulary.token_ids.size, self.experiment.data.vocab_size or 0
+        size = self.corpus.vocabulary.token_ids.size
+        rows = self.experiment.data.vocab_size or 0  # The checkpoint's config has set this.
         if rows - size > _MOST_SPARE_ROWS:
             raise UserError(
                 f"the tokenizer has {size} tokens, but {self.experiment.pretrained} has a "
                 f"vocabulary of {rows}. Use the model's own tokenizer."
             )
+
+
+def _uneven_batch_fault(batch_size: int, microbatches: int, ways: int) -> str:
+    multiple = ways * microbatches
+    above = round_up(batch_size, multiple)
+    nearest = " or ".join(str(size) for size in (above - multiple, above) if size)
+    return (
+        f"BATCH_SIZE = {batch_size} does not divide into {microbatches} microbatch(es), each split "
+        f"over {ways} device(s). Sizes that work are multiples of {multiple}, such as {nearest}."
+    )
 
 
 def _last_name(pretrained: str) -> str:
@@ -173,4 +186,5 @@ def _last_name(pretrained: str) -> str:
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    """The least multiple of `multiple` that is at least `size`."""
+    return (size + multiple - 1) // multiple * multiple

@@ -10,7 +10,7 @@ from meshtrain.language import UserError
 from meshtrain.language.errors import abridge, differences
 from meshtrain.models.interface import architecture
 from meshtrain.training.run.run import Run
-from meshtrain.training.step.train_step import Arrays
+from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checkpoints import RemovedCheckpoint
 from meshtrain.training.storage.retention import saves_in
 from meshtrain.training.storage.saved_vocabulary import has_same_ids
@@ -19,7 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 def initial_variables(run: Run, training: bool = True) -> Arrays:
-    """Those of `PRETRAINED` or `INITIAL_CHECKPOINT_PATH`. Only `NEW_VARIABLES` may be missing."""
+    """The variables before any step: from `PRETRAINED`, `INITIAL_CHECKPOINT_PATH` or the seed.
+
+    If either of the first two lacks a variable, that is refused. In training, a variable that
+    `NEW_VARIABLES` matches is initialised instead.
+    """
     experiment, lowering = run.experiment, run.lowering
     if experiment.pretrained:
         source = experiment.pretrained
@@ -31,8 +35,9 @@ def initial_variables(run: Run, training: bool = True) -> Arrays:
         found, faults = _from_other_run(run)
     else:
         return lowering.initialize(experiment.seed)
-    allowed = experiment.new_variables if training else ()
-    if refused := [name for name in faults if not any(re.fullmatch(p, name) for p in allowed)]:
+    patterns = experiment.new_variables if training else ()
+    refused = [name for name in faults if not any(re.fullmatch(x, name) for x in patterns)]
+    if refused:
         lines = [f"  {name}: {faults[name]}" for name in refused[:20]]
         fix = "To train them from scratch, match their names with NEW_VARIABLES."
         raise UserError(
@@ -58,7 +63,7 @@ def trained_variables(run: Run) -> tuple[int, Arrays]:
 
 
 def chosen_variables(run: Run) -> Iterator[tuple[int, Arrays]]:
-    """Those of each step that `CHECKPOINT_STEP` stands for."""
+    """Each step that `CHECKPOINT_STEP` stands for, and its variables. Step 0 is `PRETRAINED`'s."""
     experiment = run.experiment
     has_start = experiment.pretrained or experiment.initial_checkpoint_path
     if has_start and not run.checkpoints.steps and not experiment.checkpoint_step:
@@ -119,6 +124,7 @@ def _from_other_run(run: Run) -> tuple[Arrays, dict[str, str]]:
         faults |= dict.fromkeys(_indexed_by_token(run), fault)
     if unused := [name for name in saved["variables"] if name not in shapes]:
         logger.warning("These variables of the checkpoint are not used: %s.", abridge(unused, 20))
+    # The upper-case entries say where that run began, and are not settings of its model.
     before = {name: value for name, value in saved["model"].items() if not name.isupper()}
     if changes := differences(before, architecture(run.model, before), limit=20):
         logger.warning("The checkpoint's model has other settings:\n%s", changes)

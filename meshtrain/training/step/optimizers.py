@@ -43,16 +43,19 @@ class Rule:
 
 @gin.register
 def sgd() -> Rule:
+    """Plain stochastic gradient descent, with no optimizer state."""
     return Rule(lambda _, rate: optax.sgd(rate))
 
 
 @gin.register
 def momentum(momentum: Decay = 0.9, nesterov: bool = False) -> Rule:
+    """Stochastic gradient descent with momentum, or with Nesterov's."""
     return Rule(lambda _, rate: optax.sgd(rate, momentum, nesterov))
 
 
 @gin.register
 def adagrad(initial_accumulator: NonNegativeFloat = 0.1) -> Rule:
+    """Adagrad: divides each gradient by the root of the sum of its squares so far."""
     return Rule(lambda _, rate: optax.adagrad(rate, initial_accumulator))
 
 
@@ -63,7 +66,7 @@ def adamw(
     epsilon: PositiveFloat = 1e-8,
     weight_decay: NonNegativeFloat = 0.01,
 ) -> Rule:
-    """Biases and the scales of norms are spared the weight decay."""
+    """Adam with decoupled weight decay, which spares biases and the scales of norms."""
 
     def transformation(variable: Variable, rate: Any) -> optax.GradientTransformation:
         decay = weight_decay if variable.is_kernel else 0.0
@@ -80,6 +83,8 @@ def adafactor(
     clipping_threshold: PositiveFloat | None = 1.0,
     momentum: Decay | None = None,
 ) -> Rule:
+    """Adafactor: keeps a matrix's second moments by row and by column, so its state is small."""
+
     def transformation(variable: Variable, rate: Any) -> optax.GradientTransformation:
         inner = optax.adafactor(
             rate,
@@ -97,12 +102,17 @@ def adafactor(
 def _as_matrix(
     inner: optax.GradientTransformation, variable: Variable
 ) -> optax.GradientTransformation:
-    """Shows `inner` a kernel as inputs by outputs, so that [768, 12, 64] factors as 768 by 768."""
+    """Wraps `inner` so that it sees a kernel as a matrix of inputs by outputs.
+
+    A projection of [d_model=768, heads=12, d_kv=64] then factors as 768 by 768. Any dimensions
+    before the inputs, such as the experts', stay as they are.
+    """
     if not variable.input_dims:
         return inner
     shape = variable.layer_shape
     first, last = shape.axis(variable.input_dims[0]), shape.axis(variable.input_dims[-1])
-    matrix = (*shape.sizes[:first], variable.input_dims.size, math.prod(shape.sizes[last + 1 :]))
+    inputs, outputs = variable.input_dims.size, math.prod(shape.sizes[last + 1 :])
+    matrix = (*shape.sizes[:first], inputs, outputs)
 
     def reshaped(tree: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
         return jax.tree.map(lambda x: x.reshape(new) if x.shape == old else x, tree)
@@ -143,12 +153,12 @@ class Schedule:
     def __call__(self, step: jax.Array) -> jax.Array:
         """The rate of the update that follows `step` earlier ones."""
         warmup = max(self.warmup_steps, 1)
-        span = max((self.total_steps or 0) - warmup + 1, 1)
+        decay_steps = max((self.total_steps or 0) - warmup + 1, 1)
         decays: dict[str, Callable[..., Any]] = {
             "constant": optax.constant_schedule(1.0),
             "rsqrt": lambda since: (warmup / (warmup + since)) ** 0.5,
-            "linear": optax.linear_schedule(1.0, self.final_fraction, span),
-            "cosine": optax.cosine_decay_schedule(1.0, span, self.final_fraction),
+            "linear": optax.linear_schedule(1.0, self.final_fraction, decay_steps),
+            "cosine": optax.cosine_decay_schedule(1.0, decay_steps, self.final_fraction),
         }
         stages = [optax.linear_schedule(0.0, 1.0, warmup), decays[self.decay]]
         return self.peak * jnp.asarray(optax.join_schedules(stages, [warmup])(step + 1))
@@ -157,7 +167,12 @@ class Schedule:
 @gin.register
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """It updates the `variables` that match, or by default those that no other optimizer has."""
+    """An update rule and its learning rate, for some of the variables.
+
+    Args:
+        rule: As in `@adamw()`.
+        variables: Regular expressions for whole names. By default, those that no other has.
+    """
 
     rule: Rule
     schedule: Schedule
@@ -165,7 +180,7 @@ class Optimizer:
 
 
 def matching(patterns: Iterable[str], names: Sequence[str], setting: str) -> list[str]:
-    """The names that match. A pattern that matches none is a mistake."""
+    """The names that match any pattern. A pattern that matches none is refused."""
     for pattern in patterns:
         if not any(re.fullmatch(pattern, name) for name in names):
             raise UserError(
@@ -175,7 +190,7 @@ def matching(patterns: Iterable[str], names: Sequence[str], setting: str) -> lis
     return [name for name in names if any(re.fullmatch(pattern, name) for pattern in patterns)]
 
 
-def owners(
+def assign_optimizers(
     names: Sequence[str], optimizers: Sequence[Optimizer], frozen: Sequence[str]
 ) -> dict[str, Optimizer]:
     """The optimizer of each of these variables that is not frozen."""
@@ -191,7 +206,8 @@ def owners(
     trained = [name for name in names if name not in excluded]
     if not trained:
         raise UserError("there is nothing to train: no variable is trainable and not frozen")
-    if not defaults and (orphans := [name for name in trained if name not in owner_of]):
+    orphans = [name for name in trained if name not in owner_of]
+    if orphans and not defaults:
         raise UserError(
             f"no optimizer has {abridge(orphans)}; add to Optimizer.variables or FROZEN_VARIABLES"
         )

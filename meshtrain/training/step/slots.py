@@ -1,6 +1,9 @@
-"""Applies an optimizer to one variable, keeping its state in named, sharded slots."""
+"""Applies an optimizer to one variable, keeping its state in named, sharded slots.
 
-import functools
+A slot is one array of optimizer state. Adam gives `dense/kernel` the slots `dense/kernel/mu`,
+`dense/kernel/nu` and `dense/kernel/count`. Checkpoints store them by those names.
+"""
+
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +23,7 @@ def slot_bytes(optimizer: Optimizer, variable: Variable) -> int:
 
 
 class SlottedOptimizer:
-    """A stack of layers is separate layers to the optimizer. Its arithmetic is float32."""
+    """One variable's optimizer. It computes in float32, and treats a stack's layers separately."""
 
     def __init__(self, optimizer: Optimizer, variable: Variable, lowering: Lowering) -> None:
         self.optimizer, self._variable = optimizer, variable
@@ -30,7 +33,8 @@ class SlottedOptimizer:
         self.slots: dict[str, jax.ShapeDtypeStruct] = {}
         for path, leaf in leaves:
             name = f"{variable.name}/{jax.tree_util.keystr(path[-1:], simple=True)}"
-            name += "_" * sum(other.rstrip("_") == name for other in self.slots)
+            while name in self.slots:  # Two stages of a chain may each have a `count`.
+                name += "_"
             # A slot of another shape is a count or a factored statistic, and small.
             dims = variable.shape if leaf.shape == variable.shape.sizes else variable.stack
             sharding = lowering.sharding_of_split({dim: split[dim] for dim in dims.names})
@@ -49,16 +53,18 @@ class SlottedOptimizer:
         """The new weights and slots."""
         transformation = self.optimizer.rule.transformation(self._variable, rate)
         state = jax.tree.unflatten(self._structure, [slots[name] for name in self.slots])
-        wide = weights.astype(jnp.float32)
-        change, state = self._for_each_layer(transformation.update)(gradient, state, wide)
-        return (wide + change).astype(weights.dtype), self._named(state)
+        in_float32 = weights.astype(jnp.float32)
+        change, state = self._for_each_layer(transformation.update)(gradient, state, in_float32)
+        return (in_float32 + change).astype(weights.dtype), self._named(state)
 
     def _init(self, weights: jax.Array) -> Any:
         transformation = self.optimizer.rule.transformation(self._variable, 0.0)
         return self._for_each_layer(transformation.init)(weights)
 
     def _for_each_layer(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.reduce(lambda inner, _: jax.vmap(inner), self._variable.stack, function)
+        for _ in self._variable.stack:
+            function = jax.vmap(function)
+        return function
 
     def _named(self, state: Any) -> dict[str, jax.Array]:
         return dict(zip(self.slots, jax.tree.leaves(state), strict=True))

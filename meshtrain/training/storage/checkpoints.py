@@ -26,12 +26,13 @@ from etils.epath.gpath import PosixGPath
 
 from meshtrain.data.files.buckets import is_bucket_error, is_in_bucket
 from meshtrain.language.errors import UserError, abridge
-from meshtrain.training.step.train_step import Arrays
+from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checksums import array_checksums, json_checksum
 
 FORMAT_VERSION = 2
 
-_READ_AHEAD_BYTES = 2**26  # More would show as a second copy of the state.
+# How much of a device's memory is read at once. A CPU's arrays are copied, so it reads less.
+_GROUP_BYTES, _CPU_GROUP_BYTES = 2**30, 2**26
 _STEP_NAME = re.compile(r"[1-9][0-9]*")
 # Orbax finishes a checkpoint on a disk by renaming it, and one in a bucket by adding a file.
 _UNFINISHED_SUFFIX, _COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
@@ -94,10 +95,8 @@ class Checkpoint:
                 arrays = handler.restore(for_orbax(self.path / item), args=args)
                 if records:
                     _verify(arrays, records)
-                # Always a copy: on a CPU they borrow the reader's memory, which a step can't reuse.
-                restored |= jax.block_until_ready(
-                    {name: x.astype(abstract[name].dtype, copy=True) for name, x in arrays.items()}
-                )
+                arrays = {name: _usable(x, abstract[name].dtype) for name, x in arrays.items()}
+                restored |= jax.block_until_ready(arrays)
         return restored
 
     def restore_positions(self, shards: Iterable[int]) -> dict[int, bytes]:
@@ -149,6 +148,11 @@ class Checkpoints:
         numbered = [name for name in self._names if _STEP_NAME.fullmatch(name)]
         self.steps = sorted(int(name) for name in numbered if _is_finished(path / name))
         self._opened: dict[int, Checkpoint] = {}
+
+    @property
+    def latest_step(self) -> int:
+        """The step that a run goes on from: 0 if there is no checkpoint."""
+        return max(self.steps, default=0)
 
     def __getitem__(self, step: int) -> Checkpoint:
         earlier = max((other for other in self.steps if other < step), default=None)
@@ -221,11 +225,23 @@ def _in_groups(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     for name, x in abstract.items():
         group[name] = x
         size += math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        if size >= _READ_AHEAD_BYTES:
+        if size >= (_CPU_GROUP_BYTES if _is_on_a_cpu(x) else _GROUP_BYTES):
             yield group
             group, size = {}, 0
     if group:
         yield group
+
+
+def _usable(restored: jax.Array, dtype: Any) -> jax.Array:
+    """The array in the type wanted, and in memory that a step can reuse.
+
+    On a CPU it only borrows the reader's memory, so there it is copied.
+    """
+    return restored.astype(dtype, copy=_is_on_a_cpu(restored))
+
+
+def _is_on_a_cpu(x: Any) -> bool:
+    return all(device.platform == "cpu" for device in x.sharding.addressable_devices)
 
 
 def _verify(arrays: Arrays, records: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from etils import epath
 
 from meshtrain.training import hosts
 from meshtrain.training.failures import CannotSave
-from meshtrain.training.step.train_step import Arrays, State
+from meshtrain.training.step.interface import Arrays, State
 from meshtrain.training.storage.checkpoints import (
     FORMAT_VERSION,
     Checkpoint,

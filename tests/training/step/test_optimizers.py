@@ -8,7 +8,8 @@ import meshtrain as mt
 from meshtrain.training.step import optimizers
 from meshtrain.training.step.optimizers import Optimizer, Schedule
 from meshtrain.training.step.slots import SlottedOptimizer
-from meshtrain.training.step.train_step import TrainStep, Update
+from meshtrain.training.step.train_step import TrainStep
+from meshtrain.training.step.update import Update
 from tests.reference.cases import array, load
 
 

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import meshtrain as mt
 from meshtrain.training.step import optimizers
 from meshtrain.training.step.optimizers import Optimizer, Schedule
-from meshtrain.training.step.train_step import TrainStep, Update
+from meshtrain.training.step.train_step import TrainStep
+from meshtrain.training.step.update import Update
 
 X = np.arange(12.0, dtype=np.float32).reshape(6, 2)
 WEIGHTS = np.float32([[1, 0], [2, 1], [0, 0], [1, 0], [0, 3], [0, 0]])

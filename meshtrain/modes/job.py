@@ -1,0 +1,36 @@
+"""What the command gives a mode to work on."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
+from meshtrain.training import hosts
+from meshtrain.training.run.experiment import Experiment
+from meshtrain.training.run.run import Run
+from meshtrain.training.run.solving import solved_run
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """An experiment, its devices, and the flags that belong to a mode.
+
+    Args:
+        config_text: The gin text that makes the experiment again.
+        starts_over: Whether to act as if the run's folder were empty.
+    """
+
+    experiment: Experiment
+    config_text: str
+    devices: Sequence[jax.Device]
+    starts_over: bool = False
+    input_file: str = ""
+    output_file: str | None = None
+    export_dir: str | None = None
+
+    def ready_run(self, training: bool) -> Run:
+        """The run on its devices, with any `'auto'` solved. Every host must see the same one."""
+        run = solved_run(self.experiment, training, self.devices, self.starts_over)
+        steps = {"steps": run.checkpoints.steps}
+        hosts.agree("the run folders that they see, which must be one", steps)
+        return run

@@ -1,0 +1,98 @@
+"""The `--input_file` and the `--output_file` of prediction and scoring."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from etils import epath
+
+from meshtrain.data.files.formats import Example
+from meshtrain.data.files.paths import find_files
+from meshtrain.data.files.records import Records
+from meshtrain.data.text import packing
+from meshtrain.language import UserError
+from meshtrain.language.errors import located
+from meshtrain.language.features import Features
+from meshtrain.training import hosts
+from meshtrain.training.run.run import Run
+from meshtrain.training.storage.journal import json_line
+from meshtrain.training.storage.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE
+
+
+def check_replaces_nothing(run: Run, input_file: str, output_file: str | None) -> None:
+    """Refuses an output file that is one of the inputs, of the data, or of the run's own files."""
+    if output_file is None or not epath.Path(output_file).exists():
+        return
+    needed = {
+        "--input_file": find_files(input_file, "--input_file"),
+        "the run": [run.folder.path / name for name in (CONFIG_FILE, METRICS_FILE, LOG_FILE)],
+    }
+    data = run.experiment.data
+    for setting, patterns in {"TRAIN_FILE": data.train_file, "EVAL_FILE": data.eval_file}.items():
+        with contextlib.suppress(UserError):  # Prediction does not need them to be there.
+            needed[setting] = find_files(patterns or (), setting)
+    for owner, paths in needed.items():
+        if any(_is_same_file(path, epath.Path(output_file)) for path in paths):
+            raise UserError(
+                f"--output_file {output_file} would replace a file of {owner}; choose another name"
+            )
+
+
+def _is_same_file(first: epath.Path, second: epath.Path) -> bool:
+    are_local = os.path.exists(first) and os.path.exists(second)
+    return os.path.samefile(first, second) if are_local else first == second
+
+
+def read(run: Run, pattern: str, with_targets: bool) -> tuple[Records, Records]:
+    """Each row as the output repeats it, and as an example. One that would be cut is refused."""
+    features = run.features if with_targets else run.model.prompt_features()
+    rows, examples = Records(), Records()
+    for path in find_files(pattern, "--input_file"):
+        for where, shown, example in run.experiment.data.files.prompts(path, with_targets):
+            with located(where):
+                example = _tokenised(run, example, with_targets)
+                _check_fits(example, features)
+            rows.append(shown)
+            examples.append(example)
+    return rows, examples
+
+
+def _tokenised(run: Run, example: Example, with_targets: bool) -> Example:
+    objective = run.experiment.data.objective
+    if objective is None:  # The model reads arrays.
+        return example
+    if with_targets:
+        return objective.to_score(example["inputs"], example["targets"], run.corpus.vocabulary)
+    return objective.prompt(example["inputs"], run.corpus.vocabulary)
+
+
+def _check_fits(example: Example, features: Features) -> None:
+    for name, feature in packing.token_features(features).items():
+        if (count := packing.token_count(example, name, feature)) > feature.length.size:
+            raise UserError(
+                f"this is {count} tokens long, and there is room for {feature.length.size}. "
+                "Shorten it, or raise TASK_FEATURE_LENGTHS. Learned positions must also cover "
+                "the MAX_DECODE_LENGTH tokens that follow a prompt."
+            )
+
+
+def write(path: str | None, rows: Sequence[Example], name: str, results: Iterable[Any]) -> None:
+    """Writes each row with its result under `name`, as JSONL, to the path or standard output."""
+    with _output(path) as output:
+        for row, result in zip(rows, results, strict=True):
+            print(json_line(row | {name: result}), file=output, flush=True)
+
+
+@contextlib.contextmanager
+def _output(path: str | None) -> Iterator[IO[str]]:
+    if path is None or not hosts.is_first():  # The other hosts' standard output goes nowhere.
+        yield sys.stdout
+        return
+    try:
+        epath.Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with epath.Path(path).open("w", encoding="utf-8") as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"cannot write --output_file {path}: {error.strerror or error}") from error

@@ -1,0 +1,78 @@
+"""A run in words: the summary at its start, and `model-info.txt`."""
+
+import math
+
+import jax
+from rich import filesize
+
+from meshtrain.language import Graph
+from meshtrain.lowering import Lowering
+from meshtrain.lowering.sharding.checks import dimension_names
+from meshtrain.training.run.run import Run
+
+
+def summary(run: Run) -> str:
+    """The devices, the layout, the kernels and the sizes, a line each."""
+    lowering = run.lowering
+    devices = f"{len(run.devices)} x {run.devices[0].device_kind}"
+    if jax.process_count() > 1:
+        devices += f", on {jax.process_count()} hosts"
+    batch = f"{run.experiment.batch_size} rows in {run.dtype.activation}"
+    if run.microbatches > 1:
+        batch += f", as {run.microbatches} microbatches"
+    lines = {
+        "devices": devices,
+        "mesh": str(lowering.mesh.shape),
+        "layout": str(lowering.layout.rules),
+        "storage": str(lowering.layout.storage_rules),
+        "more meshes": "; ".join(_describe_mesh(part) for part in lowering.parts[1:]),
+        "solved": run.solution,
+        "attention": ", ".join(sorted(lowering.attention_kernels)),
+        "parameters": f"{_parameter_count(lowering.graph):,}",
+        "batch": batch,
+        "run folder": str(run.folder.path),
+    }
+    return "\n".join(f"{label:<11} {text}" for label, text in lines.items() if text)
+
+
+def model_info(run: Run) -> str:
+    """Each variable's named shape, split and bytes; all dimension names; the totals."""
+    graph = run.lowering.graph
+    table = [("variable", "shape", "split", "bytes", "bytes a device")]
+    total_bytes = device_bytes = 0
+    for variable in graph.all_variables:
+        layout = run.lowering.part_of(variable.value).layout
+        split = {name: axes for name, axes in layout.storage_split(variable).items() if axes}
+        size = variable.shape.size * variable.dtype.slice.itemsize
+        share = size // math.prod(layout.ways(axes) for axes in split.values())
+        total_bytes += size
+        device_bytes += share
+        rules = ",".join(f"{name}:{'+'.join(axes)}" for name, axes in split.items()) or "whole"
+        table.append((variable.name, str(variable.shape), rules, f"{size:,}", f"{share:,}"))
+
+    slots = run.train_step.abstract_state.slots.values()
+    slot_bytes = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in slots)
+    size_of = filesize.decimal
+    totals = [
+        f"dimensions: {', '.join(sorted(dimension_names(graph)))}",
+        f"parameters: {_parameter_count(graph):,}",
+        f"variables: {size_of(total_bytes)} in all, {size_of(device_bytes)} a device",
+        f"optimizer slots: {size_of(slot_bytes)} a device",
+    ]
+    return "\n".join([*_aligned(table), "", *totals, ""])
+
+
+def _describe_mesh(part: Lowering) -> str:
+    devices = [device.id for device in part.mesh.devices]
+    if len(devices) == 1:
+        return f"device {devices[0]}"
+    return f"{part.mesh.shape} {part.layout.rules} on {devices}"
+
+
+def _parameter_count(graph: Graph) -> int:
+    return sum(variable.shape.size for variable in graph.all_variables)
+
+
+def _aligned(table: list[tuple[str, str, str, str, str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

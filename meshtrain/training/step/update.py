@@ -1,0 +1,147 @@
+"""From gradients to the next state: clipping, the optimizers, and the skipping of a bad step."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+import jax
+import jax.numpy as jnp
+from pydantic import PositiveFloat
+
+from meshtrain.language import Graph
+from meshtrain.lowering import Lowering
+from meshtrain.training.step.interface import Arrays, State
+from meshtrain.training.step.loss_scale import LossScale
+from meshtrain.training.step.optimizers import Optimizer, Pattern, assign_optimizers
+from meshtrain.training.step.slots import SlottedOptimizer
+from meshtrain.training.step.terms import Reduction, Terms, scalars
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """How a batch's loss changes the variables.
+
+    Args:
+        optimizer: It has every trainable variable that no other optimizer has.
+        other_optimizers: Each has the variables that its own `variables` match.
+        frozen_variables: Regular expressions for the variables that are not trained.
+        clip_norm: The gradients are scaled down to this global norm, if theirs is larger.
+        loss_reduction: What the sum of the loss over the batch is divided by.
+    """
+
+    optimizer: Optimizer
+    other_optimizers: Sequence[Optimizer] = ()
+    frozen_variables: Sequence[Pattern] = ()
+    clip_norm: PositiveFloat | None = None
+    loss_reduction: Reduction = "weighted_mean"
+
+    def owners(self, graph: Graph) -> dict[str, Optimizer]:
+        """The optimizer of each variable that is trained."""
+        names = [variable.name for variable in graph.trainable_variables]
+        optimizers = [self.optimizer, *self.other_optimizers]
+        return assign_optimizers(names, optimizers, self.frozen_variables)
+
+
+class Updater:
+    """An `Update` for one lowered model: the shape of its state, and the functions that change it.
+
+    Every kind of step has one, and differs only in how it finds the gradients.
+    """
+
+    def __init__(self, update: Update, lowering: Lowering) -> None:
+        self._update, self._lowering = update, lowering
+        graph = lowering.graph
+        self.optimizers: dict[str, SlottedOptimizer] = {}
+        for name, optimizer in update.owners(graph).items():
+            variable = graph.variables[name]
+            part = lowering.part_of(variable.value)
+            self.optimizers[name] = SlottedOptimizer(optimizer, variable, part)
+        self.loss_scale = LossScale(graph)
+        self.replicated = lowering.sharding_of_split({})
+
+        counters = jax.eval_shape(self._initial_counters)
+        step, slots = jax.tree.map(lambda x: x.update(sharding=self.replicated), counters)
+        for slotted in self.optimizers.values():
+            slots |= slotted.slots
+        self.abstract_state = State(step, lowering.abstract_variables, slots)
+        self.shardings: State = jax.tree.map(lambda x: x.sharding, self.abstract_state)
+
+    def initial_state(self, variables: Arrays) -> State:
+        """The state at step 0. Each variable's optimizer state is made on that variable's mesh."""
+
+        def initial_slots(trained: Arrays) -> Arrays:
+            slots: Arrays = {}
+            for name, weights in trained.items():
+                slots |= self.optimizers[name].initial_slots(weights)
+            return slots
+
+        step, slots = jax.jit(self._initial_counters, out_shardings=self.replicated)()
+        for part in self._lowering.parts:
+            names = [name for name in part.graph.variables if name in self.optimizers]
+            trained = {name: variables[name] for name in names}
+            made = jax.eval_shape(initial_slots, trained)
+            shardings = {name: self.shardings.slots[name] for name in made}
+            slots |= jax.jit(initial_slots, out_shardings=shardings)(trained)
+        return State(step, variables, slots)
+
+    def advance_counters(
+        self, step: Any, slots: Arrays, terms: Terms, gradient_norm: Any
+    ) -> tuple[Any, Arrays, Arrays]:
+        """The next step's number, the next loss scale, and this step's metrics."""
+        metrics = scalars(terms) | self.loss_scale.metrics(slots)
+        metrics["learning_rate"] = self._update.optimizer.schedule(step)
+        metrics["gradient_norm"] = gradient_norm
+        next_step = step + 1
+        is_finite = jnp.isfinite(metrics["loss"] + gradient_norm)
+        return next_step, self.loss_scale.next_slots(slots, is_finite), metrics
+
+    def apply(
+        self,
+        variables_and_slots: tuple[Arrays, Arrays],
+        gradients: Arrays,
+        assigned: Arrays,
+        step: Any,
+        loss: Any,
+        gradient_norm: Any,
+    ) -> tuple[Arrays, Arrays]:
+        """Some variables and their optimizer state after the step; unchanged if it is not finite.
+
+        `assigned` holds what the model itself wrote to variables, such as batch statistics.
+        """
+
+        def updated(variables: Arrays, slots: Arrays) -> tuple[Arrays, Arrays]:
+            variables, slots = variables | assigned, dict(slots)
+            for name, gradient in gradients.items():
+                slotted = self.optimizers[name]
+                clipped = self._clipped(gradient, gradient_norm)
+                rate = slotted.optimizer.schedule(step)
+                variables[name], new_slots = slotted.update(variables[name], clipped, slots, rate)
+                slots |= new_slots
+            return variables, slots
+
+        def unchanged(variables: Arrays, slots: Arrays) -> tuple[Arrays, Arrays]:
+            return variables, slots
+
+        is_finite = jnp.isfinite(loss + gradient_norm)
+        return jax.lax.cond(is_finite, updated, unchanged, *variables_and_slots)
+
+    def weights_are_finite(self, state: State) -> bool:
+        """Looks at one mesh at a time, since a program cannot span two."""
+        return all(
+            _are_finite([state.variables[name] for name in part.graph.variables])
+            for part in self._lowering.parts
+        )
+
+    def _initial_counters(self) -> tuple[jax.Array, Arrays]:
+        return jnp.int32(0), self.loss_scale.initial_slots()
+
+    def _clipped(self, gradient: jax.Array, global_norm: Any) -> jax.Array:
+        limit = self._update.clip_norm
+        return gradient * (limit / jnp.maximum(global_norm, limit)) if limit else gradient
+
+
+@jax.jit
+def _are_finite(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
