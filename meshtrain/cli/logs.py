@@ -50,7 +50,7 @@ def configure_logging() -> None:
     if flags.log_dir and not flags.logtostderr:
         ours.addHandler(_start_log_file(flags.log_dir))
     else:
-        flags.logtostderr = True
+        flags["logtostderr"].value = True
     sys.unraisablehook = _report_unless_late_io
     logging.raiseExceptions = False  # A full disk is reported once, by whatever it stops.
 

@@ -1,6 +1,7 @@
 """Ways to tell attention where each token is."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +24,24 @@ def rotary_embedding(
         positions: The position of each token, such as `[batch, length]`.
         dim: The depth of a head. Its size must be even.
     """
+    return rotate_pairs(x, positions, dim, lambda pairs: rotary_frequencies(pairs, base))
+
+
+def rotary_frequencies(pairs: Dimension, base: float) -> Tensor:
+    """The radians by which each pair turns from one position to the next: float32 `[pairs]`."""
+    return base ** (-mt.range(pairs, "float32") / pairs.size)
+
+
+def rotate_pairs(
+    x: Tensor, positions: Tensor, dim: DimensionLike, frequencies: Callable[[Dimension], Tensor]
+) -> Tensor:
+    """`rotary_embedding`, with any function from the dimension of pairs to their frequencies."""
     dim = x.shape[dim]
     if dim.size % 2:
         raise mt.UserError(f"rotary positions turn pairs of entries, so {dim} must be even")
     halves = Dimension("_half", 2)
     pairs = Dimension("_pair", dim.size // 2)
-    positions = mt.cast(positions, "float32")
-    frequencies = base ** (-mt.range(pairs, "float32") / pairs.size)
-    angles = positions * frequencies  # [..., _pair]
+    angles = mt.cast(positions, "float32") * frequencies(pairs)  # [..., _pair]
     cos, sin = mt.cos(angles), mt.sin(angles)
 
     first, second = mt.unstack(mt.replace_dimensions(x, dim, [halves, pairs]), halves)

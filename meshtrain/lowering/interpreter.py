@@ -36,11 +36,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from meshtrain.language.errors import UserError
-from meshtrain.language.graph import Block, Operation, ancestors
+from meshtrain.language.graph import Block, Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Loop, Subgraph, While
 from meshtrain.language.operations.differentiation import Gradients
 from meshtrain.language.operations.randomness import Random
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering import nans
 from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.kernels.heavy import Target

@@ -11,11 +11,9 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from meshtrain.language.errors import UserError, check_choice, refuse, suggest
-from meshtrain.language.graph import Graph, ancestors
+from meshtrain.language.graph import Graph, Tensor, Variable, ancestors
 from meshtrain.language.operations.control import Loop
 from meshtrain.language.shapes import Pairs
-from meshtrain.language.tensor import Tensor
-from meshtrain.language.variables import Variable
 from meshtrain.lowering.compiler_options import Option, with_defaults
 from meshtrain.lowering.interpreter import Interpreter, derived_key, root_key
 from meshtrain.lowering.kernels.attention import KERNELS, KernelName

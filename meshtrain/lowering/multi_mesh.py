@@ -22,11 +22,12 @@ import jax
 from jax.typing import ArrayLike
 
 from meshtrain.language.errors import UserError, located
-from meshtrain.language.graph import Graph, Operation
+from meshtrain.language.graph import Graph, Operation, Tensor
 from meshtrain.language.operations.control import Loop
+from meshtrain.language.operations.differentiation import Gradients
 from meshtrain.language.shapes import Pairs
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.lowering import Arrays, Lowering, fed_value
+from meshtrain.lowering.rules import lowering_rule
 from meshtrain.lowering.segments import Program, RandomInputs
 from meshtrain.lowering.sharding.mesh import Mesh
 
@@ -183,9 +184,9 @@ class MultiMeshLowering(Lowering):
         return self._chosen_meshes[operation]
 
     def _choose_mesh(self, operation: Operation) -> str:
-        if operation.kind == "placeholder":
+        if lowering_rule(operation).is_input:
             return self._main_mesh
-        if operation.kind == "gradients":
+        if isinstance(operation, Gradients):
             return self._mesh_of(operation.inputs[0].operation)
         if assigned := self._assign(operation):
             return assigned
@@ -202,7 +203,7 @@ class MultiMeshLowering(Lowering):
             mesh = self._mesh_of(operation)
             self._check_body_is_on(mesh, operation)
             # An `mt.gradients` is in no portion, since what it reads stays where it is.
-            if operation.kind != "gradients" and mesh in operations_on:
+            if not isinstance(operation, Gradients) and mesh in operations_on:
                 operations_on[mesh].append(operation)
         return {name: self.graph.portion(operations) for name, operations in operations_on.items()}
 

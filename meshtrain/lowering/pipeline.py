@@ -41,8 +41,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from meshtrain.language.graph import Tensor
 from meshtrain.language.operations.control import Loop
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.sharding.sharder import Sharder
 
 Arrays = list[jax.Array]

@@ -6,9 +6,8 @@ state, which is always kept. The interpreter and the planner both ask `kept_tens
 
 from collections.abc import Callable, Sequence
 
-from meshtrain.language.graph import Operation
+from meshtrain.language.graph import Operation, Tensor
 from meshtrain.language.operations.control import Loop
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.rules import lowering_rule
 
 # Gives the tensors that are kept of one operation in a loop's body.

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 
 from meshtrain.language.graph import Operation
-from meshtrain.lowering.kernels.attention import Attention
+from meshtrain.lowering.kernels.attention import KernelAttention
 from meshtrain.lowering.kernels.halos import HaloConvolution
 from meshtrain.lowering.kernels.heavy import HeavyOperation, Target
 
@@ -19,6 +19,7 @@ class LoweringRule:
 
     Args:
         is_fed: The caller gives its value.
+        is_input: It is fed from the batch, and so is not a variable.
         reads_variable: It casts a variable, and moves it from its storage layout to its layout.
         projects: It is a product that the remat policy "projections" keeps, if it has weights.
         attends: Its first three inputs are what the remat policy "qkv" keeps.
@@ -26,6 +27,7 @@ class LoweringRule:
     """
 
     is_fed: bool = False
+    is_input: bool = False
     reads_variable: bool = False
     projects: bool = False
     attends: bool = False
@@ -34,12 +36,12 @@ class LoweringRule:
 
 _ORDINARY = LoweringRule()
 _RULES = {
-    "placeholder": LoweringRule(is_fed=True),
+    "placeholder": LoweringRule(is_fed=True, is_input=True),
     "variable": LoweringRule(is_fed=True),
     "read": LoweringRule(reads_variable=True),
     "contraction": LoweringRule(projects=True),
     "convolution": LoweringRule(projects=True, heavy=HaloConvolution),
-    "attention": LoweringRule(attends=True, heavy=Attention),
+    "attention": LoweringRule(attends=True, heavy=KernelAttention),
 }
 
 

@@ -29,12 +29,12 @@ import jax
 import jax.numpy as jnp
 
 from meshtrain.language.errors import UserError
-from meshtrain.language.graph import Operation, ancestors
+from meshtrain.language.graph import Operation, Tensor, ancestors
 from meshtrain.language.operations.differentiation import Gradients
 from meshtrain.language.operations.meshes import is_move
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.interpreter import Values
 from meshtrain.lowering.lowering import Lowering
+from meshtrain.lowering.rules import lowering_rule
 
 Cotangents = Iterable[tuple[Tensor, jax.Array]]  # Each array has the shape of its tensor.
 
@@ -81,7 +81,8 @@ def static_operations(operations: Sequence[Operation]) -> set[Operation]:
     """The operations that depend only on variables and constants, and not on the batch."""
     static: set[Operation] = set()
     for operation in operations:
-        if operation.kind != "placeholder" and all(x.operation in static for x in operation.inputs):
+        is_input = lowering_rule(operation).is_input
+        if not is_input and all(x.operation in static for x in operation.inputs):
             static.add(operation)
     return static
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from meshtrain.language.graph import Graph, Operation
+from meshtrain.lowering.rules import lowering_rule
 from meshtrain.lowering.segments import static_operations
 from meshtrain.planning.cost.trace import Trace
 from meshtrain.planning.cost.workload import Workload
@@ -67,7 +68,9 @@ class Units:
 
 def units_of(workload: Workload, trace: Trace, chip: Chip) -> Units:
     """Groups a workload's operations into units, and costs them from the planner's trace."""
-    operations = [op for op in workload.operations[workload.graph.root] if op.kind != "placeholder"]
+    operations = [
+        op for op in workload.operations[workload.graph.root] if not lowering_rule(op).is_input
+    ]
     leader_of = _leaders(operations, workload)
     leaders = [operation for operation in operations if leader_of[operation] is operation]
     number_of = {leader: number for number, leader in enumerate(leaders)}
@@ -97,7 +100,9 @@ def _leaders(operations: Sequence[Operation], workload: Workload) -> dict[Operat
         else:
             leader_of[operation] = operation
     for operation in operations:
-        if operation.kind == "read":  # It has its variable's name, and so its variable's device.
+        if lowering_rule(
+            operation
+        ).reads_variable:  # It has its variable's name, and so its device.
             leader_of[operation] = leader_of[operation.inputs[0].operation]
     return leader_of
 

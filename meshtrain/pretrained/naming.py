@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshtrain.language.variables import Variable
+from meshtrain.language.graph import Variable
 from meshtrain.pretrained.family import Family
 
 _LAYER_NUMBER = re.compile(r"(?<=/layer_)\d+(?=/)")

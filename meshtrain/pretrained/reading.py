@@ -14,7 +14,7 @@ from etils import epath
 from meshtrain.data.files.paths import absolute
 from meshtrain.data.text.tokenizer_files import SIDE_FILES, TOKENIZER_FILE
 from meshtrain.language.errors import UserError, abridge
-from meshtrain.language.variables import Variable
+from meshtrain.language.graph import Variable
 from meshtrain.pretrained import hub, naming
 from meshtrain.pretrained.families import FAMILIES
 from meshtrain.pretrained.family import Settings

@@ -10,7 +10,7 @@ from etils import epath
 
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError, abridge
-from meshtrain.language.variables import Variable
+from meshtrain.language.graph import Variable
 from meshtrain.models import Model
 from meshtrain.pretrained import naming
 from meshtrain.pretrained.matching import matching_family

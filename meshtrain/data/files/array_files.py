@@ -79,7 +79,7 @@ def _read_idx(path: epath.Path) -> np.ndarray:
         # The header is two zero bytes, a type code, the number of axes, and each axis's size.
         zero, type_code, rank = struct.unpack(">HBB", content.read(4))
         sizes = struct.unpack(f">{rank}I", content.read(4 * rank))
-        dtype = _IDX_TYPES[type_code + zero]  # Other files start otherwise, and miss the table.
+        dtype = _IDX_TYPES[zero << 8 | type_code]  # Other files start otherwise, and miss.
     except (struct.error, KeyError) as error:
         raise UserError(f"{path} is neither an IDX file nor named *.npz") from error
     body = content.read()

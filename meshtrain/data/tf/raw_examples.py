@@ -13,9 +13,6 @@ import tensorflow as tf
 
 from meshtrain.data.files.formats import Example
 
-# TensorFlow only reads data. The accelerators' memory is JAX's.
-tf.config.set_visible_devices([], "GPU")
-
 _FETCH_SIZE = 64  # Examples fetched in one call from TensorFlow to Python.
 # With fewer files to a shard than this, one uneven file would skew the sampling.
 _MIN_FILES_PER_SHARD = 16

@@ -60,7 +60,7 @@ def choose(call: AttentionCall, wanted: KernelName) -> Choice:
     return Choice(fallback, reason)
 
 
-class Attention:
+class KernelAttention:
     """The `HeavyOperation` of attention. It passes each question on to the chosen kernel."""
 
     def __init__(self, operation: Operation, target: Target) -> None:

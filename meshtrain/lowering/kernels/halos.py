@@ -24,9 +24,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshtrain.language import Dimension, Shape
-from meshtrain.language.graph import Operation
+from meshtrain.language.graph import Operation, Tensor
 from meshtrain.language.operations.convolution import Convolution, Window
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.kernels.heavy import Footprint, Halo, Target
 from meshtrain.lowering.sharding.layout import Axes
 from meshtrain.lowering.sharding.sharder import Sharder

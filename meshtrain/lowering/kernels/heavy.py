@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from meshtrain.language import Dimension, Shape
-from meshtrain.language.tensor import Tensor
+from meshtrain.language.graph import Tensor
 from meshtrain.lowering.sharding.layout import Layout
 from meshtrain.lowering.sharding.sharder import Sharder
 

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 import jax
 
 from meshtrain.language import Shape
-from meshtrain.language.graph import Operation
+from meshtrain.language.graph import Operation, Tensor
 from meshtrain.language.operations.fused_attention import PlainAttention
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.kernels.heavy import Footprint
 from meshtrain.lowering.sharding.layout import Axes, Layout
 from meshtrain.lowering.sharding.sharder import Sharder

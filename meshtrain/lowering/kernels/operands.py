@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from meshtrain.language import Shape
+from meshtrain.language.arrays import align
 from meshtrain.language.operations.fused_attention import PlainAttention
 from meshtrain.language.shapes import ShapeLike
-from meshtrain.language.tensor import align
 from meshtrain.lowering.kernels.kernel import Operands
 
 TPU_LANES = 128  # A TPU stores an array in tiles whose rows have this many entries.

@@ -4,11 +4,10 @@ import math
 from collections.abc import Hashable, Iterator
 
 from meshtrain.language.errors import suggest
-from meshtrain.language.graph import Graph, Operation
+from meshtrain.language.graph import Graph, Operation, Tensor
 from meshtrain.language.operations.control import Loop
 from meshtrain.language.operations.meshes import is_move
 from meshtrain.language.shapes import Shape
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 
 # A cause and a message. The cause is a dimension's name, or the set of two names that clash. One

@@ -7,9 +7,8 @@ import math
 from collections.abc import Container, Iterator, Mapping
 
 from meshtrain.language.errors import UserError
+from meshtrain.language.graph import Tensor, Variable
 from meshtrain.language.shapes import Pairs, Shape, parse_pairs
-from meshtrain.language.tensor import Tensor
-from meshtrain.language.variables import Variable
 
 Axes = tuple[str, ...]
 Split = Mapping[str, Axes]  # For each dimension of a tensor, in order, the axes that split it.

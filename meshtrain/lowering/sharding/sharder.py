@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshtrain.language.tensor import Tensor
+from meshtrain.language.graph import Tensor
 from meshtrain.lowering.sharding.layout import Layout, Split
 from meshtrain.lowering.sharding.mesh import Mesh
 

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, UserError
-from meshtrain.language.variables import Initializer
+from meshtrain.language.graph import Initializer
 from meshtrain.layers.linear import bias
 from meshtrain.models.interface import adjustable
 

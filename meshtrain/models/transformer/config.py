@@ -11,8 +11,8 @@ from pydantic import PositiveFloat, PositiveInt
 from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, UserError
+from meshtrain.language.graph import Initializer
 from meshtrain.language.shapes import Dimensions, ShapeLike
-from meshtrain.language.variables import Initializer
 from meshtrain.models.interface import Rate, adjustable
 from meshtrain.models.transformer.experts import Experts
 

@@ -11,9 +11,8 @@ Nothing here knows the layout. An `Exchange` names dimensions, and is free unles
 from collections.abc import Iterator, Sequence
 
 from meshtrain.language import Shape
-from meshtrain.language.graph import Operation
+from meshtrain.language.graph import Operation, Tensor
 from meshtrain.language.operations.control import Loop
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.kernels.heavy import Halo
 from meshtrain.planning.cost.parts import Exchange, Extent, LoopNest, extent_of
 from meshtrain.planning.cost.rules import cost_rule

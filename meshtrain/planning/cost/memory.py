@@ -9,9 +9,8 @@ import math
 from collections.abc import Iterable, Iterator
 
 from meshtrain.language import Dimension
-from meshtrain.language.graph import Operation, ancestors
+from meshtrain.language.graph import Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Loop, Subgraph
-from meshtrain.language.tensor import Tensor
 from meshtrain.language.variables import variable_of
 from meshtrain.lowering.kernels.heavy import InnerArray
 from meshtrain.lowering.kernels.operands import TPU_LANES, whole_lanes

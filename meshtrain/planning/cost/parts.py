@@ -7,7 +7,7 @@ those `costs.py` finds one device's share under any layout.
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
-from meshtrain.language.tensor import Tensor
+from meshtrain.language.graph import Tensor
 
 Names = frozenset[str]  # Of dimensions.
 

@@ -4,10 +4,9 @@ These are questions about the graph alone. `trace.py` turns the answers into buf
 """
 
 from meshtrain.language.errors import check_choice
-from meshtrain.language.graph import Operation, ancestors
+from meshtrain.language.graph import Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Loop, Subgraph
 from meshtrain.language.shapes import Shape
-from meshtrain.language.tensor import Tensor
 from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.kernels.heavy import Footprint, Target
 from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors

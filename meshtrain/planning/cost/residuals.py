@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from meshtrain.language.graph import Operation
-from meshtrain.language.tensor import Tensor
+from meshtrain.language.graph import Operation, Tensor
 from meshtrain.planning.cost.rules import cost_rule
 
 # When one of these keeps the number of entries, its result is taken to be the same array.

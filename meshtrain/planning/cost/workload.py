@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 
-from meshtrain.language.graph import Block, Graph, Operation, ancestors
+from meshtrain.language.graph import Block, Graph, Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Subgraph
 from meshtrain.language.operations.differentiation import Gradients
-from meshtrain.language.tensor import Tensor
 from meshtrain.planning.cost.residuals import Residuals, residuals
 
 _FLOAT32_BYTES = 4

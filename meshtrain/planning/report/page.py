@@ -4,7 +4,7 @@ import html
 import math
 from collections.abc import Sequence
 
-from meshtrain.language.variables import Variable
+from meshtrain.language.graph import Variable
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 from meshtrain.planning.report import charts
 from meshtrain.planning.report import text as report

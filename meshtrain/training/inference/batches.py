@@ -14,7 +14,6 @@ from meshtrain.data.text import packing
 from meshtrain.language import Dimension, Graph, Tensor, UserError, placeholder
 from meshtrain.language.features import Feature, Features
 from meshtrain.language.graph import ancestors
-from meshtrain.lowering.kernels.accelerator_kernels import TPU_LANES
 from meshtrain.models import Batch
 from meshtrain.training import hosts
 from meshtrain.training.run.run import Run
@@ -110,13 +109,12 @@ def _with_shortest_lengths(run: Run, features: Features, examples: Sequence[Exam
     """The features, each length cut to the least that holds the examples and suits the layout."""
     layouts = [part.layout for part in run.lowering.parts]
     splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
-    is_tiled = "splash" in run.lowering.attention_kernels
     shortened = dict(features)
     for name, feature in packing.token_features(features).items():
         length = feature.length
         # Models derive other dimensions from a length, and a rule may split any of them.
         ways = math.lcm(*(split for split in splits if length.size % split == 0))
-        multiple = TPU_LANES * ways if is_tiled else math.lcm(_LENGTH_MULTIPLE, ways)
+        multiple = math.lcm(_LENGTH_MULTIPLE, run.lowering.length_multiple * ways)
         longest = max(packing.token_count(example, name, feature) for example in examples)
         size = min(length.size, round_up(max(longest, 1), multiple))
         shortened[name] = dataclasses.replace(feature, length=Dimension(length.name, size))

@@ -65,8 +65,8 @@ class Setup:
         """The graph of the loss on one microbatch, and its layout. Refuses all faults at once."""
         parallelism, batch_size = self.experiment.parallelism, self.experiment.batch_size
         mesh_shape = parse_mesh_shape(parallelism.mesh_shape, device_count)
-        has_default_rules = parallelism.layout is None
-        rules = LayoutRules(parallelism.default_layout if has_default_rules else parallelism.layout)
+        given_rules = parallelism.layout
+        rules = LayoutRules(parallelism.default_layout if given_rules is None else given_rules)
         layout = Layout(mesh_shape, rules, LayoutRules(parallelism.storage_layout))
         faults = device_count_faults(mesh_shape, device_count)
 
@@ -77,7 +77,7 @@ class Setup:
             faults.append(_uneven_batch_fault(batch_size, microbatches, batch_ways))
         graph, _ = self.build(self.model.loss, self.features, rounded // microbatches, True)
 
-        if has_default_rules:
+        if given_rules is None:
             rules = rules.restricted(checks.dimension_names(graph), mesh_shape)
             layout = dataclasses.replace(layout, rules=rules)
         # With several meshes, each is checked against its own operations as it is lowered.

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from meshtrain.language.errors import UserError, abridge, suggest
-from meshtrain.language.variables import Variable
+from meshtrain.language.graph import Variable
 
 
 def _checked_pattern(pattern: str) -> str:

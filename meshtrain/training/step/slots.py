@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshtrain.language.variables import Variable
+from meshtrain.language.graph import Variable
 from meshtrain.lowering import Lowering
 from meshtrain.training.step.optimizers import Optimizer
 
