@@ -8,13 +8,13 @@ from meshtrain.language.dtypes import VariableDType
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import Feature, TokenFeature
 from meshtrain.language.graph import Graph, Tensor
+from meshtrain.language.meshes import move, on_mesh
 from meshtrain.language.operations.control import recompute_grad, repeat, scan, while_loop
 from meshtrain.language.operations.convolution import convolution
 from meshtrain.language.operations.custom import jax_operation
 from meshtrain.language.operations.differentiation import gradients
 from meshtrain.language.operations.fused_attention import attention
 from meshtrain.language.operations.indexing import gather, one_hot, update_slice
-from meshtrain.language.operations.meshes import move, on_mesh
 from meshtrain.language.operations.pointwise import (
     abs,
     add,
@@ -96,7 +96,6 @@ from meshtrain.language.operations.shaping import (
     transpose,
     unstack,
 )
-from meshtrain.language.operations.side_outputs import add_loss, assign, summary
 from meshtrain.language.operations.sources import (
     constant,
     ones,
@@ -107,6 +106,7 @@ from meshtrain.language.operations.sources import (
     zeros_like,
 )
 from meshtrain.language.shapes import Dimension, Shape
+from meshtrain.language.side_outputs import add_loss, assign, summary
 from meshtrain.language.variables import get_variable, variable_scope
 
 __all__ = [

@@ -30,8 +30,8 @@ import jax.numpy as jnp
 
 from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Operation, Tensor, ancestors
+from meshtrain.language.meshes import is_move
 from meshtrain.language.operations.differentiation import Gradients
-from meshtrain.language.operations.meshes import is_move
 from meshtrain.lowering.interpreter import Values
 from meshtrain.lowering.lowering import Lowering
 from meshtrain.lowering.rules import lowering_rule

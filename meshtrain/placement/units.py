@@ -10,7 +10,7 @@ import numpy as np
 from meshtrain.language.graph import Graph, Operation
 from meshtrain.lowering.rules import lowering_rule
 from meshtrain.lowering.segments import static_operations
-from meshtrain.planning.cost.trace import Trace
+from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.chips import Chip
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 
 from meshtrain.language.errors import suggest
 from meshtrain.language.graph import Graph, Operation, Tensor
+from meshtrain.language.meshes import is_move
 from meshtrain.language.operations.control import Loop
-from meshtrain.language.operations.meshes import is_move
 from meshtrain.language.shapes import Shape
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 

@@ -65,7 +65,7 @@ from meshtrain.planning.cost.layout_arrays import (
     products_by_axis_set,
 )
 from meshtrain.planning.cost.parts import COLLECTIVES, Buffer, Exchange, Extent, Names
-from meshtrain.planning.cost.trace import Trace
+from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.network import Links, links
 

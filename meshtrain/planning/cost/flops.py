@@ -2,7 +2,7 @@
 
 from meshtrain.language.graph import Block, Graph
 from meshtrain.language.operations.control import Loop
-from meshtrain.planning.cost.rules import cost_rule
+from meshtrain.planning.cost.tracing.rules import cost_rule
 
 
 def training_flops(graph: Graph) -> float:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from meshtrain.language.graph import Block, Graph, Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Subgraph
 from meshtrain.language.operations.differentiation import Gradients
-from meshtrain.planning.cost.residuals import Residuals, residuals
+from meshtrain.planning.cost.tracing.residuals import Residuals, residuals
 
 _FLOAT32_BYTES = 4
 

@@ -8,8 +8,8 @@ from meshtrain.language.errors import refuse, suggest
 from meshtrain.language.graph import Graph, Operation
 from meshtrain.language.operations.control import Loop
 from meshtrain.language.operations.fused_attention import PlainAttention
-from meshtrain.planning.cost.exchanges import span_of
 from meshtrain.planning.cost.layout_arrays import DimensionBits
+from meshtrain.planning.cost.tracing.exchanges import span_of
 from meshtrain.planning.cost.workload import Workload
 
 _MAX_DIMENSIONS = 62  # Each is a bit of an int64. Any others, the lightest, stay whole.

@@ -11,7 +11,7 @@ from meshtrain.lowering.sharding.checks import split_faults
 from meshtrain.planning.cost.costs import Costs
 from meshtrain.planning.cost.parts import MEMORY_KINDS, Buffer
 from meshtrain.planning.cost.schedules import ScheduleName
-from meshtrain.planning.cost.trace import Trace
+from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.search.best_first import BestFirstSearch

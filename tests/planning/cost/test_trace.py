@@ -1,5 +1,5 @@
 import meshtrain as mt
-from meshtrain.planning.cost.trace import Trace
+from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 
 

@@ -54,18 +54,18 @@ from collections.abc import Iterable, Sequence
 from meshtrain.language.graph import Operation
 from meshtrain.language.operations.control import Loop, Subgraph
 from meshtrain.lowering.kernels.attention import KernelName
-from meshtrain.planning.cost.exchanges import (
+from meshtrain.planning.cost.parts import Buffer, Event, Exchange, Extent, LoopNest, Work, extent_of
+from meshtrain.planning.cost.schedules import ScheduleName
+from meshtrain.planning.cost.tracing.exchanges import (
     backward_exchanges,
     forward_exchanges,
     neighbour_exchanges,
     pipeline_exchanges,
     span_of,
 )
-from meshtrain.planning.cost.memory import Memory, nest_of_body
-from meshtrain.planning.cost.parts import Buffer, Event, Exchange, Extent, LoopNest, Work, extent_of
-from meshtrain.planning.cost.program import Program
-from meshtrain.planning.cost.rules import cost_rule
-from meshtrain.planning.cost.schedules import ScheduleName
+from meshtrain.planning.cost.tracing.memory import Memory, nest_of_body
+from meshtrain.planning.cost.tracing.program import Program
+from meshtrain.planning.cost.tracing.rules import cost_rule
 from meshtrain.planning.cost.workload import Workload
 
 FORWARD, BACKWARD, UPDATE = range(3)  # The phases of a step.

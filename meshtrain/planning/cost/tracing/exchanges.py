@@ -15,7 +15,7 @@ from meshtrain.language.graph import Operation, Tensor
 from meshtrain.language.operations.control import Loop
 from meshtrain.lowering.kernels.heavy import Halo
 from meshtrain.planning.cost.parts import Exchange, Extent, LoopNest, extent_of
-from meshtrain.planning.cost.rules import cost_rule
+from meshtrain.planning.cost.tracing.rules import cost_rule
 
 
 def span_of(operation: Operation) -> Extent:

@@ -16,8 +16,8 @@ from meshtrain.lowering.kernels.heavy import InnerArray
 from meshtrain.lowering.kernels.operands import TPU_LANES, whole_lanes
 from meshtrain.lowering.segments import static_operations
 from meshtrain.planning.cost.parts import Buffer, Extent, LoopNest, extent_of
-from meshtrain.planning.cost.program import Program
-from meshtrain.planning.cost.rules import cost_rule
+from meshtrain.planning.cost.tracing.program import Program
+from meshtrain.planning.cost.tracing.rules import cost_rule
 
 
 def nest_of_body(subgraph: Subgraph, nest: LoopNest) -> LoopNest:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from meshtrain.language.graph import Operation, Tensor
-from meshtrain.planning.cost.rules import cost_rule
+from meshtrain.planning.cost.tracing.rules import cost_rule
 
 # When one of these keeps the number of entries, its result is taken to be the same array.
 _ALIASING_PRIMITIVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")

@@ -12,10 +12,10 @@ from meshtrain.lowering.kernels.heavy import Footprint, Target
 from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors
 from meshtrain.lowering.rules import heavy_operation
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
-from meshtrain.planning.cost.exchanges import as_it_is_read
-from meshtrain.planning.cost.residuals import Residuals
-from meshtrain.planning.cost.rules import cost_rule
 from meshtrain.planning.cost.schedules import SCHEDULES, ScheduleName
+from meshtrain.planning.cost.tracing.exchanges import as_it_is_read
+from meshtrain.planning.cost.tracing.residuals import Residuals
+from meshtrain.planning.cost.tracing.rules import cost_rule
 from meshtrain.planning.cost.workload import Workload
 
 # One trace serves every layout, so kernels are chosen as if nothing were split.
