@@ -7,9 +7,10 @@ several rows, so it is not known beforehand how many examples a batch will take.
 The data is split into *shards*. Each shard has its own reader, which goes round its part of the
 data without end, and each gives the same number of rows to every batch. A host runs only the shards
 whose rows its devices need. The number of shards is fixed for a run, so the batches are the same
-on any number of hosts.
+on any number of hosts. Two hosts that need the same rows both run the shard, and one saves it. The
+checkpoint records the number of shards, the seed and the batch size, and a resume checks them.
 
-A reader gives a *chunk* of examples at a time (up to 128 from a seqio task). The shard converts
+A reader gives a *chunk* of examples at a time (a hundred or so). The shard converts
 the whole chunk to rows and shuffles them. They *wait* in the shard until batches take them.
 
     reader --chunk of examples--> convert, shuffle --rows--> waiting --rows_per_shard--> batch
@@ -37,7 +38,8 @@ number, so no generator has to be saved.
 
 *Chunks to skip* is 0 unless the reader has failed, or cannot give its state. The position then
 holds the last state that the reader did give, and the number of chunks read since. A restored shard
-reads that many chunks and drops them: their rows were trained on, or are in the position.
+reads that many chunks and drops them: their rows were trained on, or are in the position. That
+state is from the previous checkpoint, or is the start of the data, so this reading can be long.
 """
 
 import io
@@ -58,13 +60,16 @@ logger = logging.getLogger(__name__)
 
 
 class Reader(Protocol):
-    """One shard's examples, a chunk at a time and without end."""
+    """One shard's examples, a chunk at a time and without end. They must be repeatable."""
 
     def read(self, rng: np.random.Generator) -> list[Example]:
         """The next chunk. A reader that makes up its examples draws them from `rng`."""
 
     def state(self) -> bytes:
-        """The reader's place in its data. It is empty if there is nothing to remember."""
+        """The reader's place in its data. Raises `UserError` if that cannot be saved just now.
+
+        It may be empty if a new reader would do as well, as for one that only draws from `rng`.
+        """
 
     def restore(self, state: bytes) -> None:
         """Moves a new reader to the place that `state` gave."""
@@ -98,8 +103,8 @@ class Shard:
     def fill(self, count: int) -> None:
         """Reads chunks until at least `count` rows are waiting.
 
-        After one failure, every call raises that error again. The reader may have lost a chunk, so
-        reading on would skip data.
+        After one failure, every call raises that error again. The reader may have moved past the
+        chunk that failed, so reading on would skip data.
         """
         if self._failure:
             raise self._failure
@@ -135,7 +140,7 @@ class Shard:
         arrays = dict(np.load(io.BytesIO(state)))
         self._reader_state = arrays.pop("_reader").tobytes()
         self._chunks_read = int(arrays.pop("_chunks"))
-        chunks_to_skip = int(arrays.pop("_chunks_to_skip", 0))
+        chunks_to_skip = int(arrays.pop("_chunks_to_skip", 0))  # Format 1 has none.
         self._chunks_at_reader_state = self._chunks_read - chunks_to_skip
         self._waiting = arrays  # All that is left is rows.
 
@@ -166,14 +171,14 @@ class Shard:
             chunk = self._reader.read(rng)
             rows = self._convert(chunk, rng)
             self._chunks_read += 1
-            if rows:
-                # Packing sorts the rows by length, and the rows of one long text lie side by side.
+            if row_count(rows) > 0:
+                # Shuffled, since packing sorts rows by length and keeps a long text's together.
                 return select_rows(rows, rng.permutation(row_count(rows)))
         raise UserError("the training data gives no examples; its texts are empty or too short")
 
 
 class Stream:
-    """This host's shards, read in step. It is a `Source`, which is what the training loop reads.
+    """This host's shards, read together. It is a `Source`, which is what the training loop reads.
 
     Row `r` of every batch comes from shard `r // rows_per_shard`. The loop joins the shards' rows
     and puts them on the devices.
@@ -194,7 +199,7 @@ class Stream:
         return {index: shard.take(self.rows_per_shard) for index, shard in self._shards.items()}
 
     def state(self, unused: Sequence[Mapping[int, Rows]] = ()) -> dict[int, bytes]:
-        """Each shard's position before the `unused` batches, which were read ahead."""
+        """Each shard's position before the `unused` batches: the latest read, oldest first."""
         return {
             index: shard.state([batch[index] for batch in unused])
             for index, shard in self._shards.items()

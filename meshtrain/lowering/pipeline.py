@@ -1,9 +1,10 @@
 """Pipeline parallelism, with GPipe's schedule (Huang et al., 2019).
 
-A `repeat` is a loop over a stack of like layers. It passes a state (the activations) from each
-layer to the next. When the layout splits the stack's dimension over the mesh, each group of devices
-holds a run of consecutive layers. Such a group is a stage. The batch is cut into microbatches, so
-that the stages can work at the same time, each on another microbatch.
+A `repeat` is a loop over a stack of layers that differ only in their weights. It passes a state
+(the activations) from each layer to the next. A layout says which mesh axes split which named
+dimensions. If it splits the stack's, each group of devices holds a run of consecutive layers, and
+is called a stage. The batch is cut into microbatches, so that the stages can work at the same time,
+each on another microbatch. The layout's checks have made sure that the layers divide evenly.
 
 With 6 layers, 3 stages and 4 microbatches:
 
@@ -24,14 +25,18 @@ shape [stage, *state] whose first axis is sharded over the stages' devices. One 
 3. It records the last stage's result.
 
 All devices run one program, so an idle stage computes too, and its result is never read. There is
-no code for the backward pass: JAX differentiates the scan, which runs the ticks in reverse.
+no code for the backward pass: JAX differentiates the scan, which runs the ticks in reverse. So
+a stage keeps its saved activations from every tick; `REMAT` decides which those are.
 
 Where the microbatches come from: the training step calls the whole model under another, outer
 `vmap`, over microbatches, and gives that `vmap`'s axis a name. So `Pipeline.run` takes and returns
 the arrays of one microbatch, like any other operation, and the model's graph is the same with and
 without a pipeline. `run` first all-gathers over the named axis, to see every microbatch. What it
-gathers is the same for all microbatches, so JAX runs the scan once, and not once for each. At the
-end each microbatch picks its own results from the record: m1 finds its final state at tick 3.
+gathers is the same for all of them, and `vmap` does not batch what does not vary, so the scan runs
+once. At the end each microbatch picks its own results from the record. In the table, m1 leaves the
+last stage at tick 3.
+
+A `Tensor` below is a node of the model's graph: a name and a named shape, with no values.
 """
 
 import dataclasses
@@ -55,7 +60,8 @@ class Pipeline:
 
     Args:
         loop: The `repeat`. `loop.dim` is the stack's dimension. The first `loop.carried` of
-            `loop.inputs` are its state, and those after them are stacked, with a slice a layer.
+            `loop.inputs` are its state. The stacked inputs follow, with a slice a layer, and then
+            the captured ones.
         sharder: Holds the mesh, and the layout that says which mesh axes split each dimension.
         microbatch_axis: The name of the outer `vmap`'s axis. With None there is one microbatch,
             so one stage does useful work at a time.
@@ -67,7 +73,7 @@ class Pipeline:
 
     def run(
         self,
-        stage: Callable[..., tuple[Arrays, Arrays]],
+        run_layers: Callable[..., tuple[Arrays, Arrays]],
         rows: jax.Array | None,
         state: Arrays,
         stacked: Arrays,
@@ -76,8 +82,8 @@ class Pipeline:
         """Passes one microbatch through all the layers, with the results of a plain loop.
 
         Args:
-            stage: `stage(rows, state, layer_indices, stacked, captured)` runs the given layers in
-                turn. It returns their final state and their per-layer outputs.
+            run_layers: `run_layers(rows, state, layer_indices, stacked, captured)` runs some layers
+                in turn. It returns their final state and their per-layer outputs.
             rows: [row]. Each example's index in the global batch, which seeds its dropout.
                 None if the microbatch is the whole batch.
             state: Each [*state]. The input of the first layer.
@@ -95,18 +101,18 @@ class Pipeline:
         rows_of = self._lookup(rows, differs_by_microbatch=True)
         input_states = [self._lookup(array, differs_by_microbatch=True) for array in state]
         # Each [stage, layer of the stage, ...].
-        stacked = [self._split_into_stages(array) for array in stacked]
+        by_stage = [self._split_into_stages(array) for array in stacked]
         captured_lookups = {
             tensor: self._lookup(array, differs_by_microbatch=_has_batch_dimension(tensor))
             for tensor, array in captured.items()
         }
-        # Weights serve every microbatch. A stacked array with a batch dimension does not, and
-        # becomes [stage, microbatch, layer of the stage, ...].
-        stacked_tensors = self.loop.inputs[self.loop.carried :][: len(stacked)]
+        # Weights serve every microbatch. A stacked array with a batch dimension, such as a KV
+        # cache, does not, and becomes [stage, microbatch, layer of the stage, ...].
+        stacked_tensors = self.loop.inputs[self.loop.carried : self.loop.carried + len(stacked)]
         is_batched = [_has_batch_dimension(tensor) for tensor in stacked_tensors]
-        stacked = [
+        stage_slices = [
             self._gather_microbatches(array).swapaxes(0, 1) if batched else array
-            for array, batched in zip(stacked, is_batched, strict=True)
+            for array, batched in zip(by_stage, is_batched, strict=True)
         ]
 
         def one_stage(
@@ -118,28 +124,29 @@ class Pipeline:
                 for array, batched in zip(slices, is_batched, strict=True)
             ]
             captures = {tensor: lookup(microbatch) for tensor, lookup in captured_lookups.items()}
-            return stage(rows_of(microbatch), state, layer_indices, slices, captures)
+            return run_layers(rows_of(microbatch), state, layer_indices, slices, captures)
 
         # `spmd_axis_name` shards the mapped axis, so a stage is computed on its own devices alone.
         all_stages = jax.vmap(one_stage, spmd_axis_name=self._stage_axes)
 
         def tick(held: Arrays, time: jax.Array) -> tuple[Arrays, tuple[Arrays, Arrays]]:
             # [stage]: the microbatch that each stage has. At tick 1 above, [1, 0, -1] is clipped
-            # to [1, 0, 0]. So an idle stage works on real data: zeros could give a NaN, which
-            # would reach the weights' gradients even though the result is not read.
+            # to [1, 0, 0]. So an idle stage works on real data: on zeros a derivative could be
+            # infinite, and the unread result's zero gradient times that is a NaN.
             microbatches = jnp.clip(time - jnp.arange(stage_count), 0, microbatch_count - 1)
+            # The roll brings the last stage's result round to stage 0, where it is replaced.
             inputs = [  # Each [stage, *state].
                 jnp.where(_is_first_stage(array), lookup(microbatches[0]), jnp.roll(array, 1, 0))
                 for array, lookup in zip(held, input_states, strict=True)
             ]
             inputs = self._shard_over_stages(inputs)
             layer_indices = self._split_into_stages(jnp.arange(self.loop.dim.size))
-            held, layer_outputs = all_stages(microbatches, inputs, layer_indices, stacked)
-            next_held = self._shard_over_stages(held)
-            last_stage_state = [array[-1] for array in held]
+            results, layer_outputs = all_stages(microbatches, inputs, layer_indices, stage_slices)
+            next_held = self._shard_over_stages(results)
+            last_stage_state = [array[-1] for array in results]
             return next_held, (last_stage_state, layer_outputs)
 
-        # Until its first microbatch arrives, a stage needs some real data: it gets m0's input.
+        # At tick 0 the later stages have nothing to take over, so they start from m0's input.
         initial = [jnp.stack([lookup(0)] * stage_count) for lookup in input_states]
         _, record = jax.lax.scan(tick, self._shard_over_stages(initial), jnp.arange(tick_count))
         last_stage_states, layer_outputs = record
@@ -176,6 +183,7 @@ class Pipeline:
         """
         sharded = []
         for array, tensor in zip(held, self.loop.inputs[: self.loop.carried], strict=True):
+            # The mesh axes of each of the array's axes, in order.
             split = {self.loop.dim.name: self._stage_axes} | self.sharder.layout.split(tensor.shape)
             sharded.append(jax.lax.with_sharding_constraint(array, self.sharder.sharding(split)))
         return sharded
@@ -205,6 +213,7 @@ class Pipeline:
         def from_one_stage(stage_by_tick: jax.Array, stage_index: jax.Array) -> jax.Array:
             return stage_by_tick[microbatch + stage_index]
 
+        # A `vmap`, so that each stage picks from its own record, on its own devices.
         from_all_stages = jax.vmap(from_one_stage, in_axes=(1, 0), spmd_axis_name=self._stage_axes)
         by_stage = from_all_stages(by_tick, jnp.arange(self._stage_count))
         return jax.lax.collapse(by_stage, 0, 2)

@@ -128,7 +128,7 @@ def _seconds(
         compute_seconds = work.flops / (chip.flops * chip.efficiency)
         memory_seconds = sum(size for _, size in work.traffic) / chip.memory_bandwidth
         kernel_seconds = max(compute_seconds, memory_seconds) + chip.kernel_seconds
-        seconds[unit_of.get(operation, 0), phase] += work.place.passes * kernel_seconds
+        seconds[unit_of.get(operation, 0), phase] += work.loops.passes * kernel_seconds
     return seconds
 
 

@@ -1,9 +1,10 @@
 """The cost model: estimates of a step's peak memory and time, under many layouts at once.
 
 Tensors have named dimensions. A layout says which axes of the device mesh split which dimensions.
-The input here is a `Trace`, which lists the parts of one step at full size, with no layout in mind:
+The input here is a `Trace`. It lists the parts of one training step (the forward pass, the backward
+pass and the optimizer) at full size, with no layout in mind:
 
-    buffers     arrays, each with its bytes and the run of events (moments) during which it is live
+    buffers     arrays, each with its bytes and the events, about one a kernel, at which it is live
     work        kernels, each with its FLOPs and the bytes that it reads and writes
     exchanges   tensors that need a collective if the layout splits certain dimensions
 
@@ -35,9 +36,18 @@ Take y = x @ w in float32, forward only, on one mesh axis of 4 devices. Each doe
 The product sums over `inputs`. Splitting that leaves each device with a partial sum of all of y. To
 add those up, an all-reduce sends 3/4 of the 16 MB twice: 2 x 12e6 / 1e11 s = 240 us.
 
+How often a part runs follows from its `loops`. In a stack of 12 layers, with 4 microbatches, that
+is 48 times, each on a quarter of the batch. So every microbatch reads the weights again, and
+repeats their all-gathers and their gradients' sums. Only the optimizer runs once a step.
+
 Parts with the same dimensions have the same share. So `Costs` adds the parts up once into matrices
 with a row for each set of dimensions, and multiplies those by a [layout, set of dimensions] matrix
-of shares. That is how a few matrix products rate a thousand layouts.
+of shares. That is how a few matrix products rate a thousand layouts. `Splits` makes such matrices.
+It holds each mesh axis's dimensions as a bit mask, and tests an extent against all layouts with one
+`&`. Given n extents, it answers with [layout, n] arrays:
+
+    axes      the mesh axes that split each          ways     the product of those axes' sizes
+    shares    1 / ways, and / microbatches           stages   a stack's ways; 1 with no pipeline
 
 Two kinds of layout add to this:
 
@@ -70,6 +80,7 @@ from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.network import Links, links
 
 # Of the communication that could overlap with compute, the fraction that is assumed not to.
+# No measurement backs it.
 _EXPOSED_FRACTION = 0.1
 
 
@@ -88,7 +99,7 @@ class _BufferClass(NamedTuple):
 
     extent: Extent
     stacks: Names  # The dimensions of the stacks of layers that it is made in.
-    when: str  # Decides its number of copies: see `Costs._copies`.
+    when: str  # "always" is one copy. "each tick", "accumulating", "gathered": see `_copies`.
     if_split: Names  # If there are any, it exists only under a layout that splits one of them.
 
     @classmethod
@@ -110,7 +121,7 @@ class Costs:
     """One trace on one kind of hardware, as matrices with which to rate layouts.
 
     Args:
-        bits: How the layouts that will be rated write their dimensions.
+        bits: The bit that stands for each dimension, in the masks of the layouts to be rated.
         batch_dims: The dimensions that microbatches divide.
     """
 
@@ -118,7 +129,7 @@ class Costs:
         self, trace: Trace, bits: DimensionBits, batch_dims: Iterable[str], hardware: Hardware
     ) -> None:
         self._bits, self._batch_dims, self._hardware = bits, frozenset(batch_dims), hardware
-        self._stack_dims = frozenset().union(*(kernel.place.stacks for kernel in trace.work))
+        self._stack_dims = frozenset().union(*(kernel.loops.stacks for kernel in trace.work))
 
         # Memory. A buffer is live from event `start` up to, but not at, event `end`.
         self._lives = trace.lives
@@ -198,11 +209,12 @@ class Costs:
         when = np.array([x.when for x in self._classes])  # [class]
         microbatches = splits.layouts.microbatches  # [layout, 1]
         has_pipeline = splits.stages([self._stack_dims]) > 1  # [layout, 1]
-        stages = splits.stages([x.stacks for x in self._classes])  # 1 outside a pipeline.
+        stages = splits.stages([x.stacks for x in self._classes])
+        is_outside_the_stages = stages == 1  # As the embedding and the loss are.
 
         # Without a pipeline the microbatches run in turn. With one, the parts of the model before
         # and after it run on all the microbatches at once.
-        holds_all_microbatches = has_pipeline & (stages == 1) & splits.has_batch(extents)
+        holds_all_microbatches = has_pipeline & is_outside_the_stages & splits.has_batch(extents)
         copies = np.where(holds_all_microbatches, microbatches, 1)
 
         # What a stage saves for the backward pass, it saves at every tick.
@@ -225,7 +237,7 @@ class Costs:
         # From here on, [layout, kernel].
         arithmetic = shares @ self._flops / (chip.flops * chip.efficiency)
         traffic = shares @ self._traffic_bytes / chip.memory_bandwidth
-        runs = splits.runs_per_step([kernel.place for kernel in self._kernel_counts])
+        runs = splits.runs_per_step([kernel.loops for kernel in self._kernel_counts])
         runs = runs * list(self._kernel_counts.values())
         seconds = runs * (np.maximum(arithmetic, traffic) + chip.kernel_seconds)
         return seconds.sum(1), np.where(traffic > arithmetic, seconds, 0).sum(1)
@@ -241,7 +253,7 @@ class Costs:
                 continue
             shard_bytes = splits.shares([x.extent for x in exchanges])
             shard_bytes = shard_bytes * [x.bytes for x in exchanges]
-            runs = splits.runs_per_step([x.place for x in exchanges]) * list(counts.values())
+            runs = splits.runs_per_step([x.loops for x in exchanges]) * list(counts.values())
             for collective in _COLLECTIVES_FOR[kind](exchanges, shard_bytes, runs, splits, network):
                 transfer = collective.bytes * look_up(collective.seconds_per_byte, collective.axes)
                 seconds = collective.runs * (transfer + look_up(network.latency, collective.axes))
@@ -289,7 +301,7 @@ def _sums(
     summed = operand_axes & ~result_axes
     scattered = summed & splits.axes([x.scattered for x in exchanges])
     bytes_left = shard_bytes / splits.devices(scattered)  # The reduce-scatter goes first.
-    rate = network.gather_seconds
+    rate = network.gather_seconds  # A byte. It includes the 3/4 of the example above.
     return [
         _Collective("reduce-scatter", scattered, shard_bytes, runs, rate),
         _Collective("all-reduce", summed & ~scattered, bytes_left, runs, 2 * rate),
@@ -332,7 +344,7 @@ def _permutes(
     axes = splits.axes([x.other for x in exchanges])
     # `runs` gave each stage 1 / stages of the work in a stack. But every stage passes its state on
     # at every tick, so for a permute along the stack itself that division is undone.
-    runs = runs * splits.stages([x.place.stacks & x.other.dims for x in exchanges])
+    runs = runs * splits.stages([x.loops.stacks & x.other.dims for x in exchanges])
     return [_Collective("collective-permute", axes, shard_bytes, runs, network.permute_seconds)]
 
 
@@ -342,7 +354,9 @@ _COLLECTIVES_FOR = {"reduce": _sums, "move": _moves, "permute": _permutes}
 def _axes_that_stay(moves: Sequence[Exchange], splits: Splits) -> np.ndarray:
     """[layout, move]: the axis set that splits the same data before and after each move.
 
-    A move's `aligned` pairs each old dimension with the new one that indexes the same data.
+    A move's `aligned` pairs each old dimension with the new one that indexes the same data. When
+    `length` is renamed `memory_length`, an axis that splits both stays, and nothing moves. An axis
+    that splits `length` before and `heads` after does not stay.
     """
     staying = np.zeros((), np.int64)
     # Takes every move's first pair, then every move's second, and so on. No axis splits "".

@@ -75,7 +75,7 @@ class Work(NamedTuple):
         traffic: For each array that it reads or writes, the array's extent and the bytes moved.
     """
 
-    place: LoopNest
+    loops: LoopNest
     extent: Extent
     flops: float
     traffic: tuple[tuple[Extent, float], ...]
@@ -96,7 +96,7 @@ class Exchange(NamedTuple):
     """
 
     kind: Literal["reduce", "move", "permute"]
-    place: LoopNest
+    loops: LoopNest
     extent: Extent
     other: Extent
     bytes: float
