@@ -4,6 +4,7 @@ meshtrain's own lines go to standard error as they are. The libraries' go throug
 from warnings up unless `--verbosity` is given, and less some known noise.
 """
 
+import contextlib
 import logging
 import os
 import re
@@ -31,7 +32,8 @@ class _ScreenHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "on_screen", True):
-            print(record.getMessage(), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # A run goes on when its terminal or pipe is gone.
+                print(record.getMessage(), file=sys.stderr, flush=True)
 
 
 def configure_logging() -> None:

@@ -23,6 +23,7 @@ from meshtrain.training.device_errors import explained_device_errors
 from meshtrain.training.failures import Terminated
 
 _HOST_TIMEOUT_SECONDS = 120
+_UNSAVED_SETTINGS = ("checkpoint_step", "debug_nans", "restart_data")  # Not in the config's text.
 _ENDINGS_WITH_A_MESSAGE = (UserError, TrainingFailed, Terminated, KeyboardInterrupt)
 
 
@@ -64,9 +65,10 @@ def _run_mode(flags: argparse.Namespace) -> None:
         jax.config.update("jax_platforms", "cpu")
     devices = jax.devices() if flags.multihost else jax.devices()[: flags.cpu_devices]
 
-    bindings = dict(line.split(" = ", 1) for line in config_text.splitlines() if " = " in line)
+    settings = dict(line.split(" = ", 1) for line in config_text.splitlines() if " = " in line)
+    settings |= {name.upper(): getattr(experiment, name) for name in _UNSAVED_SETTINGS}
     hosts.agree(
-        "their settings", bindings | {"--mode": flags.mode, "--start_over": flags.start_over}
+        "their settings", settings | {"--mode": flags.mode, "--start_over": flags.start_over}
     )
     # With no gin file the settings are the run's own, and so its vocabulary is needed too.
     ignores_the_run = bool(flags.gin_file) and not mode.reads_the_run

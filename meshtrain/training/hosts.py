@@ -83,10 +83,12 @@ def gather(value: Any, patience_seconds: int = _PATIENCE_SECONDS) -> list[Any]:
 
 
 def wait() -> None:
+    """Returns once every host has called it."""
     gather(None)
 
 
 def agree(what: str, facts: Mapping[str, Any]) -> None:
+    """Refuses, on every host, if the hosts' facts differ. `what` names them in the message."""
     first, *others = gather(facts)
     for index, other in enumerate(others, 1):
         if changes := differences(first, other, ("on host 0", f"on host {index}")):
@@ -119,8 +121,10 @@ def place(arrays: Mapping[str, np.ndarray], shardings: Mapping[str, Any]) -> dic
 
 
 def is_about_a_lost_host(error: BaseException) -> bool:
-    # Outside `jit`, JAX reports a failed collective as a plain ValueError.
-    is_from_xla = type(error) in (jax.errors.JaxRuntimeError, ValueError)
+    """Whether XLA raised this because another host has died or cannot be reached."""
+    # Outside `jit`, JAX reports a failed collective as a ValueError that starts with XLA's status.
+    has_status = type(error) is ValueError and str(error).partition(": ")[0].isupper()
+    is_from_xla = has_status or isinstance(error, jax.errors.JaxRuntimeError)
     return is_from_xla and jax.process_count() > 1 and bool(LOST_HOST.search(str(error)))
 
 
@@ -132,6 +136,7 @@ def abandon(reason: str, status: int) -> NoReturn:
 
 
 def _watch_for_failures(store: Any) -> None:
+    """Ends this process once another host has called `abandon`."""
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         while not (failures := store.key_value_dir_get(_FAILURES)):
             time.sleep(_POLL_SECONDS)
@@ -143,7 +148,7 @@ _exiting = threading.Lock()
 
 
 def _exit(reason: str, status: int, linger: float = 0) -> NoReturn:
-    """An ordinary exit would wait for hosts that may never come."""
+    """Prints the reason and ends the process. An ordinary exit would wait for the other hosts."""
     with _exiting:
         print(f"meshtrain: {reason}", file=sys.stderr, flush=True)
         # The first host holds the store, from which the others have yet to read the reason.

@@ -16,14 +16,14 @@ _is_deferring = threading.Event()
 def deferred_signals() -> Iterator[Callable[[], None]]:
     """Gives a function that raises `Terminated` once either signal has come.
 
-    A second Ctrl-C interrupts at once.
+    A second Ctrl-C ends the process at once, even if a thread is stuck.
     """
     received: list[int] = []
 
     def note(number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
         received.append(number)
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def check() -> None:
         if received:

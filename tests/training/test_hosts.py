@@ -157,10 +157,11 @@ def test_a_missing_host_is_not_waited_for():
     ("own", "reason"),
     [
         (lambda i: [f"--gin.RANDOM_SEED={i}"], "RANDOM_SEED: 0 on host 0, 1 on host 1"),
+        (lambda i: ["--gin.DEBUG_NANS=True"] * i, "DEBUG_NANS: False on host 0, True on host 1"),
         (lambda i: [f"--model_dir=disk_{i}"], "host 1 does not see the run folder"),
         (lambda i: ["--gin_file=absent.gin"] * i, "on host 1: there is no gin file absent.gin"),
     ],
-    ids=["settings", "folder", "one fails"],
+    ids=["settings", "unsaved settings", "folder", "one fails"],
 )
 def test_hosts_that_disagree_all_end_with_the_reason(own, reason):
     with hosts(2, TOY, own=own) as every:

@@ -54,7 +54,9 @@ class Checkpointing:
             return
         if metric not in scores:
             raise UserError(f"BEST_METRIC: evaluation gives no {metric}. {suggest(metric, scores)}")
-        if (merit := self._retention.merit(scores)) > self._best_merit:
+        merit = self._retention.merit(scores)
+        # Each host computes a task's metrics itself, and all must save or none.
+        if hosts.gather(merit > self._best_merit)[0]:
             self._best_merit, self.is_due = merit, True
 
     def save(self, step: int, state: State, scores: Scores) -> None:

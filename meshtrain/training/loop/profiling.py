@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -30,9 +30,20 @@ class Profiler(contextlib.ExitStack):
     def before(self, step: int, state: State) -> None:
         if self._folder and step == self._first and step <= self._last:
             jax.block_until_ready(state)
-            self.enter_context(jax.profiler.trace(self._folder))
+            with _only_warning():
+                self.enter_context(jax.profiler.trace(self._folder))
 
     def after(self, step: int, state: State) -> None:
         if step == self._last:
             jax.block_until_ready(state)
-            self.close()
+            with _only_warning():
+                self.close()
+
+
+@contextlib.contextmanager
+def _only_warning() -> Iterator[None]:
+    """One host traces. If it stopped for a failed trace, the others would wait in a collective."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        logger.warning("The trace of PROFILE_STEPS failed: %s", error)

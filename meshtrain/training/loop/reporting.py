@@ -95,18 +95,21 @@ class _FirstHostReporter(Reporter):
         try:
             self._journal.append(row)
             self._board.add_row(row)
+            self._log(row)
         except OSError as error:
             self._failure = error
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _log(self, row: Row) -> None:
         if row["split"] == "eval":
             logger.info(describe_evaluation(row))
         elif "skipped" in row:
             logger.warning("step %d is skipped: its loss or gradient is not finite", row["step"])
         else:
             self._show_progress(row)
-
-    def check(self) -> None:
-        if self._failure:
-            raise self._failure
 
     def _show_progress(self, row: Row) -> None:
         figures = [f"loss {row['loss']:.4f}"]

@@ -13,7 +13,9 @@ import functools
 import glob
 import io
 import json
+import logging
 import math
+import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -37,6 +39,8 @@ _STEP_NAME = re.compile(r"[1-9][0-9]*")
 # Orbax finishes a checkpoint on a disk by renaming it, and one in a bucket by adding a file.
 _UNFINISHED_SUFFIX, _COMMIT_FILE = ".orbax-checkpoint-tmp", "commit_success.txt"
 _NO_ACCESS = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|ABORTED|Permission denied")
+
+logger = logging.getLogger(__name__)
 
 
 class DamagedCheckpoint(UserError):
@@ -108,9 +112,9 @@ class Checkpoint:
         """Marks it unfinished first, so that neither a reader nor a kill finds half of it."""
         if is_in_bucket(self.path):
             (self.path / _COMMIT_FILE).unlink(missing_ok=True)
-            self.path.rmtree(missing_ok=True)
+            _remove_tree(self.path)
         else:
-            self.path.rename(f"{self.path}{_UNFINISHED_SUFFIX}-removed").rmtree()
+            _remove_tree(self.path.rename(f"{self.path}{_UNFINISHED_SUFFIX}-removed"))
 
     @contextlib.contextmanager
     def _reading(self, advice: str = "") -> Iterator[None]:
@@ -168,7 +172,7 @@ class Checkpoints:
         for name in self._names:
             number = name.partition(_UNFINISHED_SUFFIX)[0]
             if _STEP_NAME.fullmatch(number) and not _is_finished(self.path / name):
-                (self.path / name).rmtree()
+                _remove_tree(self.path / name)
 
     def remove_all(self) -> None:
         self.remove_unfinished()
@@ -211,6 +215,17 @@ def storage_cause(error: BaseException) -> str:
     # TensorStore's text is a page long, with the operating system's reason near its end.
     system = re.search(r": ([^:\[]*) \[os_error_code", str(error))
     return system[1] if system else str(error).partition(" [source locations")[0][:400]
+
+
+def _remove_tree(path: epath.Path) -> None:
+    """Removes an unfinished checkpoint, or only a link to one. A failure just wastes room."""
+    try:
+        if os.path.islink(path):
+            path.unlink()
+        else:
+            path.rmtree(missing_ok=True)
+    except Exception as error:  # gcsfs's have no common base.
+        logger.warning("%s is not needed, and could not be removed: %s", path, error)
 
 
 def _is_finished(path: epath.Path) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from etils import epath
 
 from meshtrain.data.files.buckets import is_in_bucket
+from meshtrain.training.failures import CannotSave
 from meshtrain.training.storage import locks
 from meshtrain.training.storage.run_folder import LOG_FILE, METRICS_FILE, RunFolder
 
@@ -55,9 +56,16 @@ class Journal:
             file.write(f"{json_line(row)}\n".encode())
 
     def publish(self) -> None:
-        """Uploads the files that have grown. It may be called from any thread."""
-        if self.local == self._folder:
-            return
+        """Uploads the files that have grown, from any thread. Raises only if the lock is lost."""
+        try:
+            if self.local != self._folder:
+                self._upload()
+        except CannotSave:
+            raise
+        except Exception as error:  # gcsfs's have no common base. The next upload may succeed.
+            logger.warning("The metrics and the log were not uploaded: %s", error)
+
+    def _upload(self) -> None:
         with self._publishing:
             self._check_lock()
             root = pathlib.Path(self.local.path)
@@ -85,17 +93,15 @@ def open_journal(folder: RunFolder) -> Iterator[Journal]:
 
 @contextlib.contextmanager
 def _published_in_the_background(journal: Journal) -> Iterator[None]:
-    """Publishes once a minute and at the end. A failed upload is never a reason to stop."""
+    """Publishes once a minute and at the end."""
     is_closing = threading.Event()
 
     def publish_until_closed() -> None:
         was_last = False
         while not was_last:
             was_last = is_closing.wait(PUBLISH_SECONDS)
-            try:
+            with contextlib.suppress(CannotSave):  # The next save reports it.
                 journal.publish()
-            except Exception as error:  # gcsfs's have no common base.
-                logger.warning("The metrics and the log were not uploaded: %s", error)
 
     publisher = threading.Thread(target=publish_until_closed, name="publisher", daemon=True)
     publisher.start()

@@ -72,6 +72,8 @@ class Retention:
         kept = [*saves[-1:], *regular[-self.latest :], *self._spaced_in_time(regular)]
         if best := self.best(regular):
             kept.append(best)
+        elif self.best_metric:  # It may be misspelt, and then any scored save may be the best.
+            kept += [save for save in regular if save.scores]
         return {save.step for save in kept}
 
     def _spaced_in_time(self, saves: Sequence[Save]) -> list[Save]:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -28,6 +29,8 @@ from meshtrain.training.storage.retention import Retention, Save, Scores, saves_
 
 # Replicas share the writing of a large array. For a small one, compiling the slices costs more.
 _LEAST_SLICE_BYTES = 2**22
+
+logger = logging.getLogger(__name__)
 
 
 class Saver:
@@ -115,14 +118,19 @@ class Saver:
     def _finish(self, save: Save) -> None:
         with _writing(save.step):
             self._checkpointer.wait_until_finished()
-            if not hosts.is_first():
-                return
-            saves = [*self._saves, save]
-            kept = self._retention.kept_steps(saves)
-            self._saves = [each for each in saves if each.step in kept]
-            for step in (each.step for each in saves if each.step not in kept):
-                with contextlib.suppress(FileNotFoundError):  # The user may have moved it away.
-                    Checkpoint(self._path / str(step)).remove()
+        if hosts.is_first():
+            self._prune([*self._saves, save])
+
+    def _prune(self, saves: list[Save]) -> None:
+        kept = self._retention.kept_steps(saves)
+        self._saves = [save for save in saves if save.step in kept]
+        for step in (save.step for save in saves if save.step not in kept):
+            try:
+                Checkpoint(self._path / str(step)).remove()
+            except FileNotFoundError:
+                pass  # The user has moved it away.
+            except Exception as error:  # No reason to stop a run.
+                logger.warning("The checkpoint of step %d could not be removed: %s", step, error)
 
     def _items(self, state: State) -> dict[str, Arrays]:
         variables = {

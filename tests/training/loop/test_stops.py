@@ -3,6 +3,7 @@
 import os
 import pathlib
 import signal
+import sys
 
 import jax
 import pytest
@@ -77,6 +78,14 @@ def test_a_failure_beside_the_step_saves(cli, monkeypatch, victim, error, status
     monkeypatch.setattr(*victim, fail)
     assert "no room" in cli(TOY, EVAL_PERIOD=3, status=status).err
     assert saved_steps("runs/toy") == [3]
+
+
+def test_a_run_goes_on_when_its_terminal_is_gone(cli, monkeypatch):
+    with open("/dev/full", "w", buffering=1) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", full)
+        cli(TOY, TRAIN_STEPS=2, LOG_PERIOD=1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), full.fileno())  # So that it can be closed.
+    assert saved_steps("runs/toy") == [2]
 
 
 def test_a_profile_is_written_or_its_absence_explained(cli):

@@ -85,6 +85,15 @@ def test_a_failed_upload_is_tried_again(emulator, bucket, monkeypatch):
     assert metrics(bucket) == [{"step": 1, "split": "train"}]
 
 
+def test_a_failed_upload_of_the_log_costs_no_checkpoint(cli, emulator, bucket, monkeypatch):
+    def upload(self):
+        raise ConnectionError("the bucket is busy")
+
+    monkeypatch.setattr(journal.Journal, "_upload", upload)
+    assert "not uploaded" in cli(TOY, f"--model_dir={bucket}", TRAIN_STEPS=1, DATA_SHARDS=1).err
+    assert saved_steps(bucket) == [1]
+
+
 def test_a_lease_is_refused_while_live_and_taken_once_stale(bucket):
     folder = RunFolder(epath.Path(bucket))
     (folder.path / "lock").write_text("a process that was killed")

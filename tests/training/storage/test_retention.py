@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshtrain.training.loop.monitor import Outcomes
+from meshtrain.training.storage.checkpoints import Checkpoint
 from meshtrain.training.storage.retention import Retention, Save
 from tests.helpers import assert_same_run, losses, saved_steps
 
@@ -47,6 +48,31 @@ def test_resumes_keep_the_best_checkpoint(cli, monkeypatch, metric):
         cli(TOY, "--model_dir=cut", TRAIN_STEPS=steps, status=status, **settings)
     assert saved_steps("cut") == saved_steps("whole")
     assert_same_run("cut", "whole", 35)
+
+
+def test_a_misspelt_metric_costs_no_checkpoint(cli):
+    settings = {"KEEP_CHECKPOINTS": 1, "KEEP_CHECKPOINT_EVERY_HOURS": None, "EVAL_PERIOD": 1}
+    cli(TOY, TRAIN_STEPS=2, BEST_METRIC="loss", **settings, **{"Retention.best_mode": "max"})
+    assert saved_steps("runs/toy") == [1, 2]
+    cli("--model_dir=runs/toy", TRAIN_STEPS=3, BEST_METRIC="los", status=2)
+    assert saved_steps("runs/toy") == [1, 2, 3]
+
+
+def test_pruning_spares_what_a_link_leads_to_and_never_stops_a_run(cli, monkeypatch):
+    settings = {"KEEP_CHECKPOINTS": 1, "KEEP_CHECKPOINT_EVERY_HOURS": None}
+    cli(TOY, TRAIN_STEPS=1, **settings)
+    os.rename("runs/toy/checkpoints/1", "archived")
+    os.symlink(os.path.abspath("archived"), "runs/toy/checkpoints/1")
+    cli(TOY, TRAIN_STEPS=2, **settings)
+    assert saved_steps("runs/toy") == [2]
+    assert os.path.exists("archived/metadata/metadata")
+
+    def remove(self):
+        raise OSError("busy")
+
+    monkeypatch.setattr(Checkpoint, "remove", remove)
+    assert "step 2 could not be removed: busy" in cli(TOY, TRAIN_STEPS=3, **settings).err
+    assert saved_steps("runs/toy") == [2, 3]
 
 
 @given(
