@@ -7,7 +7,6 @@ from warnings up unless `--verbosity` is given, and less some known noise.
 import contextlib
 import logging
 import os
-import re
 import sys
 
 from absl import flags as absl_flags
@@ -18,12 +17,11 @@ from meshtrain.language.errors import UserError
 LOGGING_FLAGS = ("verbosity", "alsologtostderr", "logtostderr", "log_dir", "stderrthreshold")
 
 # Warnings that sound runs give, and that a user can do nothing about.
-_KNOWN_NOISE = re.compile(
-    "|".join(
-        [
-            "NOISE_PLACEHOLDER",
-        ]
-    )
+_KNOWN_NOISE = (
+    "Using an uncached FunctionDataset",  # seqio fears a restart, and ours resume exactly.
+    "Using custom data configuration",  # TFDS, for a WMT language pair.
+    "Variant folder ",  # TFDS, for a data set that it has yet to prepare.
+    "NaN or Inf found in input tensor",  # tensorboardX, for a step that is logged as skipped.
 )
 
 
@@ -74,14 +72,17 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     """False for known noise, unless the user has asked for the libraries' details."""
     if logging.getLogger().isEnabledFor(logging.INFO):
         return True
-    return not (_KNOWN_NOISE.search(record.getMessage()) or _repeats_a_failure(record))
+    if record.name.startswith("huggingface_hub"):  # It has shown the line itself.
+        return False
+    return not (record.getMessage().startswith(_KNOWN_NOISE) or _repeats_a_failure(record))
 
 
 def _repeats_a_failure(record: logging.LogRecord) -> bool:
-    """Whether this is Orbax's own account of a failed read or write, which meshtrain reports."""
+    """Whether this is a library's traceback of a failed read or write, which meshtrain reports."""
     if record.name == "asyncio":  # It logs each of the other writes that failed alongside.
         return "orbax" in record.getMessage()
-    return "orbax" in record.pathname and bool(record.exc_info)
+    is_from_storage = record.name == "gcsfs" or "orbax" in record.pathname
+    return is_from_storage and bool(record.exc_info)
 
 
 def _report_unless_late_io(unraisable: "sys.UnraisableHookArgs") -> None:

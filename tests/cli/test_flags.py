@@ -41,6 +41,7 @@ def library(cli, monkeypatch):
     def main(job):
         absl_logging.info("a detail")
         absl_logging.warning("a warning")
+        absl_logging.warning("Using custom data configuration: de-en")
 
     monkeypatch.setattr(check, "main", main)
     yield lambda *flags: cli(TOY, "--mode=check", *flags).err
@@ -52,6 +53,7 @@ def test_a_librarys_warnings_show_and_its_details_need_verbosity(library):
     shown = library()
     assert "a warning" in shown
     assert "a detail" not in shown
+    assert "custom data configuration" not in shown
 
 
 def test_a_log_dir_takes_the_libraries_lines_off_the_screen(library):

@@ -64,7 +64,9 @@ def test_a_listing_shows_what_another_host_has_just_written(emulator, bucket):
 @pytest.mark.parametrize("methods", [("POST", "PUT"), ("GET", "POST", "PUT")])
 def test_a_bucket_that_refuses_gives_advice(cli, emulator, bucket, monkeypatch, status, methods):
     monkeypatch.setattr(emulator, "refuse", lambda method, url: method in methods and status)
-    assert "application-default login" in cli(TOY, f"--model_dir={bucket}", status=1).err
+    error = cli(TOY, f"--model_dir={bucket}", status=1).err
+    assert "application-default login" in error
+    assert "Traceback" not in error
 
 
 def test_a_name_that_would_be_a_pattern_is_refused(cli, bucket):
