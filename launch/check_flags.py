@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
+from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.paths import find_files
 from meshtrain.language.errors import UserError
 
@@ -57,7 +58,7 @@ def _as_written(path: str) -> str:
 
 def _check_is_copied(setting: str, path: str) -> None:
     """Refuses a file that the workers will not have. An absolute path may be on a mount."""
-    if "://" in path:
+    if is_in_bucket(path):
         return
     if os.path.isabs(path):
         print(f"{setting}: {path} is not copied; every worker must have it.", file=sys.stderr)

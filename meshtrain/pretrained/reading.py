@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.paths import absolute
 from meshtrain.data.text.tokenizer_files import SIDE_FILES, TOKENIZER_FILE
 from meshtrain.language.errors import UserError, abridge
@@ -41,13 +42,13 @@ logger = logging.getLogger(__name__)
 
 def resolve_name(name: str) -> str:
     """A folder as an absolute path; a name on the hub as it is."""
-    if "://" in name or os.path.exists(os.path.expanduser(name)):
+    if is_in_bucket(name) or os.path.exists(os.path.expanduser(name)):
         return absolute(name)
     return name
 
 
 def _is_folder(name: str) -> bool:
-    return name.startswith(("/", ".", "~")) or "://" in name or os.path.exists(name)
+    return name.startswith(("/", ".", "~")) or is_in_bucket(name) or os.path.exists(name)
 
 
 class PublicCheckpoint:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from etils import epath
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.language.errors import UserError, suggest
 
 _MAX_COMMAS_IN_A_NAME = 16  # Keeps the reading of a long list from taking quadratic time.
@@ -22,7 +23,7 @@ def absolute(path: str) -> str:
     """A local path made absolute, with `~` expanded. A bucket's URL is returned as it is."""
     if path.startswith("gs://") and not importlib.util.find_spec("gcsfs"):
         raise ValueError("needs gcsfs to reach a bucket (pip install gcsfs); give a local path")
-    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+    return path if is_in_bucket(path) else os.path.abspath(os.path.expanduser(path))
 
 
 def split_list(text: str) -> list[str]:
@@ -56,7 +57,7 @@ def _pieces_that_complete_a_name(start: str, pieces: Sequence[str]) -> int:
     for count, piece in enumerate(pieces[:_MAX_COMMAS_IN_A_NAME], 1):
         end_of_name, slash, _ = piece.partition("/")
         start = f"{start},{end_of_name}"
-        if "://" not in piece and _is_there(start):
+        if not is_in_bucket(piece) and _is_there(start):
             return count
         if slash:  # The name ends here, so no later piece can complete it.
             break
