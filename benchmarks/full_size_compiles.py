@@ -17,8 +17,8 @@ from planner_memory import BERT, FSDP, LM, MOE, SEQUENCE, rows
 from settings import experiment_of
 
 from meshtrain.lowering.collectives import collectives
-from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import compile_step, target_devices
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.run import Run
 
 LLAMA = f"{LM}llama2_7b.gin {FSDP}"

@@ -15,8 +15,8 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 from settings import experiment_of
 
-from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import target_devices
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.solving import Solver
 
 BERT, T5 = "configs/bert.gin models/bert/", "configs/t5.gin models/t5/"

@@ -23,7 +23,8 @@ import numpy as np
 from scipy import optimize
 from settings import experiment_of
 
-from meshtrain.planning.hardware.chips import Chip, Hardware
+from meshtrain.planning.hardware.chips import Chip
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.search.plans import Choices
 from meshtrain.planning.search.space import Space
 from meshtrain.training.run.solving import Solver
@@ -106,6 +107,8 @@ def main() -> None:
             ratio = pick.estimated_step_seconds / case.plan.estimated_step_seconds
             row += f" {pick.mesh_shape}, {pick.remat}, {pick.microbatches}, {pick.offload} "
             row += f"| {ratio:.2f}{'' if pick.fits else ', does not fit'} |"
+            if not case.plan.fits:
+                row += f" The expert's needs {case.plan.peak_bytes / 1e9:.1f} GB, and does not fit."
         print(row, flush=True)
     print(f"From {min(errors):+.1%} to {max(errors):+.1%}; median {np.median(np.abs(errors)):.1%}.")
     for (owner, field), value in fitted(cases).items():

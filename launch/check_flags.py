@@ -70,7 +70,7 @@ def _check_is_copied(setting: str, path: str) -> None:
 
 def _check_plan(experiment: "Experiment", name: str) -> None:
     """Checks the mesh, layout and batch as `--mode=plan` does, with nothing compiled."""
-    from meshtrain.planning.hardware.chips import Hardware
+    from meshtrain.planning.hardware.machines import Hardware
     from meshtrain.training.run.solving import Solver
 
     given = experiment.parallelism

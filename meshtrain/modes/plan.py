@@ -14,8 +14,9 @@ from rich.table import Table
 
 from meshtrain.language.errors import located
 from meshtrain.modes.job import Job
-from meshtrain.planning.hardware.chips import CHIPS, Hardware
+from meshtrain.planning.hardware.chips import CHIPS
 from meshtrain.planning.hardware.compiler import target_devices
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.report import comparison
 from meshtrain.planning.report import text as report
 from meshtrain.planning.report.launching import launch_command

@@ -14,7 +14,8 @@ from meshtrain.lowering.sharding.checks import split_faults
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.workload import Workload
-from meshtrain.planning.hardware.chips import Chip, Hardware, chip_of
+from meshtrain.planning.hardware.chips import Chip, chip_of
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.hardware.measuring import measure
 from meshtrain.planning.search.planner import Planner
 from meshtrain.planning.search.plans import Choices, Plan, PlanObjective

@@ -12,7 +12,7 @@ from meshtrain.placement.list_scheduler import list_schedule
 from meshtrain.placement.simulator import Simulator
 from meshtrain.placement.units import Edge, Units, units_of
 from meshtrain.planning.cost.workload import Workload
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.search.planner import Planner
 from tests.helpers import losses
 

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.solving import Solver
 from tests.helpers import TINY, make_experiment
 

@@ -83,7 +83,7 @@ from meshtrain.planning.cost.layout_arrays import (
 )
 from meshtrain.planning.cost.parts import COLLECTIVES, Buffer, Exchange, Extent, Names
 from meshtrain.planning.cost.tracing.trace import Trace
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.hardware.network import Links, links
 
 

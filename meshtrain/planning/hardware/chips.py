@@ -1,8 +1,7 @@
-"""What is known of each kind of chip, and of the machines made from it."""
+"""What is known of each kind of chip: its rates, its memory and its links."""
 
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -10,12 +9,10 @@ from typing import Any, Literal
 import gin
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from meshtrain.language.errors import UserError, suggest
 from meshtrain.planning.hardware.gpu_descriptions import GPUS
 
 # What the command lets JAX take. The rest is for the CUDA context, NCCL and cuDNN.
 GPU_MEMORY_FRACTION = 0.9
-MAX_DEVICES = 65_536
 _GIB = 2**30
 
 
@@ -274,98 +271,3 @@ def chip_of(device: Any, user_chips: Sequence[Chip] = ()) -> Chip | None:
         if re.fullmatch(chip.device_kind, device.device_kind):
             return chip
     return None
-
-
-@dataclasses.dataclass(frozen=True)
-class Hardware:
-    """So many devices of one kind."""
-
-    chip: Chip
-    count: int
-
-    def __post_init__(self) -> None:
-        if not 0 < self.count <= MAX_DEVICES:
-            raise UserError(
-                f"the planner takes from 1 to {MAX_DEVICES:,} devices, not {self.count:,}"
-            )
-
-    @classmethod
-    def named(cls, name: str, user_chips: Sequence[Chip] = ()) -> "Hardware":
-        """Parses a name. `v5e-256` is 256 chips. `v5p-128` is 64, as that name counts cores."""
-        known = {chip.name: chip for chip in (*CHIPS, *user_chips)}
-        chip_name, _, number = name.strip().replace("v5litepod", "v5e").rpartition("-")
-        chip = known.get(chip_name) or known.get(chip_name.lower())
-        if chip is None or not number.isdecimal():
-            raise UserError(
-                f"HARDWARE = {name!r} is not a known chip and a count, as in 'v5e-256'. "
-                f"{suggest(chip_name or name, known)} Describe another with Experiment.chips."
-            )
-        cores = int(number)
-        if cores % (per_chip := chip.cores * chip.devices_per_chip) or cores == 0:
-            raise UserError(f"HARDWARE = {name!r} counts cores, and a {chip_name} has {per_chip}")
-        return cls(chip, cores // chip.cores)
-
-    def with_memory(self, memory_bytes: float | None) -> "Hardware":
-        """The same hardware with this much memory a device. None keeps the chip's."""
-        chip = dataclasses.replace(self.chip, memory_bytes=memory_bytes or self.chip.memory_bytes)
-        return Hardware(chip, self.count)
-
-    @property
-    def name(self) -> str:
-        """As `HARDWARE` would give it."""
-        return f"{self.chip.name}-{self.count * self.chip.cores}"
-
-    @property
-    def chips(self) -> int:
-        """The number of chips, which is what a price is for."""
-        return self.count // self.chip.devices_per_chip
-
-    @property
-    def description(self) -> str:
-        """The name, with what it does not show, as in "v5e-512 (2 slices of 256 chips)"."""
-        if self.islands > 1:
-            kind = "slices" if self.chip.platform == "tpu" else "nodes"
-            return f"{self.name} ({self.islands} {kind} of {self.chips // self.islands} chips)"
-        is_in_cores = self.chip.cores * self.chip.devices_per_chip > 1
-        return f"{self.name} ({self.chips} chips)" if is_in_cores else self.name
-
-    @property
-    def islands(self) -> int:
-        """The number of TPU slices, or of GPU nodes."""
-        return math.ceil(self.count / self.chip.island_size)
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        """An island's sizes along each dimension of its network, as near equal as can be.
-
-        They are in the order of a TPU topology's name: (4, 8) for v5e-32, and (2, 2, 1) for v4-8.
-        """
-        rank = {"2d": 2, "3d": 3, "switch": 1}[self.chip.network]
-        sizes = [1] * rank
-        # A slice is whole hosts of 2 by 2 chips, so the odd factors go in last.
-        for factor in _prime_factors(self.chips // self.islands):
-            sizes[sizes.index(min(sizes))] *= factor
-        if rank == 3:  # There the sides of 1 are named last.
-            return tuple(sorted(sizes, key=lambda size: (size == 1, size)))
-        return tuple(sorted(sizes))
-
-    @property
-    def wraps(self) -> tuple[bool, ...]:
-        """Whether each dimension of the grid is a ring, with a link from its end to its start.
-
-        A 3-D torus wraps if it is whole cubes of 4 by 4 by 4. A 2-D one wraps along a side of 16.
-        """
-        if self.chip.network == "3d":
-            is_whole_cubes = all(size % 4 == 0 for size in self.grid)
-            return is_whole_cubes, is_whole_cubes, is_whole_cubes
-        return tuple(size == 16 for size in self.grid)
-
-
-def _prime_factors(number: int) -> list[int]:
-    """Smallest first: [2, 2, 3] for 12."""
-    factors = []
-    while number > 1:
-        factor = next(n for n in range(2, number + 1) if number % n == 0)
-        factors.append(factor)
-        number //= factor
-    return factors

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 
 from meshtrain.language.errors import UserError, check_choice
 from meshtrain.planning.hardware import gpu_descriptions
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 
 # Without these, libtpu asks the cloud's metadata server what machine it is on.
 _OFFLINE_TPU = {

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 
 # A zone that offers each of the TPUs which `meshtrain-launch tpu` can rent.
 _ZONES = {"v4": "us-central2-b", "v5e": "us-west4-a", "v5p": "us-east5-a", "v6e": "us-east5-b"}

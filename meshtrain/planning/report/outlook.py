@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from meshtrain.language.errors import UserError, suggest
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 
 # The least and the greatest error on a published run that was left out of the fit.
 # `benchmarks/published_runs.py` prints them.

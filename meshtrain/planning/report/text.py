@@ -7,7 +7,7 @@ from rich import box, filesize
 from rich.table import Table
 from rich.text import Text
 
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.report.outlook import ERROR_RANGE, Assumptions, Outlook, likely_range
 from meshtrain.planning.search.plans import Plan
 
@@ -105,7 +105,7 @@ def headline(findings: Findings) -> list[str]:
     )
     lines.append(_in_words(findings.outlook(best), hardware))
     for rank, plan in enumerate(findings.plans[1:], 2):
-        name = "Your own" if plan.is_own else f"Plan {rank}"
+        name = "Your config's own plan" if plan.is_own else f"Plan {rank}"
         if plan.fits and (plan.is_own or rank == 2):
             step = duration(plan.estimated_step_seconds)
             lines.append(f"{name} takes {step}: {_differences(best, plan)}.")

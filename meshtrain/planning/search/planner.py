@@ -14,7 +14,7 @@ from meshtrain.planning.cost.parts import MEMORY_KINDS, Buffer
 from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.cost.workload import Workload
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.search.best_first import BestFirstSearch
 from meshtrain.planning.search.plans import Choices, Plan, PlanObjective
 from meshtrain.planning.search.space import Candidate, Space

@@ -21,8 +21,9 @@ from meshtrain.lowering.sharding.checks import dimension_names
 from meshtrain.lowering.sharding.mesh import parse_mesh_shape
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.cost.workload import Workload
-from meshtrain.planning.hardware.chips import MAX_DEVICES, Chip, Hardware, chip_of
+from meshtrain.planning.hardware.chips import Chip, chip_of
 from meshtrain.planning.hardware.compiler import compile_step
+from meshtrain.planning.hardware.machines import MAX_DEVICES, Hardware
 from meshtrain.planning.hardware.measuring import measure
 from meshtrain.planning.report import text as report
 from meshtrain.planning.report.outlook import Assumptions

@@ -12,8 +12,8 @@ from meshtrain.lowering.kernels.cudnn import cudnn_attention
 from meshtrain.lowering.kernels.heavy import Footprint, InnerArray
 from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel
 from meshtrain.planning import MemoryEstimator
-from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import target_devices
+from meshtrain.planning.hardware.machines import Hardware
 from tests.helpers import TINY, make_run, synthetic_batches
 
 MASKS = {

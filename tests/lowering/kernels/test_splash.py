@@ -10,7 +10,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 import meshtrain as mt
 from meshtrain.lowering.kernels.splash import Splash
 from meshtrain.planning import MemoryEstimator
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 from tests.helpers import make_experiment, make_run
 from tests.lowering.kernels.test_attention_kernels import assert_as_plain, attention_graph
 

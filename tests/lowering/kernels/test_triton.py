@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 
 import meshtrain as mt
 from meshtrain.lowering.kernels.triton.visibility import Reach, Tokens, block_spans
-from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import target_devices
+from meshtrain.planning.hardware.machines import Hardware
 from tests.helpers import make_run
 from tests.lowering.kernels.test_attention_kernels import (
     MASKS,

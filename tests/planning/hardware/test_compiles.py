@@ -14,8 +14,8 @@ from jax.experimental.mosaic.dialects import tpu as mosaic
 from jax.extend.mlir import ir
 
 from meshtrain.lowering.compiler_options import with_defaults
-from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import compile_step, target_devices
+from meshtrain.planning.hardware.machines import Hardware
 from tests.helpers import collectives, make_run
 
 SMALL = {

@@ -13,7 +13,7 @@ from meshtrain.lowering.remat import REMAT_POLICIES
 from meshtrain.lowering.sharding.checks import split_faults
 from meshtrain.lowering.sharding.layout import Layout
 from meshtrain.planning.cost.workload import Workload
-from meshtrain.planning.hardware.chips import Hardware
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.search.planner import Planner
 from meshtrain.planning.search.plans import Choices
 from meshtrain.planning.search.space import Axis, Candidate, Space

@@ -8,8 +8,8 @@ import pytest
 
 from meshtrain.language import UserError
 from meshtrain.lowering.offload import is_on_host
-from meshtrain.planning.hardware.chips import Hardware
 from meshtrain.planning.hardware.compiler import compile_step, target_devices
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.solving import Solver
 from tests.helpers import (
     TINY,
