@@ -16,6 +16,7 @@ from etils import epath
 
 from meshtrain.data import format_1
 from meshtrain.data.eval_sets import EvalSet, file_eval_set
+from meshtrain.data.file_checks import check_new_files
 from meshtrain.data.files.example_files import example_files
 from meshtrain.data.files.formats import Example
 from meshtrain.data.files.paths import find_files
@@ -84,6 +85,7 @@ class Corpus:
         self.data = data
         self.features = features
         self.seed = seed
+        self._is_new = not saved_identity
         self._reads_tokens = bool(token_features(features))
         self._run_vocabulary: RunVocabulary = RunVocabulary(
             find_existing=lambda: self._origin.vocabulary(vocabulary),
@@ -109,6 +111,9 @@ class Corpus:
             for folder in filter(is_prepared, self._eval_files.patterns):
                 raise UserError(f"EVAL_FILE names the prepared folder {folder}; name files of text")
             self._eval_files.paths()
+        # Earlier releases ignored some settings, and their runs must still open.
+        if self._is_new and (training or not self.data.train_file):
+            check_new_files(self.data)
 
     def make_ready(self, team: Team) -> None:
         """Tokenises `TRAIN_FILE`, if that is yet to be done. Every host of the team calls this."""
@@ -121,6 +126,7 @@ class Corpus:
                 "--mode=prepare tokenises the text or ids of TRAIN_FILE, and this run has none. "
                 "Tasks and arrays need no preparing."
             )
+        check_new_files(self.data)
         return self._origin.prepare(folder, team)
 
     def stream(self, batch_size: int, shards: int, wanted: Iterable[int] | None = None) -> Source:

@@ -69,6 +69,8 @@ def file_eval_set(files: ExampleFiles, data: Data, encoder: Encoder, seed: int) 
     """The same for `EVAL_FILE`. Plain text, conversations and ids have no use for the `METRICS`."""
     paths = files.paths()
     name = ",".join(path.name for path in paths[:3])
+    if len(paths) > 3:
+        name += f" and {len(paths) - 3:,} more"
     examples = files.examples(paths)
     if files.hold_ids:
         examples = ({field: np.array(ids) for field, ids in x.items()} for x in examples)

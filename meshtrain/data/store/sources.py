@@ -33,6 +33,17 @@ def is_prepared(name: str) -> bool:
         return False
 
 
+def is_prepared_from(folder: str, paths: Sequence[epath.Path]) -> bool:
+    """Whether `--mode=prepare` made this folder from just these files, as they are now."""
+    recipe = epath.Path(folder) / RECIPE_FILE
+    return recipe.exists() and read_json(recipe)["files"] == cache.digest(_stamps_of(paths))
+
+
+def _stamps_of(paths: Sequence[epath.Path]) -> list[cache.FileStamp]:
+    with concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(cache.stamp_of, paths))
+
+
 def made_with(data: Data, encoder: Encoder) -> dict[str, Any]:
     """What a store's manifest records of the run that made it."""
     return {
@@ -75,7 +86,8 @@ class PreparedFolder:
             raise UserError(
                 f"{self._folder} was prepared with another tokenizer than this run's, so its ids "
                 "mean other tokens. Prepare the files again with this run's VOCABULARY or "
-                "PRETRAINED, or begin a run with neither, which takes the folder's tokenizer."
+                "PRETRAINED. A run with neither takes the tokenizer of its first prepared folder, "
+                f"so to mix folders, prepare the others with VOCABULARY=FIRST/{_VOCABULARY_FOLDER}."
             )
         changes = differences(saved["pairs"], now["pairs"], ("as prepared", "now"))
         if changes and self._store.fields != ["text"]:
@@ -161,8 +173,7 @@ class RawFiles:
 
     @functools.cached_property
     def _stamps(self) -> list[cache.FileStamp]:
-        with concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(cache.stamp_of, self._files.paths()))
+        return _stamps_of(self._files.paths())
 
     def _writer(self, folder: epath.Path) -> StoreWriter:
         files = [(epath.Path(stamp.path), stamp.size) for stamp in self._stamps]
