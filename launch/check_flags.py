@@ -18,6 +18,7 @@ from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
 from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.paths import find_files
+from meshtrain.data.store.sources import is_prepared
 from meshtrain.language.errors import UserError
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def _check_is_copied(setting: str, path: str) -> None:
         print(f"{setting}: {path} is not copied; every worker must have it.", file=sys.stderr)
     elif os.path.normpath(path).startswith("../"):
         raise UserError(f"{setting}: {path} is not in --files, which is all that is copied")
-    else:
+    elif not is_prepared(path):
         find_files(path, f"{setting} (in --files)")
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from meshtrain.language.errors import UserError
+from tests.helpers import sentences, write_lines
 
 RUN = "--model_dir=/shared/run"
 BILLED = "still billed for as long as it exists. To delete it:\n" + (
@@ -173,6 +174,14 @@ def test_gin_files_and_flags_are_checked_as_the_pod_would(tmp_path, monkeypatch)
         with pytest.raises(UserError, match=message):
             check(flag)
     assert os.listdir() == ["my.gin"]
+
+
+def test_a_prepared_folder_passes_the_check(cli):
+    write_lines("train.txt", sentences(50))
+    config = "--gin_file=configs/lm.gin"
+    cli(config, "--mode=prepare", "--output_dir=tokens", TRAIN_FILE="train.txt", VOCAB_SIZE=64)
+    check = runpy.run_path(CHECK_FLAGS)["check"]
+    assert check("v5litepod-16", [config, "--gin.TRAIN_FILE=tokens"]) == "runs/lm"
 
 
 @pytest.mark.slow
