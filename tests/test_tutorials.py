@@ -47,8 +47,10 @@ def test_a_chat_model_with_lora(cli):
 
 @pytest.mark.slow
 def test_a_model_of_ones_own(cli):
-    in_order, shuffled = map(float, re.findall(r'"score": ([-\d.]+)', follow(cli, "own_model.md")))
+    printed = follow(cli, "own_model.md")
+    in_order, shuffled = map(float, re.findall(r'"score": ([-\d.]+)', printed))
     assert in_order > shuffled
+    assert re.search(r'"prediction": " \w+"', printed)
 
 
 @pytest.mark.slow

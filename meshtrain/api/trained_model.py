@@ -73,7 +73,10 @@ class TrainedModel:
         """
         run, model = self._run, self._run.model
         if not isinstance(model, TextModel) or not run.corpus.token_ids:
-            raise UserError("logits are for the models of text; use predict")
+            raise UserError(
+                f"logits is for the shipped models of text, and {type(model).__name__} is not one. "
+                "Use predict or score, which call its own methods of those names."
+            )
         if (targets is not None) != isinstance(model, EncoderDecoder):
             raise UserError("logits takes `targets` for an encoder-decoder, and for no other model")
         if not len(ids) or any(

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import logging
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ _TOLERANCE = 1e-3
 # A gradient that is zero in theory is all rounding, so it is held to the scale of the largest.
 _NOISE_FLOOR = 1e-3
 
+logger = logging.getLogger(__name__)
+
 
 def main(job: Job) -> None:
     run = job.ready_run(training=True)
@@ -29,6 +32,7 @@ def main(job: Job) -> None:
     on_one_device, under_layout = _in_float32(run)
     by_shard = run.corpus.stream(run.experiment.batch_size, shards=1).read()
     rows = join_rows(list(by_shard.values()))
+    logger.info("Compiling one step for one device, and one for the layout.")
     with jax.default_matmul_precision("highest"):
         errors = _relative_errors(_results(on_one_device, rows), _results(under_layout, rows))
 

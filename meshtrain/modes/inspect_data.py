@@ -23,7 +23,8 @@ def main(job: Job) -> None:
         print(f"example {number}")
         for name, text in _fields(run, example):
             print(f"  {name}: {text}")
-    print(f"\n{len(examples)} examples in {packing.row_count(rows)} rows")
+    row_count = packing.row_count(rows)
+    print(f"\nThe stream's first {len(examples)} examples in {row_count} rows, epoch after epoch")
     for name, feature in packing.token_features(run.features).items():
         lengths = np.array([packing.token_count(example, name, feature) for example in examples])
         print(

@@ -132,7 +132,7 @@ def _print(all_findings: Sequence[report.Findings], command: str) -> None:
 def _write_for_programs(
     folder: RunFolder, all_findings: Sequence[report.Findings], command: str
 ) -> None:
-    """Writes `plan.json`, and `plan.gin` for the next run."""
+    """Writes `plan.json`, and `plan.gin` for the next run. Each kind compared has one too."""
     chosen = all_findings[0]
     best = chosen.plans[0]
     summary = {
@@ -150,10 +150,15 @@ def _write_for_programs(
         summary["shortfall_bytes"] = chosen.shortfall_bytes
         summary["smallest_hardware"] = chosen.smallest_hardware
     folder.write("plan.json", json.dumps(summary, indent=2) + "\n")
+    folder.write("plan.gin", _as_gin(chosen))
+    for findings in all_findings if len(all_findings) > 1 else ():
+        folder.write(f"plan-{findings.hardware.name}.gin", _as_gin(findings))
 
-    comment = f"# For {chosen.hardware.name!r}. It {report.verdict(best)}.\n"
-    bindings = "".join(f"{name} = {value!r}\n" for name, value in report.settings(best).items())
-    folder.write("plan.gin", comment + bindings)
+
+def _as_gin(findings: report.Findings) -> str:
+    best = findings.plans[0]
+    comment = f"# For {findings.hardware.name!r}. It {report.verdict(best)}.\n"
+    return comment + "".join(f"{name} = {x!r}\n" for name, x in report.settings(best).items())
 
 
 def _as_json(plan: Plan, findings: report.Findings) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def test_a_plan_is_compiled_and_can_be_passed_back(cli):
     assert all(plan["estimate_only"] for plan in others)
     assert [plan["is_own"] for plan in (best, *others)].count(True) == 1
     assert "fits: compiled" in out
-    assert re.search(r"(Plan 2|own plan) takes .*: .* (more|less) of ", out)
+    assert re.search(r"(Plan 2|at its default) takes .*: .* (more|less) of ", out)
     page = pathlib.Path("runs/toy/plan.html").read_text()
     assert "layer_0/kernel" in page
     assert "http" not in page

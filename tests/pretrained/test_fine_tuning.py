@@ -89,6 +89,10 @@ def test_the_loss_and_the_reply_of_a_conversation_are_transformers(cli):
     ]
     assert row == {"messages": CHAT[:3], "prediction": tokenizer.decode(reply)}
 
+    pathlib.Path("ask.txt").write_text("the cat")
+    asked = cli("--model_dir=run", "--mode=predict", "--input_file=ask.txt", MAX_DECODE_LENGTH=1)
+    assert "plain text, and are continued as they are" in asked.err
+
 
 def test_inspect_data_marks_what_is_trained_under_the_users_template(cli):
     chat_model(template=None)

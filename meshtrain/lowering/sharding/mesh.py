@@ -27,9 +27,10 @@ def device_count_faults(shape: Shape, device_count: int) -> list[str]:
     if shape.size == device_count:
         return []
     return [
-        f"mesh {shape} needs {shape.size} devices, but there are {device_count}. Make its sizes "
-        f"multiply to {device_count} (one may be -1 for the rest), or simulate devices with "
-        f"--cpu_devices={shape.size} (in Python, JAX's jax_num_cpu_devices)."
+        f"mesh {shape} needs {shape.size} devices, but there are {device_count}. Make the sizes in "
+        f"MESH_SHAPE multiply to {device_count}; one may be -1 for the rest. A plan.gin suits only "
+        f"the hardware that it names. On a CPU, --cpu_devices={shape.size} simulates devices (in "
+        "Python, JAX's jax_num_cpu_devices)."
     ]
 
 

@@ -89,7 +89,7 @@ def headline(findings: Findings) -> list[str]:
     best, hardware = findings.plans[0], findings.hardware
     lines = [
         f"{findings.parameters:,} parameters on {hardware.description}, "
-        f"with {size(hardware.chip.memory_bytes)} a device. Every time is an estimate.",
+        f"whose devices have {size(hardware.chip.memory_bytes)} each. Every time is an estimate.",
         f"It assumes {findings.assumptions}.",
     ]
     if not best.fits:
@@ -101,11 +101,12 @@ def headline(findings: Findings) -> list[str]:
         return lines
     lines.append(
         f"The best plan takes {with_range(best.estimated_step_seconds, duration, hardware)} a "
-        f"step, is limited by {best.limiting_factor}, and {verdict(best)}."
+        f"step, and is limited by {best.limiting_factor}. It needs {size(best.peak_bytes)} a "
+        f"device, and {verdict(best)}."
     )
     lines.append(_in_words(findings.outlook(best), hardware))
     for rank, plan in enumerate(findings.plans[1:], 2):
-        name = "Your config's own plan" if plan.is_own else f"Plan {rank}"
+        name = "The plan with each 'auto' at its default" if plan.is_own else f"Plan {rank}"
         if plan.fits and (plan.is_own or rank == 2):
             step = duration(plan.estimated_step_seconds)
             lines.append(f"{name} takes {step}: {_differences(best, plan)}.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from meshtrain.data.files.formats import Example
-from meshtrain.models.text.generative import EncoderDecoder, GenerativeModel
+from meshtrain.models.text.generative import EncoderDecoder, GenerativeModel, LanguageModel
 from meshtrain.training.inference.batches import Inference
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays
@@ -90,6 +90,11 @@ def predictions(
         room = _LONGEST_REPLY
     elif isinstance(run.model, EncoderDecoder):
         room = min(run.model.length("targets").size, _LONGEST_REPLY)
+    elif isinstance(run.model, LanguageModel) and run.corpus.vocabulary.chat_template:
+        logger.info(
+            "These prompts are plain text, and are continued as they are. To put a question "
+            "through the model's chat template, give it as a conversation's `messages`."
+        )
     predictor = Predictor(run, prompts, room)
     yield from predictor(variables, (row.get("inputs", "") for row in rows))
     predictor.report_unfinished()
