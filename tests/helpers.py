@@ -4,6 +4,7 @@ import pathlib
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from etils import epath
 
 from meshtrain.cli.flags import parse_flags
@@ -15,6 +16,15 @@ from meshtrain.training.run.run import Run
 TINY = {"NUM_LAYERS": 2, "D_MODEL": 16, "NUM_HEADS": 4, "D_FF": 32, "BATCH_SIZE": 8}
 TENSOR_PARALLEL = "heads:model,kv_heads:model,d_ff:model,vocab:model"
 WORDS = "the cat dog bird sat ran flew on under near mat tree house red old big".split()  # noqa: SIM905
+
+
+def slow(*values):
+    """One case of a parametrised test, for the slow group."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def slow_except(cases, *quick):
+    return [case if case in quick else slow(case) for case in cases]
 
 
 def sentences(count, seed=0):

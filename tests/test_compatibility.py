@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from meshtrain.models.interface import architecture
-from tests.helpers import losses
+from tests.helpers import losses, slow
 
 TESTS = pathlib.Path(__file__).parent
 
@@ -41,7 +41,7 @@ def test_a_run_of_format_1_opens_and_goes_on_as_if_unbroken(cli):
     assert_opens_and_goes_on(cli, "run", copy_of("format_1"))
 
 
-@pytest.mark.parametrize("run", ["run", "lora"])
+@pytest.mark.parametrize("run", ["run", slow("lora")])
 def test_a_run_of_format_2_opens_and_goes_on_as_if_unbroken(cli, run):
     assert_opens_and_goes_on(cli, run, copy_of("format_2")[run])
 

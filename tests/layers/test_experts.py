@@ -13,7 +13,7 @@ import meshtrain as mt
 from meshtrain.layers.linear import adapting
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.training.step.terms import scalars, terms_of
-from tests.helpers import collectives
+from tests.helpers import collectives, slow
 
 BATCH, LENGTH, CHANNELS = 4, 24, 6
 REAL = np.arange(LENGTH) < np.array([[24], [17], [0], [24]])
@@ -178,10 +178,6 @@ def from_every_expert():
 
     gradients, y = jax.jit(jax.grad(forward, has_aux=True))(variables)
     return variables, [y, *(gradients[name] for name in variables)]
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.helpers import (
     TINY,
     collectives,
     make_run,
+    slow,
     synthetic_batches,
     train_steps,
 )
@@ -50,7 +51,7 @@ def one_device(family):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        (
+        slow(
             "lm",
             {
                 "MESH_SHAPE": "batch:4,model:2",
@@ -75,17 +76,14 @@ def one_device(family):
                 "ATTENTION_KERNEL": "blockwise",
             },
         ),
-        pytest.param(
-            "moe", {"MESH_SHAPE": "stage:2,expert:4", "MICROBATCHES": 2}, marks=pytest.mark.slow
-        ),
-        pytest.param(
+        slow("moe", {"MESH_SHAPE": "stage:2,expert:4", "MICROBATCHES": 2}),
+        slow(
             "t5",
             {
                 "MESH_SHAPE": "batch:2,stage:2,model:2",
                 "MICROBATCHES": 2,
                 "STORAGE_LAYOUT": "d_model:batch",
             },
-            marks=pytest.mark.slow,
         ),
     ],
     ids=["sequence", "context", "pipeline", "pipeline of experts", "pipeline with an encoder"],

@@ -6,12 +6,14 @@ import pathlib
 import numpy as np
 import pytest
 
-from tests.helpers import assert_same_run, snapshot
+from tests.helpers import assert_same_run, slow, snapshot
 
 TOY = "--gin_file=configs/toy.gin"
 
 
-@pytest.mark.parametrize("name", ["run[1]", "run*", "ru?1", "a[b]/{c,d} %20#é/run"])
+@pytest.mark.parametrize(
+    "name", [slow("run[1]"), slow("run*"), slow("ru?1"), "a[b]/{c,d} %20#é/run"]
+)
 def test_a_run_folder_of_any_name_works_and_spares_its_siblings(cli, name):
     cli(TOY, "--model_dir=run1", TRAIN_STEPS=4, LOG_PERIOD=2)
     sibling = snapshot("run1")

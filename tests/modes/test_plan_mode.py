@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from meshtrain.lowering.collectives import collectives
 from meshtrain.planning.hardware.compiler import Verdict
 from meshtrain.training.run import solving
-from tests.helpers import losses, make_experiment, make_run
+from tests.helpers import losses, make_experiment, make_run, slow
 
 TOY = "--gin_file=configs/toy.gin"
 
@@ -79,10 +79,10 @@ def test_planning_imports_no_tensorflow(tmp_path):
 @pytest.mark.parametrize(
     ("config", "settings"),
     [
-        ("lm", {}),
-        ("lm", {"MESH_SHAPE": "model:4"}),
+        slow("lm", {}),
+        slow("lm", {"MESH_SHAPE": "model:4"}),
         ("lm", {"STORAGE_LAYOUT": "d_model:batch", "REMAT": "full"}),
-        ("moe", {"MESH_SHAPE": "expert:4"}),
+        slow("moe", {"MESH_SHAPE": "expert:4"}),
     ],
     ids=["data", "tensor", "fully sharded", "experts"],
 )

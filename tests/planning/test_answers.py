@@ -39,6 +39,7 @@ def test_hours_and_cost_follow_from_the_step_and_the_price_of_a_chip(cli):
     assert "Estimated cost" in pathlib.Path("runs/lm/plan.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_command_for_the_devices_at_hand_trains_the_plan(cli):
     pathlib.Path("my plan.gin").write_text("PLAN_OBJECTIVE = 'memory'\nMESH_SHAPE = 'auto'")
     settings = TINY | {"TRAIN_STEPS": 1, "MIXTURE_OR_TASK_NAME": "synthetic", "NUM_LAYERS": 1}

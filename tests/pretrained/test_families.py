@@ -12,14 +12,14 @@ import transformers
 
 from meshtrain.data.text.packing import make_rows
 from meshtrain.training.run.weights import initial_variables
-from tests.helpers import make_run, sentences, write_lines
+from tests.helpers import make_run, sentences, slow_except, write_lines
 from tests.pretrained.comparison import load, our_logits, relative_error, their_greedy, their_logits
 from tests.pretrained.random_models import DECODERS, LINEAR, LLAMA_3, SHORT, save_model
 
 IDS = [3 + (7 * i) % 15 for i in range(21)]
 LM = "--gin_file=configs/lm.gin"
 QUICK = ("gemma3", "qwen3_moe")
-FAMILIES = [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in DECODERS]
+FAMILIES = slow_except(DECODERS, *QUICK)
 
 
 def rewrite_config(drop=(), **changes):

@@ -162,6 +162,7 @@ def test_a_pair_is_scored_as_in_transformers_with_no_training_data(cli, family):
     assert [row["score"] for row in rows] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_regression_on_stsb_as_glue_publishes_it(cli):
     their_logits = classifier(num_labels=1)
     pairs, scores = list(zip(sentences(5), sentences(5, 1), strict=True)), [0, 3.8, 5, -1.25, 2.5]

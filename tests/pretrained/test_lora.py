@@ -19,6 +19,7 @@ from tests.helpers import (
     make_run,
     saved_arrays,
     sentences,
+    slow,
     synthetic_batches,
     train_steps,
     write_lines,
@@ -38,7 +39,8 @@ def adapter_of(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "patterns"), [("llama", None), ("gpt2", [".*/query", ".*/value/kernel", ".*/up"])]
+    ("family", "patterns"),
+    [("llama", None), slow("gpt2", [".*/query", ".*/value/kernel", ".*/up"])],
 )
 def test_peft_loads_the_adapter_and_takes_the_same_next_step(cli, family, patterns):
     _, base, tokenizer = save_model("saved", family)
@@ -65,6 +67,7 @@ def test_peft_loads_the_adapter_and_takes_the_same_next_step(cli, family, patter
             np.testing.assert_allclose((first[key] - second[key]) / 0.05, expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_saved_once_and_a_run_resumes_as_if_unbroken(cli):
     save_model("saved", "llama")
     settings = LORA | {"TRAIN_FILE": write_lines("a.txt", sentences(50)), "SLICE_DTYPE": "bfloat16"}

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from meshtrain.pretrained import writing
-from tests.helpers import TINY, sentences, write_lines
+from tests.helpers import TINY, sentences, slow_except, write_lines
 from tests.pretrained.comparison import (
     load,
     our_logits,
@@ -22,7 +22,7 @@ from tests.pretrained.random_models import CONFIGS, save_model, save_tokenizer
 IDS = [3 + (7 * i) % 15 for i in range(21)]
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", slow_except(CONFIGS, "bert", "t5", "gpt2", "llama"))
 def test_logits_agree_on_a_mesh_and_after_an_export(cli, monkeypatch, family):
     config, model, _ = save_model("saved", family, max_shard_size="10KB")
     assert pathlib.Path("saved/model.safetensors.index.json").exists()

@@ -6,7 +6,7 @@ import meshtrain as mt
 from meshtrain.lowering.kernels.attention import KERNELS
 from meshtrain.lowering.kernels.plain import Plain
 from meshtrain.training.run import kernel_trial
-from tests.helpers import TINY, make_run
+from tests.helpers import TINY, make_run, slow
 
 
 class Native(Plain):
@@ -49,7 +49,7 @@ def test_a_right_kernel_is_used(install, caplog):
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        (sees_across_documents, "native's output is off by"),
+        slow(sees_across_documents, "native's output is off by"),
         (loses_a_gradient, "native's gradient of the keys is off by 100%"),
         (does_not_compile, "native does not run: NotImplementedError('no such instruction')"),
     ],

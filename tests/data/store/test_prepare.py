@@ -7,7 +7,7 @@ import pytest
 from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.store import writing
 from tests.data.store.corpora import documents, lm_settings, write_texts
-from tests.helpers import assert_same_run, losses, sentences, write_lines
+from tests.helpers import assert_same_run, losses, sentences, slow, write_lines
 from tests.processes import finish
 
 LM = "--gin_file=configs/lm.gin"
@@ -37,7 +37,7 @@ def content(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("in_a_bucket", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("in_a_bucket", [False, slow(True)])
 def test_a_prepared_folder_trains_as_its_files_do(cli, settings, request, in_a_bucket):
     folder = request.getfixturevalue("bucket") if in_a_bucket else "tokens"
     assert "1,200 tokens in 120 examples" in prepare(cli, settings, folder).err

@@ -14,7 +14,7 @@ from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel
 from meshtrain.planning import MemoryEstimator
 from meshtrain.planning.hardware.compiler import target_devices
 from meshtrain.planning.hardware.machines import Hardware
-from tests.helpers import TINY, make_run, synthetic_batches
+from tests.helpers import TINY, make_run, slow_except, synthetic_batches
 
 MASKS = {
     "causal and packed": {"causal": True, "packed": True},
@@ -51,14 +51,14 @@ def assert_as_plain(kernel, graph, outputs, mesh="", layout=""):
         assert_allclose(found, plain, atol=3e-5)
 
 
-@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize("masks", slow_except(MASKS, "causal and packed"))
 def test_blockwise(masks):
     graph, outputs = attention_graph(600, biased=True, dropout_rate=0.1, **MASKS[masks])
     assert_as_plain("blockwise", graph, outputs, *SPLIT)
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize("masks", slow_except(MASKS, "causal and packed"))
 def test_splash_in_interpret_mode(masks):
     assert_as_plain("splash", *attention_graph(256, depth=128, **MASKS[masks]), *SPLIT)
 

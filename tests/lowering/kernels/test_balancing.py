@@ -11,7 +11,7 @@ from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel
 from meshtrain.lowering.kernels.splash import Splash
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 from meshtrain.planning import MemoryEstimator
-from tests.helpers import TINY, make_run, synthetic_batches
+from tests.helpers import TINY, make_run, slow, synthetic_batches
 from tests.lowering.kernels.test_attention_kernels import assert_as_plain, attention_graph
 
 
@@ -51,7 +51,7 @@ def split_call(devices, length, **masks):
 
 @pytest.mark.parametrize(
     ("mesh", "layout", "devices"),
-    [pytest.param("z:3", "length:z", 3, marks=pytest.mark.slow), ("x:2,y:4", "length:y+x", 8)],
+    [slow("z:3", "length:z", 3), ("x:2,y:4", "length:y+x", 8)],
 )
 def test_every_device_sees_as_many_keys_and_the_results_are_the_same(mesh, layout, devices):
     kernel = Skipper()
@@ -66,7 +66,7 @@ def test_every_device_sees_as_many_keys_and_the_results_are_the_same(mesh, layou
     ("window", "fused"),
     [
         pytest.param(None, True, marks=pytest.mark.smoke),
-        pytest.param(300, False, marks=pytest.mark.slow),
+        slow(300, False),
     ],
 )
 def test_balanced_splash_gives_plain_attentions_results(window, fused):

@@ -12,7 +12,7 @@ import meshtrain as mt
 from meshtrain.lowering.kernels.triton.visibility import Reach, Tokens, block_spans
 from meshtrain.planning.hardware.compiler import target_devices
 from meshtrain.planning.hardware.machines import Hardware
-from tests.helpers import make_run
+from tests.helpers import make_run, slow_except
 from tests.lowering.kernels.test_attention_kernels import (
     MASKS,
     SPLIT,
@@ -22,7 +22,7 @@ from tests.lowering.kernels.test_attention_kernels import (
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize("masks", slow_except(MASKS, "causal and packed"))
 def test_interpreted(masks):
     """Neither the length nor the depth is one that the kernels take without padding."""
     assert_as_plain("triton", *attention_graph(600, depth=24, **MASKS[masks]), *SPLIT)

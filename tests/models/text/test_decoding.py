@@ -9,7 +9,7 @@ import meshtrain as mt
 from meshtrain.data.text.packing import make_rows
 from meshtrain.models.text.decoding import Decoding
 from meshtrain.models.text.stepping import Decoder
-from tests.helpers import TINY, make_run, teacher_forced
+from tests.helpers import TINY, make_run, slow, teacher_forced
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14], [15, 16]]
 SMALL = TINY | {"VOCAB_SIZE": 40, "MAX_DECODE_LENGTH": 6, "Parallelism.unroll": False}
@@ -25,7 +25,7 @@ def run_method(run, method, examples, variables):
     ("config", "settings"),
     [
         ("lm", {"NUM_KV_HEADS": 2, "Transformer.attention_windows": [None, 3]}),
-        (
+        slow(
             "lm",
             {
                 "POSITIONS": "learned",
@@ -33,7 +33,7 @@ def run_method(run, method, examples, variables):
                 "MESH_SHAPE": "batch:2,model:2",
             },
         ),
-        ("moe", {"NUM_EXPERTS": 4, "MESH_SHAPE": "expert:4"}),
+        slow("moe", {"NUM_EXPERTS": 4, "MESH_SHAPE": "expert:4"}),
         (
             "t5",
             {"MESH_SHAPE": "x:2,y:2", "LAYOUT": "length:x,vocab:y", "STORAGE_LAYOUT": "d_model:x"},

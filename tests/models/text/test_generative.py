@@ -6,7 +6,7 @@ from scipy.special import log_softmax, logsumexp
 import meshtrain as mt
 from meshtrain.data.text.packing import make_rows
 from meshtrain.training.step.terms import scalars, terms_of
-from tests.helpers import TINY, make_run, teacher_forced
+from tests.helpers import TINY, make_run, slow, teacher_forced
 
 PAIRS = [
     {"inputs": [5, 6, 7], "targets": [8, 1]},
@@ -31,7 +31,7 @@ def loss_and_logits(run, pack, training):
     return scalars(terms)["loss"], *forced
 
 
-@pytest.mark.parametrize("config", ["lm", "t5", "moe"])
+@pytest.mark.parametrize("config", ["lm", "t5", slow("moe")])
 def test_the_loss_is_over_the_targets_and_packing_does_not_change_it(config):
     run = make_run(f"configs/{config}.gin", **SMALL)
     loss, logits, labels, counts = loss_and_logits(run, pack=False, training=False)

@@ -18,7 +18,7 @@ from meshtrain.planning.search.planner import Planner
 from meshtrain.planning.search.plans import Choices
 from meshtrain.planning.search.space import Axis, Candidate, Space
 from meshtrain.training.run.solving import Solver
-from tests.helpers import make_experiment
+from tests.helpers import make_experiment, slow
 
 V5E = Hardware.named("v5e-1").chip
 LLAMA = ["configs/lm.gin", "models/lm/llama2_7b.gin"]
@@ -182,7 +182,7 @@ def plans(hardware, *files, **settings):
     ("config", "settings", "split"),
     [
         ("wide_deep", {"VOCAB_SIZE": 3 * 10**7, "BATCH_SIZE": 4096}, {"vocab", "embedding"}),
-        ("resnet", {"IMAGE_SHAPE": [8192, 8192, 3], "BATCH_SIZE": 1}, {"rows", "cols"}),
+        slow("resnet", {"IMAGE_SHAPE": [8192, 8192, 3], "BATCH_SIZE": 1}, {"rows", "cols"}),
         ("mnist", {"HIDDEN_SIZE": 64, "BATCH_SIZE": 65536}, {"batch"}),
     ],
 )
@@ -207,6 +207,7 @@ def test_what_the_user_has_set_stays():
     assert len({plan.mesh_shape for plan in plans("v5e-8", "configs/lm.gin", **small)}) > 1
 
 
+@pytest.mark.slow
 def test_slow_links_between_nodes_carry_the_least():
     best = plans("h100-64", *LLAMA, **LONG, BATCH_SIZE=8, MESH_SHAPE="auto")[0]
     layout = Layout(mt.Shape(best.mesh_shape), mt.LayoutRules(best.layout), mt.LayoutRules())

@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_same_run,
     make_experiment,
     make_run,
+    slow,
     synthetic_batches,
     train_steps,
 )
@@ -44,7 +45,7 @@ def assert_as_without_offload(losses, state):
     "settings",
     [
         {"MESH_SHAPE": "batch:2,model:2", "STORAGE_LAYOUT": "d_model:batch", "REMAT": "attention"},
-        pytest.param({"MESH_SHAPE": "stage:2,batch:2", "REMAT": "full"}, marks=pytest.mark.slow),
+        slow({"MESH_SHAPE": "stage:2,batch:2", "REMAT": "full"}),
     ],
 )
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from meshtrain.data.text.packing import make_rows, select_rows
-from tests.helpers import TENSOR_PARALLEL, TINY, collectives, make_run, train_steps
+from tests.helpers import TENSOR_PARALLEL, TINY, collectives, make_run, slow, train_steps
 
 BERT = TINY | {
     "BATCH_SIZE": 32,
@@ -36,10 +36,10 @@ def one_device():
 @pytest.mark.parametrize(
     ("settings", "query_shard"),
     [
-        ({"MESH_SHAPE": "batch:8"}, (2, 16, 8, 2)),
-        ({"MESH_SHAPE": "model:8", "LAYOUT": TENSOR_PARALLEL}, (2, 16, 1, 2)),
-        ({"MESH_SHAPE": "batch:4,model:2"}, (2, 16, 4, 2)),
-        ({"STORAGE_LAYOUT": "d_model:batch"}, (2, 2, 8, 2)),
+        slow({"MESH_SHAPE": "batch:8"}, (2, 16, 8, 2)),
+        slow({"MESH_SHAPE": "model:8", "LAYOUT": TENSOR_PARALLEL}, (2, 16, 1, 2)),
+        slow({"MESH_SHAPE": "batch:4,model:2"}, (2, 16, 4, 2)),
+        slow({"STORAGE_LAYOUT": "d_model:batch"}, (2, 2, 8, 2)),
         ({"MICROBATCHES": 4}, (2, 16, 8, 2)),
         (
             {"REMAT": "full", "MESH_SHAPE": "batch:4,model:2", "STORAGE_LAYOUT": "d_model:batch"},
@@ -59,6 +59,7 @@ def test_eight_devices_give_the_losses_of_one(settings, query_shard):
         assert [shard.data.shape for shard in array.addressable_shards] == [query_shard] * 8
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_float32_weights_and_nearly_the_losses():
     batches, _, expected = one_device()
     run = make_run("configs/bert.gin", **BERT, ACTIVATION_DTYPE="bfloat16")

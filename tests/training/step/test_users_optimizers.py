@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import meshtrain as mt
-from tests.helpers import TINY, assert_same_run, make_run, synthetic_batches, train_steps
+from tests.helpers import TINY, assert_same_run, make_run, slow, synthetic_batches, train_steps
 
 gin.external_configurable(optax.lion, "lion", module="optax")
 CONSTANT = {"WARMUP_STEPS": 0, "LEARNING_RATE_DECAY": "constant"}
@@ -37,7 +37,7 @@ def by_hand(run, transformation, weights, batches):
     ("settings", "expected"),
     [
         ({"OPTIMIZER": "@lion()", "LEARNING_RATE": 0.01, **CONSTANT}, optax.lion(0.01)),
-        ({"OPTIMIZER": "@clipped_momentum()"}, clipped_momentum()),
+        slow({"OPTIMIZER": "@clipped_momentum()"}, clipped_momentum()),
     ],
 )
 def test_a_registered_transformation_is_applied_whole_and_sharded(settings, expected):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from meshtrain.training.loop.monitor import Outcomes
 from meshtrain.training.storage.checkpoints import Checkpoint
 from meshtrain.training.storage.retention import Retention, Save
-from tests.helpers import assert_same_run, losses, saved_steps
+from tests.helpers import assert_same_run, losses, saved_steps, slow
 
 TOY = "--gin_file=configs/toy.gin"
 # Sixteen examples are soon overfitted, so the best step comes early.
@@ -27,7 +27,7 @@ OVERFITTING = {
 }
 
 
-@pytest.mark.parametrize("metric", ["loss", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("metric", ["loss", slow(None)])
 def test_resumes_keep_the_best_checkpoint(cli, monkeypatch, metric):
     rng = np.random.default_rng(0)
     np.savez("train.npz", x=rng.normal(size=(16, 16)).astype("float32"))
