@@ -23,10 +23,12 @@ from meshtrain.lowering.sharding.layout import Axes
 
 def swap_second_halves(shard: jax.Array, axis: int, mesh_axes: Axes) -> jax.Array:
     """Inside `shard_map`, trades the second half of `shard` along `axis` for the mirror's."""
+    # `ppermute` wants the mesh's order of axes. A device has the same mirror in any order.
+    in_order = tuple(sorted(mesh_axes, key=jax.sharding.get_abstract_mesh().axis_names.index))
     devices = jax.lax.axis_size(mesh_axes)
     to_mirror = [(device, devices - 1 - device) for device in range(devices)]
     first, second = jnp.split(shard, 2, axis)
-    return jnp.concatenate([first, jax.lax.ppermute(second, mesh_axes, to_mirror)], axis)
+    return jnp.concatenate([first, jax.lax.ppermute(second, in_order, to_mirror)], axis)
 
 
 def swapped_positions(length: int, devices: int) -> np.ndarray:

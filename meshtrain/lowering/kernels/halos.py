@@ -125,7 +125,7 @@ def _with_halos(shard: jax.Array, axis: int, window: Window, axes: Axes, mesh: S
 
 def _from_neighbour(part: jax.Array, distance: int, axes: Axes, mesh: Shape) -> jax.Array:
     """The `part` of the device that is `distance` shards further on, or zeros if there is none."""
-    # `ppermute` numbers devices in the mesh's order of axes, whatever order it is given.
+    # `ppermute` wants the mesh's order of axes, and numbers the devices in that order.
     grid = Shape([axis for axis in mesh if axis.name in axes])
     numbers = np.arange(grid.size).reshape(grid.sizes)
     device_of_shard = numbers.transpose([grid.axis(name) for name in axes]).ravel().tolist()

@@ -51,7 +51,7 @@ def split_call(devices, length, **masks):
 
 @pytest.mark.parametrize(
     ("mesh", "layout", "devices"),
-    [slow("z:3", "length:z", 3), ("x:2,y:4", "length:y+x", 8)],
+    [slow("z:3", "length:z", 3), pytest.param("x:2,y:4", "length:y+x", 8, marks=pytest.mark.smoke)],
 )
 def test_every_device_sees_as_many_keys_and_the_results_are_the_same(mesh, layout, devices):
     kernel = Skipper()
