@@ -14,6 +14,7 @@ import numpy as np
 from meshtrain.cli.environment import DEFAULT_VARIABLES
 from meshtrain.cli.logs import ScreenHandler
 from meshtrain.cli.settings.registry import with_an_empty_config
+from meshtrain.cli.tensorflow_log import QuietTensorFlow
 from meshtrain.data.files.buckets import disable_listing_cache, explained_bucket_errors
 from meshtrain.training.device_errors import explained_device_errors
 
@@ -81,9 +82,11 @@ def _own_environment() -> Iterator[None]:
     os.environ.update(DEFAULT_VARIABLES | variables)
     fsspec.config.conf["gcs"] = dict(bucket_options or {})
     disable_listing_cache()
+    sys.meta_path.insert(0, hook := QuietTensorFlow())
     try:
         yield
     finally:
+        sys.meta_path.remove(hook)
         for name in os.environ.keys() - variables.keys():  # TensorFlow's import adds some too.
             del os.environ[name]
         sys.path[:] = path

@@ -6,9 +6,11 @@ import importlib.util
 import os
 import pathlib
 import platform
+import sys
 
 import jax
 
+from meshtrain.cli.tensorflow_log import QuietTensorFlow
 from meshtrain.data.files.buckets import disable_listing_cache
 from meshtrain.planning.hardware.chips import GPU_MEMORY_FRACTION
 
@@ -27,9 +29,8 @@ def prepare_process(cpu_devices: int | None) -> None:
     gc.set_threshold(_GC_THRESHOLD)
     for name, value in DEFAULT_VARIABLES.items():
         os.environ.setdefault(name, value)
-    # Importing JAX has already set this to 1, so only 0 can be the user's own choice.
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0":
-        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    if not any(isinstance(finder, QuietTensorFlow) for finder in sys.meta_path):
+        sys.meta_path.insert(0, QuietTensorFlow())
     disable_listing_cache()
     _give_gpus_what_plans_assume()
 
