@@ -10,6 +10,7 @@ from etils import epath
 
 from meshtrain.api.calls import as_flags
 from meshtrain.api.trained_model import TrainedModel
+from meshtrain.cli.backend import start_backend
 from meshtrain.cli.flags import check_mode_settings
 from meshtrain.cli.settings.config import load_experiment
 from meshtrain.cli.settings.pretrained_bindings import config_for
@@ -41,6 +42,7 @@ def load(name: str, step: int | str | None, macros: Mapping[str, Any]) -> Traine
             raise UserError(f"a step is for a run's folder, and {name} has no {CONFIG_FILE}")
         experiment, config_text = load_experiment(flags)
         check_mode_settings("predict", vars(experiment))
+        start_backend()
         if "TASK_FEATURE_LENGTHS" not in macros:
             experiment = _with_the_longest_rows(experiment)
         run = _on_these_devices(experiment, may_change_mesh=_MESH_MACROS.isdisjoint(macros))

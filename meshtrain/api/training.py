@@ -9,6 +9,7 @@ import jax
 from etils import epath
 
 from meshtrain.api.calls import as_flags
+from meshtrain.cli.backend import start_backend
 from meshtrain.cli.flags import check_mode_settings
 from meshtrain.cli.settings.config import load_experiment
 from meshtrain.modes import train as train_mode
@@ -25,6 +26,7 @@ def train(
     flags = as_flags(gin_files, model_dir, macros, start_over=start_over)
     experiment, config_text = load_experiment(flags)
     check_mode_settings("train", vars(experiment))
+    start_backend()
     try:
         train_mode.main(Job(experiment, config_text, jax.devices(), start_over))
     except Terminated as stop:

@@ -7,12 +7,14 @@ import argparse
 import logging
 import os
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import Sequence
 
 import jax
 
+from meshtrain.cli.backend import start_backend
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags, setting_flags
 from meshtrain.cli.logs import configure_logging
@@ -24,6 +26,7 @@ from meshtrain.training.failures import Terminated
 
 _HOST_TIMEOUT_SECONDS = 120
 _UNSAVED_SETTINGS = ("checkpoint_step", "debug_nans", "restart_data")  # Not in the config's text.
+_MODES_FOR_ANY_DEVICE = ("inspect_data", "prepare", "check")  # A CPU does these well enough.
 _ENDINGS_WITH_A_MESSAGE = (UserError, TrainingFailed, Terminated, KeyboardInterrupt)
 
 
@@ -63,6 +66,8 @@ def _run_mode(flags: argparse.Namespace) -> None:
     check_mode_settings(flags.mode, vars(experiment))
     if experiment.hardware:  # Stand-ins need only a compiler, so no accelerator is looked for.
         jax.config.update("jax_platforms", "cpu")
+    if not flags.multihost:  # Several hosts have started theirs as they joined.
+        start_backend(needs_accelerator=flags.mode not in _MODES_FOR_ANY_DEVICE)
     devices = jax.devices() if flags.multihost else jax.devices()[: flags.cpu_devices]
 
     settings = dict(line.split(" = ", 1) for line in config_text.splitlines() if " = " in line)
@@ -93,6 +98,10 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
 
     timeout = flags.host_timeout or _HOST_TIMEOUT_SECONDS
     hosts.join(flags.coordinator_address, flags.process_count, flags.process_index, timeout)
+    try:
+        start_backend(needs_accelerator=flags.mode not in _MODES_FOR_ANY_DEVICE)
+    except UserError as error:  # With no backend, a host has no index.
+        hosts.abandon(f"on host {socket.gethostname()}: {error}", _exit_status(error))
     try:
         if not hosts.is_first():
             logging.getLogger("meshtrain").setLevel(logging.ERROR)
