@@ -25,9 +25,11 @@ from etils import epath
 from meshtrain.data.source import Team
 from meshtrain.language.errors import UserError, differences
 from meshtrain.training.device_errors import LOST_HOST
+from meshtrain.training.gpu_shares import share_gpus, visible_gpus
 from meshtrain.training.signals import on_sigterm
 
 _FAILURES = "meshtrain/failures/"
+_GPUS = "meshtrain/gpus/"
 _POLL_SECONDS = 0.5
 # A host may be slow to read its data. One that has died is found by its heartbeat, not by this.
 _PATIENCE_SECONDS = 24 * 3600
@@ -35,7 +37,10 @@ _rounds = itertools.count()
 
 
 def join(address: str | None, count: int | None, index: int | None, timeout: int) -> None:
-    """Joins the other hosts. With no address, JAX finds them on TPU VMs and Slurm."""
+    """Joins the other hosts, and takes this one's share of its node's GPUs.
+
+    With no address, JAX finds the others on TPU VMs and Slurm.
+    """
     reason = f"not every host had joined {address or 'the cluster'} after {timeout} s"
     # Left to itself, XLA aborts at its own deadline, with a stack trace for a reason.
     deadline = threading.Timer(timeout, _exit, [f"{reason} (--host_timeout)", 1])
@@ -62,6 +67,21 @@ def join(address: str | None, count: int | None, index: int | None, timeout: int
         deadline.cancel()
     _watch_for_failures()
     on_sigterm(lambda: abandon("stopped on SIGTERM, with nothing to save", 128 + signal.SIGTERM))
+    _take_gpus(int(os.environ.get("SLURM_PROCID", 0)) if index is None else index)
+
+
+def _take_gpus(rank: int) -> None:
+    """Tells JAX which GPUs are this process's. `gather` would start the backend too soon."""
+    is_on_cpus = jax.config.values["jax_platforms"] == "cpu"
+    gpus = [] if is_on_cpus or os.environ.get("JAX_LOCAL_DEVICE_IDS") else visible_gpus()
+    # The rank only orders the shares. Other launchers, such as mpirun, give all the same one here.
+    store, own_key = _store(), f"{_GPUS}{rank:06}-{uuid.uuid4().hex}"
+    store.key_value_set(own_key, json.dumps(gpus))
+    store.wait_at_barrier(_GPUS, 1000 * _PATIENCE_SECONDS)
+    visible = {key: json.loads(text) for key, text in sorted(store.key_value_dir_get(_GPUS))}
+    shares = dict(zip(visible, share_gpus(list(visible.values())), strict=True))
+    if shares[own_key]:
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, shares[own_key])))
 
 
 def is_first() -> bool:

@@ -78,6 +78,17 @@ def test_slurm_tasks_share_the_cpus(launch, environment, options, cpus):
     assert ("--cpus-per-gpu" in output) == (cpus == 1)
 
 
+def test_fewer_slurm_tasks_ask_for_all_the_gpus_and_cpus(launch):
+    def srun(tasks, status=0):
+        options = ["--gpus-per-node=8", f"--tasks-per-node={tasks}", "--dry-run"]
+        return launch("slurm", options=options, status=status)
+
+    assert "--ntasks-per-node=2 --gpus-per-node=8 --cpus-per-task=16" in srun(2)
+    launch.environment["SLURM_JOB_CPUS_PER_NODE"] = "96"
+    assert "--ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=96" in srun(1)
+    assert "divides the 8 GPUs" in srun(3, status=2)
+
+
 def test_shellcheck():
     files = [*ROOT.glob("launch/*.sh"), *(HERE / "stand_ins").iterdir()]
     program = pathlib.Path(sys.executable).with_name("shellcheck")
