@@ -21,8 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import meshtrain as mt
-from meshtrain.lowering.kernels.experts.products import GroupedKernel, kernel_for
-from meshtrain.lowering.kernels.experts.triton import TritonTiles
+from meshtrain.lowering.kernels.experts.kernel import Products
+from meshtrain.lowering.kernels.experts.tiles import TileLoop
+from meshtrain.lowering.kernels.experts.triton_tiles import TritonTiles
 
 ROUNDS = 7
 ON_CPU = jax.default_backend() == "cpu"
@@ -151,7 +152,7 @@ def layer(sizes: Sizes) -> None:
             print(f"  {title:9} {name:21} {1e3 * seconds:8.2f} ms, x{ratio:.2f}", flush=True)
 
 
-def products(sizes: Sizes, kernels: list[GroupedKernel]) -> None:
+def products(sizes: Sizes, kernels: list[Products]) -> None:
     rows, experts = sizes.batch * sizes.length * sizes.top_k, sizes.experts
     counts = np.random.default_rng(0).multinomial(rows, np.full(experts, 1 / experts))
     bounds = jnp.cumulative_sum(jnp.asarray(counts), include_initial=True)
@@ -196,7 +197,9 @@ def main() -> None:
     benchmarks: dict[str, Callable[[Sizes], None]] = {
         "growth": growth,
         "layer": layer,
-        "products": functools.partial(products, kernels=kernels or [kernel_for(device)]),
+        "products": functools.partial(
+            products, kernels=kernels or [TileLoop() if ON_CPU else TritonTiles()]
+        ),
     }
     for name in arguments.sizes:
         print(f"{name} in {DTYPE} on {device.device_kind}: {SIZES[name]}")

@@ -17,6 +17,8 @@ TINY = {"NUM_LAYERS": 2, "D_MODEL": 16, "NUM_HEADS": 4, "D_FF": 32, "BATCH_SIZE"
 TENSOR_PARALLEL = "heads:model,kv_heads:model,d_ff:model,vocab:model"
 WORDS = "the cat dog bird sat ran flew on under near mat tree house red old big".split()  # noqa: SIM905
 
+needs_triton = pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason="no Triton backend")
+
 
 def slow(*values):
     """One case of a parametrised test, for the slow group."""

@@ -5,7 +5,6 @@ and is far slower than the machine that is being paid for.
 """
 
 import contextlib
-import importlib.metadata
 import logging
 import os
 import re
@@ -15,6 +14,7 @@ import jax
 
 from meshtrain.cli.accelerators import find_accelerator
 from meshtrain.language.errors import UserError
+from meshtrain.planning.hardware.compiler import has_cuda_plugin
 
 _JAX_LOGGER = "jax._src.xla_bridge"  # What a plugin raises as it loads is told only here.
 _JAX_ADVICE = re.compile(r" \([^()]*JAX_PLATFORMS=[^()]*\)$")  # Ours takes its place.
@@ -77,7 +77,7 @@ def _check_fallback(
     elif failure and not hides_gpus:
         raise UserError(f"JAX cannot start its devices: {failure}\n{_CPU_ADVICE}")
     elif not hides_gpus:
-        if not _has_cuda_plugin():
+        if not has_cuda_plugin():
             return  # Any warning is of hardware that is not known here, so it is passed on.
         logger.warning("This machine has no NVIDIA GPU, so JAX runs on the CPU.")
     warnings.clear()
@@ -88,7 +88,7 @@ def _cause(platform: str, failure: str | None, warnings: list[logging.LogRecord]
     if platform == "cuda":
         if raised := [str(record.exc_info[1]) for record in warnings if record.exc_info]:
             return f"its CUDA plugin failed: {'; '.join(raised)}"
-        if not _has_cuda_plugin():
+        if not has_cuda_plugin():
             return "its CUDA plugin is not installed."
     return failure or f"it has no {platform} device."
 
@@ -103,11 +103,6 @@ def _failure_to_start(platform: str | None) -> str | None:
         was_skipped = str(error).startswith("Unknown backend")
         return "" if was_skipped else _JAX_ADVICE.sub("", str(error))
     return None
-
-
-def _has_cuda_plugin() -> bool:
-    plugins = importlib.metadata.entry_points(group="jax_plugins")
-    return any(name.startswith("xla_cuda") for name in plugins.names)
 
 
 @contextlib.contextmanager

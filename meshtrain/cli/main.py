@@ -26,7 +26,6 @@ from meshtrain.training.failures import Terminated
 
 _HOST_TIMEOUT_SECONDS = 120
 _UNSAVED_SETTINGS = ("checkpoint_step", "debug_nans", "restart_data")  # Not in the config's text.
-_MODES_FOR_ANY_DEVICE = ("inspect_data", "prepare", "check")  # A CPU does these well enough.
 _ENDINGS_WITH_A_MESSAGE = (UserError, TrainingFailed, Terminated, KeyboardInterrupt)
 
 
@@ -67,7 +66,7 @@ def _run_mode(flags: argparse.Namespace) -> None:
     if experiment.hardware:  # Stand-ins need only a compiler, so no accelerator is looked for.
         jax.config.update("jax_platforms", "cpu")
     if not flags.multihost:  # Several hosts have started theirs as they joined.
-        start_backend(needs_accelerator=flags.mode not in _MODES_FOR_ANY_DEVICE)
+        start_backend(needs_accelerator=MODES[flags.mode].needs_the_accelerator)
     devices = jax.devices() if flags.multihost else jax.devices()[: flags.cpu_devices]
 
     settings = dict(line.split(" = ", 1) for line in config_text.splitlines() if " = " in line)
@@ -99,7 +98,7 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
     timeout = flags.host_timeout or _HOST_TIMEOUT_SECONDS
     hosts.join(flags.coordinator_address, flags.process_count, flags.process_index, timeout)
     try:
-        start_backend(needs_accelerator=flags.mode not in _MODES_FOR_ANY_DEVICE)
+        start_backend(needs_accelerator=MODES[flags.mode].needs_the_accelerator)
     except UserError as error:  # With no backend, a host has no index.
         hosts.abandon(f"on host {socket.gethostname()}: {error}", _exit_status(error))
     try:

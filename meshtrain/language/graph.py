@@ -118,6 +118,7 @@ class Operation:
     # The function is right on each shard by itself, but XLA would all-gather its inputs.
     per_shard: bool = False
     has_gradient: bool = True
+    is_sum: bool = False  # It adds its inputs, so its gradient reads none of them.
     flops: float = 0
     backward_flops: float = 0
     name: str = ""
@@ -156,6 +157,11 @@ class Variable:
     def shape(self) -> Shape:
         """The stored shape, which has the dimensions of the stack first."""
         return self.stack + self.layer_shape
+
+    @property
+    def is_stack_of_vectors(self) -> bool:
+        """Whether each layer of a `repeat` has a vector or a scalar of it, such as a norm's."""
+        return len(self.stack) > 0 and len(self.layer_shape) <= 1
 
     @property
     def is_kernel(self) -> bool:
@@ -443,4 +449,6 @@ def elementwise(
         return function(*arguments)
 
     name = name or getattr(function, "__name__", None)
-    return apply("elementwise", aligned_function, tensors, [shape], name=name)[0]
+    (result,) = apply("elementwise", aligned_function, tensors, [shape], name=name)
+    result.operation.is_sum = function is jnp.add
+    return result

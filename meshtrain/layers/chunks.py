@@ -1,13 +1,14 @@
 """Applies a function a chunk at a time, so that its inner values are never all in memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor
+from meshtrain.language.operations.control import map_chunks
 
 Outputs = TypeVar("Outputs")
 
@@ -20,6 +21,31 @@ def in_chunks(function: Callable[..., Outputs], xs: Sequence[Tensor], chunk: Dim
             dimension in its outputs.
         chunk: Has the name of the dimension to cut, and the size of one chunk.
     """
+    return _in_chunks(function, xs, chunk, is_loss=False)
+
+
+def add_losses_in_chunks(
+    function: Callable[..., Mapping[str, Tensor]],
+    xs: Sequence[Tensor],
+    weights: Tensor,
+    chunk: Dimension,
+) -> None:
+    """Adds to the loss each term that `in_chunks` would give. They have the shape of `weights`.
+
+    The terms go nowhere else, so a training step knows their gradient, and computes no chunk twice.
+    """
+
+    def terms(*arguments: Tensor) -> dict[str, Tensor]:
+        *parts, like = arguments
+        return {name: mt.transpose(x, like.shape) for name, x in function(*parts).items()}
+
+    for name, values in _in_chunks(terms, [*xs, weights], chunk, is_loss=True).items():
+        mt.add_loss(name, values, weights)
+
+
+def _in_chunks(
+    function: Callable[..., Outputs], xs: Sequence[Tensor], chunk: Dimension, is_loss: bool
+) -> Outputs:
     size = xs[0].shape[chunk.name].size
     if size <= chunk.size:
         return function(*xs)
@@ -36,9 +62,6 @@ def in_chunks(function: Callable[..., Outputs], xs: Sequence[Tensor], chunk: Dim
         y = mt.replace_dimensions(y, [chunk, chunks], padded)
         return mt.slice(y, 0, size, chunk.name)
 
-    def step(no_state: tuple[()], parts: Sequence[Tensor]) -> tuple[tuple[()], Outputs]:
-        return no_state, mt.recompute_grad(function, parts)
-
     with xs[0].graph:
-        _, outputs = mt.scan(step, (), chunks, [cut(x) for x in xs])
+        outputs = map_chunks(function, chunks, [cut(x) for x in xs], is_loss)
     return jax.tree.map(join, outputs)

@@ -10,6 +10,7 @@ import jax
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Shape, Tensor, VariableDType
 from meshtrain.language.graph import Initializer, Variable
+from meshtrain.language.operations.indexing import look_up
 from meshtrain.language.shapes import Dimensions, ShapeLike
 from meshtrain.language.variables import variable_of
 
@@ -139,6 +140,4 @@ def embedding(
     """
     initializer = initializer or jax.nn.initializers.normal(output_dim.size**-0.5)
     table = mt.get_variable(name, [vocab_dim, output_dim], variable_dtype, initializer)
-    # Look up in float32: the gradient adds up every use of a row, which a 16-bit sum cannot do.
-    rows = mt.gather(mt.cast(table, "float32"), indices, vocab_dim)
-    return mt.cast(rows, table.dtype)
+    return look_up(table, indices, vocab_dim)

@@ -7,6 +7,8 @@ An option that suits one TPU generation may be refused on the next. So a TPU get
 import os
 from collections.abc import Mapping
 
+from meshtrain.lowering.sharding.mesh import Mesh
+
 Option = bool | int | str
 
 _SCOPED_VMEM = "xla_tpu_scoped_vmem_limit_kib"
@@ -45,36 +47,38 @@ _TPU_OPTIONS: dict[str, Mapping[str, Option]] = {
     "TPU v6 lite": _V6E,
     "TPU v6e": _V6E,
 }
-_GPU_OPTIONS = {"xla_gpu_enable_latency_hiding_scheduler": True}
-# cuDNN builds its kernels on a device. Without one, the calls stay and their workspace is left out.
-_STAND_IN_GPU_OPTIONS = _GPU_OPTIONS | {"xla_gpu_experimental_disable_binary_libraries": True}
+# XLA merges small collectives into one of up to this size. Left to itself it merges those of whole
+# layers, and then finds nothing to run beside them.
+_MERGED_BYTES = 2**27
 
 
-def with_defaults(
-    platform: str,
-    user_options: Mapping[str, Option | None],
-    device_kind: str = "",
-    is_stand_in: bool = False,
-    scoped_vmem_kib: int = 0,
-) -> dict[str, Option]:
-    """The options to compile with: the chip's defaults, overridden by the user's.
+def _gpu_options(mesh: Mesh) -> dict[str, Option]:
+    options: dict[str, Option] = {
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+        "xla_gpu_all_gather_combine_threshold_bytes": _MERGED_BYTES,
+        # This one counts what a device is left with.
+        "xla_gpu_reduce_scatter_combine_threshold_bytes": _MERGED_BYTES // mesh.shape.size,
+    }
+    if mesh.is_stand_in:
+        # cuDNN builds its kernels on a device. Without one the calls stay, less their workspace.
+        options["xla_gpu_experimental_disable_binary_libraries"] = True
+    return options
 
-    A default is dropped if the environment sets that flag, or if the user's option for it is None.
+
+def default_options(mesh: Mesh, scoped_vmem_kib: int = 0) -> dict[str, Option]:
+    """meshtrain's own options for the mesh's chip, less those that the environment sets.
 
     Args:
         scoped_vmem_kib: What the program's kernels ask for, or 0. A higher limit leaves XLA less
             vector memory to prefetch into, so it is raised only for them.
     """
-    if platform == "gpu":
-        defaults: Mapping[str, Option] = _STAND_IN_GPU_OPTIONS if is_stand_in else _GPU_OPTIONS
-    else:
-        defaults = _TPU_OPTIONS.get(device_kind, {})
+    defaults = (
+        _gpu_options(mesh) if mesh.platform == "gpu" else _TPU_OPTIONS.get(mesh.device_kind, {})
+    )
     if scoped_vmem_kib:
         defaults = {**defaults, _SCOPED_VMEM: str(scoped_vmem_kib)}
     in_environment = _flags_in_environment()
-    kept_defaults = {name: value for name, value in defaults.items() if name not in in_environment}
-    options = {**kept_defaults, **user_options}
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in defaults.items() if name not in in_environment}
 
 
 def scoped_vmem_limit(options: Mapping[str, Option]) -> int:

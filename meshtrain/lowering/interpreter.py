@@ -16,6 +16,7 @@ A few operations become JAX's own transformations. Their inner operations are in
 same way, with a dict of their own.
 
     repeat, scan      lax.scan, with jax.checkpoint under a remat policy; a `Pipeline` if split
+    map_chunks        lax.scan, as `chunked_loss.py` has it
     while_loop        lax.while_loop
     recompute_grad    jax.checkpoint
     gradients         jax.vjp
@@ -27,6 +28,7 @@ An interpreter never changes. A loop's body gets a copy, with the loop's index f
 from __future__ import annotations
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,15 +43,15 @@ from meshtrain.language.operations.control import Loop, Subgraph, While
 from meshtrain.language.operations.differentiation import Gradients
 from meshtrain.language.operations.experts.slots import EXPERTS, LaterRounds
 from meshtrain.language.operations.randomness import Random
-from meshtrain.lowering import nans
-from meshtrain.lowering.cpu.products import is_large_matrix_product, matrix_product
-from meshtrain.lowering.cpu.unrolling import is_worth_unrolling
+from meshtrain.lowering import chunked_loss, nans
+from meshtrain.lowering.cpu_products import is_large_matrix_product, matrix_product
 from meshtrain.lowering.kernels.experts.rounds import add_later_rounds
 from meshtrain.lowering.kernels.heavy import Target
 from meshtrain.lowering.pipeline import Pipeline
 from meshtrain.lowering.remat import checkpoint_policy, kept_tensors, mark_as_kept
 from meshtrain.lowering.rules import heavy_operation, lowering_rule
 from meshtrain.lowering.sharding.sharder import Sharder
+from meshtrain.lowering.unrolling import checkpointed_layers, unrolls
 
 Values = dict[Tensor, jax.Array]
 
@@ -78,19 +80,18 @@ class Interpreter:
     Args:
         key: The step's key, with the index of each enclosing loop folded in.
         rows: Each row's index in the global batch, if the arrays hold only a part of it.
-        unroll: Whether every `repeat` is unrolled, or none. With None, those that suit a CPU are.
         check_nans: Checks every value and gradient, using no kernels and no pipeline.
         microbatch_axis: The name of an enclosing `vmap` over microbatches, to feed a pipeline.
         in_training_step: The results will be differentiated, and in reverse mode alone.
         kept: What the enclosing loop's remat policy keeps for the backward pass.
         unstacked: The layers of stacked variables, if an enclosing `while_loop` has sliced them.
+        functions: What the enclosing loop has put in place of some operations' own.
     """
 
     sharder: Sharder
     key: jax.Array
     rows: jax.Array | None
     remat: str
-    unroll: bool | None
     offload_activations: bool
     target: Target
     check_nans: bool
@@ -98,6 +99,7 @@ class Interpreter:
     in_training_step: bool
     kept: frozenset[Tensor] = frozenset()
     unstacked: Mapping[Tensor, Sequence[jax.Array]] = dataclasses.field(default_factory=dict)
+    functions: Mapping[Operation, Any] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, tensors: Sequence[Tensor], values: Values) -> list[jax.Array]:
         """Computes `tensors`, adding them and what they need to `values`."""
@@ -153,7 +155,9 @@ class Interpreter:
             label = f"the gradient of {operation.name} ({operation.source})"
             return function(*(nans.with_checked_gradient(x, label) for x in arguments))
 
-        if heavy := heavy_operation(operation, self.target):
+        if operation in self.functions:
+            function = self.functions[operation]
+        elif heavy := heavy_operation(operation, self.target):
             function = heavy.lower(self.sharder)
         elif self._takes_cpu_backward_pass(operation):
             function = matrix_product(operation)
@@ -231,6 +235,8 @@ class Interpreter:
         state, stacked = arguments[: loop.carried], arguments[loop.carried :]
         indices = jnp.arange(loop.dim.size)
         captured = {x: values[x] for x in loop.body.captures}
+        if lowering_rule(loop).is_chunked and not self.check_nans:
+            return self._chunks(loop, stacked, captured)
         # The search for NaNs takes the layers in turn, since a pipeline runs its stages at once.
         if self.check_nans or self.sharder.layout.ways_of(loop.dim.name) == 1:
             return self._scan(loop, state, indices, stacked, captured)
@@ -242,6 +248,29 @@ class Interpreter:
         pipeline = Pipeline(loop, self.sharder, self.microbatch_axis)
         return pipeline.run(run_stage, self.rows, state, stacked, captured)
 
+    def _chunks(self, loop: Loop, stacked: Sequence[jax.Array], captured: Values) -> Any:
+        """The loop of `map_chunks`. Its weights are read once, before it."""
+        body, copies = loop.body, chunked_loss.DeviceCopies(loop, self.sharder)
+        reads = [op for op in body.operations if lowering_rule(op).reads_variable]
+        used = {x for op in body.operations if op not in reads for x in op.inputs}
+        shared = [x for x in (*captured, *(op.outputs[0] for op in reads)) if x in used]
+        in_loop = dataclasses.replace(self, functions=copies.products)
+
+        def prepare(captures: Sequence[jax.Array]) -> list[jax.Array]:
+            arrays = self.evaluate(shared, dict(zip(captured, captures, strict=True)))
+            return list(map(copies.of, shared, arrays))
+
+        def run_chunk(arrays: Any, index: jax.Array, slices: Any) -> list[jax.Array]:
+            values = dict(zip(shared, arrays, strict=True))
+            for x, array in zip(body.parameters, slices, strict=True):
+                values[x] = self.sharder.constrain(array, x)
+            return in_loop._for_pass(index).evaluate(body.results, values)
+
+        run = chunked_loss.run_chunks
+        if self.in_training_step and chunked_loss.has_known_gradient(loop):
+            run = chunked_loss.run_chunks_with_gradients
+        return run(prepare, run_chunk, list(captured.values()), stacked)
+
     def _scan(
         self, loop: Loop, state: Any, indices: jax.Array, stacked: Any, captured: Values
     ) -> Any:
@@ -249,7 +278,7 @@ class Interpreter:
 
         Each array of `stacked` is `[passes, ...]`. Returns the last state and the stacked outputs.
         """
-        kept = kept_tensors(loop, self.remat)
+        kept = kept_tensors(loop, self.remat, self.target.platform)
         if kept is not None and self.offload_activations:
             # `jax.checkpoint` keeps the state in any case, but moves only what has a name.
             kept |= set(loop.body.parameters[: loop.carried])
@@ -270,21 +299,16 @@ class Interpreter:
                 outputs_by_pass.append(outputs)
             return state, [jnp.stack(layers) for layers in zip(*outputs_by_pass, strict=True)]
 
-        unroll = self._unrolls(loop, layers=len(indices))
-        if kept is not None:
-            # XLA would merge the recomputation with the forward pass, unless a loop parts them.
-            is_straight_line = unroll or len(indices) <= 1
-            policy = checkpoint_policy(kept, self.offload_activations)
-            one_pass = self._checkpoint(one_pass, policy=policy, prevent_cse=is_straight_line)
-        return jax.lax.scan(one_pass, state, (indices, stacked), unroll=unroll)
+        unroll = unrolls(loop, len(indices), self.target, self.in_training_step, self.remat)
+        if kept is None:
+            return jax.lax.scan(one_pass, state, (indices, stacked), unroll=unroll)
 
-    def _unrolls(self, loop: Loop, layers: int) -> bool:
-        if loop.body.stack is None:  # It is a `scan`, and not a `repeat`.
-            return False
-        if self.unroll is not None:
-            return self.unroll
-        saves_everything = self.in_training_step and self.remat == "none"
-        return is_worth_unrolling(loop, layers, saves_everything)
+        policy = checkpoint_policy(kept, self.offload_activations)
+        checkpoint = functools.partial(self._checkpoint, policy=policy)
+        if unroll or len(indices) <= 1:
+            return checkpointed_layers(loop, one_pass, checkpoint, state, indices, stacked)
+        # In a loop, XLA cannot merge the recomputation with the forward pass.
+        return jax.lax.scan(checkpoint(one_pass, prevent_cse=False), state, (indices, stacked))
 
     def _while(self, loop: While, values: Values) -> Any:
         in_loop = dataclasses.replace(self, unstacked=self._unstack_variables(loop, values))
@@ -307,7 +331,9 @@ class Interpreter:
         On a CPU, slicing a layer out of its stack is a copy, which costs more than using the layer
         for one token. The price is a second copy of the weights.
         """
-        if self.unroll is False:
+        if self.target.unroll is False or (
+            self.target.platform != "cpu" and not self.target.unroll
+        ):
             return {}
         unstacked: dict[Tensor, Sequence[jax.Array]] = {}
         for x in loop.inputs:

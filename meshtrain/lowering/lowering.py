@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,13 +11,15 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from meshtrain.language.errors import UserError, check_choice, refuse, suggest
-from meshtrain.language.graph import Graph, Tensor, Variable, ancestors
+from meshtrain.language.graph import Graph, Operation, Tensor, Variable, ancestors
 from meshtrain.language.operations.control import Loop
 from meshtrain.language.shapes import Pairs
-from meshtrain.lowering.compiler_options import Option, scoped_vmem_limit, with_defaults
+from meshtrain.lowering.compiler_options import Option, default_options, scoped_vmem_limit
 from meshtrain.lowering.interpreter import Interpreter, derived_key, root_key
-from meshtrain.lowering.kernels.attention import KernelName, named_kernel
+from meshtrain.lowering.kernels.attention import ATTENTION_KERNELS, KernelName
+from meshtrain.lowering.kernels.experts.kernels import EXPERT_KERNELS, ExpertKernelName
 from meshtrain.lowering.kernels.heavy import HeavyOperation, Target
+from meshtrain.lowering.kernels.table import Choice, Table
 from meshtrain.lowering.remat import REMAT_POLICIES, activation_offload_faults
 from meshtrain.lowering.rules import heavy_operation, lowering_rule
 from meshtrain.lowering.sharding import checks
@@ -43,17 +45,17 @@ class Lowering:
         layout: How tensors are split while they are computed with: `"batch:x,hidden:y"`.
         storage_layout: Further rules for variables at rest. `"d_model:x"` gives FSDP.
         remat: What each layer of a `repeat` keeps for the backward pass: `"none"` recomputes
-            nothing, `"full"` keeps only the layer's input, `"qkv"` also its attention's inputs,
+            no product, `"full"` keeps only the layer's input, `"qkv"` also its attention's inputs,
             and `"attention"` also that kernel's output. `"projections"` keeps the kernel's output
             and every product with weights.
-        unroll: Compiles each layer of a `repeat` separately. By default that is done only on
-            CPUs, whose loops copy each layer's weights and saved values, and where it pays.
+        unroll: Compiles each layer of a `repeat` separately. By default that is done in a GPU's
+            training step, and on a CPU where it pays.
         attention: The kernel for attention. By default, the best that the devices have.
         compiler_options: XLA's, over those that meshtrain sets for the chip.
         offload_activations: What `remat` keeps waits in host memory until the backward pass.
-
-    Attributes:
-        attention_kernels: The name of each kernel in use, with the reason if it is a fallback.
+        expert_kernel: The kernel for the experts' products. By default, the devices' best.
+        refused: What to do without: meshtrain's own compiler options by name, and kernels as in
+            `"ATTENTION_KERNEL=cudnn"`.
     """
 
     def __init__(
@@ -68,39 +70,46 @@ class Lowering:
         attention: KernelName = "auto",
         compiler_options: Mapping[str, Option | None] | None = None,
         offload_activations: bool = False,
+        expert_kernel: ExpertKernelName = "auto",
+        refused: Collection[str] = (),
     ) -> None:
         check_choice("remat policy", remat, REMAT_POLICIES)
         self.graph = graph
         self.mesh = mesh or Mesh()
         self.remat = remat
         self.offload_activations = offload_activations
-        self._kernel = named_kernel(attention)
+        ATTENTION_KERNELS.named(attention)  # These refuse a name that they do not have.
+        EXPERT_KERNELS.named(expert_kernel)
+        self._attention, self._expert_kernel = attention, expert_kernel
+        self.refused = frozenset(refused)
         self._in_training_step = False
-        self._unroll = unroll if self.mesh.platform == "cpu" else bool(unroll)
+        self._unroll = unroll
         self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
         self._sharder = Sharder(self.mesh, self.layout)
         refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
         self._heavy_operations = self._find_heavy_operations()
-        self._compiler_options = with_defaults(
-            self.mesh.platform,
-            compiler_options or {},
-            self.mesh.device_kind,
-            self.mesh.is_stand_in,
-            max((heavy.footprint().scoped_vmem_kib for heavy in self._heavy_operations), default=0),
-        )
-        if compiler_options:
-            self._check_compiler_options()
-        self.attention_kernels = {
-            heavy.kernel_choice for heavy in self._heavy_operations if heavy.kernel_choice
+        footprints = [heavy.footprint() for heavy in self._heavy_operations.values()]
+        vmem_kib = max((footprint.scoped_vmem_kib for footprint in footprints), default=0)
+        users_options = compiler_options or {}
+        self.default_options = {
+            name: value
+            for name, value in default_options(self.mesh, vmem_kib).items()
+            if name not in self.refused and name not in users_options
         }
+        given = {name: value for name, value in users_options.items() if value is not None}
+        self._compiler_options = self.default_options | given
+        try:
+            self.check_compiler_options(given)
+        except jax.errors.JaxRuntimeError as error:
+            raise UserError(f"COMPILER_OPTIONS: {error}") from error
 
     def with_graph(self, graph: Graph) -> Self:
         """The same layout for another graph of the same model, which may lack some dimensions."""
         refuse(list(checks.split_faults(graph, self.layout)))
         other = copy.copy(self)
         other.graph = graph
-        if self._kernel and self._kernel.platform is not None:
-            other._kernel = None  # This graph's lengths may not suit an accelerator's kernel.
+        if any(kernel.platform for kernel in ATTENTION_KERNELS.named(self._attention)):
+            other._attention = "auto"  # This graph's lengths may not suit an accelerator's kernel.
         return other
 
     def for_training_step(self) -> Self:
@@ -126,8 +135,23 @@ class Lowering:
     @property
     def length_multiple(self) -> int:
         """What a device's sequence length must be a multiple of, for the kernels in use."""
-        heavy_operations = [heavy for part in self.parts for heavy in part._heavy_operations]
+        heavy_operations = [x for part in self.parts for x in part._heavy_operations.values()]
         return math.lcm(*(heavy.length_multiple for heavy in heavy_operations))
+
+    @property
+    def kernel_choices(self) -> dict[Operation, Choice]:
+        """The kernel of each operation that has a table of them."""
+        pairs = (pair for part in self.parts for pair in part._heavy_operations.items())
+        return {operation: heavy.choice for operation, heavy in pairs if heavy.choice}
+
+    @property
+    def attention_kernels(self) -> set[str]:
+        """The name of each attention kernel in use, with the reason if it is a fallback."""
+        return self.kernels_of(ATTENTION_KERNELS)
+
+    def kernels_of(self, table: Table) -> set[str]:
+        """As `attention_kernels`, for any table."""
+        return {str(x) for x in self.kernel_choices.values() if x.setting == table.setting}
 
     def sharding(self, x: Tensor) -> NamedSharding:
         """How the value of `x` lies on the devices. For a variable's value, how it is stored.
@@ -167,7 +191,7 @@ class Lowering:
             return {name: _initial_value(variable, key) for name, variable in variables.items()}
 
         shardings = {name: self.sharding(variable.value) for name, variable in variables.items()}
-        return dict(self.jit(initial_values, out_shardings=shardings)(seed))
+        return dict(jax.jit(initial_values, out_shardings=shardings)(seed))
 
     def function(
         self, outputs: Any, *, check_nans: bool = False, with_options: bool = False
@@ -257,13 +281,20 @@ class Lowering:
             key=root_key(seed, step),
             rows=rows,
             remat=self.remat,
-            unroll=self._unroll,
             offload_activations=self.offload_activations,
             target=self._target._replace(scoped_vmem_kib=vmem_kib),
             check_nans=check_nans,
             microbatch_axis=microbatch_axis,
             in_training_step=self._in_training_step,
         )
+
+    def with_kernel(self, operation: Operation, kernel: Any) -> Callable[..., Any]:
+        """One heavy operation's function under `jit`, by a kernel of its table or by its name."""
+        vmem_kib = scoped_vmem_limit(self._compiler_options)
+        target = self._target._replace(scoped_vmem_kib=vmem_kib, attention=kernel, experts=kernel)
+        heavy = heavy_operation(operation, target)
+        assert heavy
+        return heavy.lower(self._sharder)
 
     def _sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The placeholders and variables that these tensors depend on."""
@@ -273,24 +304,31 @@ class Lowering:
     @property
     def _target(self) -> Target:
         mesh = self.mesh
-        return Target(mesh.platform, self.layout, self._kernel or "auto", mesh.device_kind)
+        return Target(
+            mesh.platform,
+            self.layout,
+            mesh.device_kind,
+            mesh.compute_capability,
+            attention=self._attention,
+            experts=self._expert_kernel,
+            unroll=self._unroll,
+            refused=self.refused,
+        )
 
-    def _find_heavy_operations(self) -> list[HeavyOperation]:
+    def _find_heavy_operations(self) -> dict[Operation, HeavyOperation]:
         """Chooses every kernel now, so that one which cannot do its work is refused at once."""
-        found = (heavy_operation(operation, self._target) for operation in self.graph.operations)
-        return [heavy for heavy in found if heavy is not None]
+        found = {op: heavy_operation(op, self._target) for op in self.graph.operations}
+        return {operation: heavy for operation, heavy in found.items() if heavy is not None}
 
     @property
     def _loops(self) -> list[Loop]:
         return [operation for operation in self.graph.operations if isinstance(operation, Loop)]
 
-    def _check_compiler_options(self) -> None:
+    def check_compiler_options(self, options: Mapping[str, Option]) -> None:
         """Compiles a trivial function, since XLA checks its options only when it compiles."""
-        scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.sharding_of_split({}))
-        try:
-            self.jit(jnp.negative).lower(scalar).compile()
-        except jax.errors.JaxRuntimeError as error:
-            raise UserError(f"COMPILER_OPTIONS: {error}") from error
+        if options:
+            scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self.sharding_of_split({}))
+            jax.jit(jnp.negative, compiler_options=dict(options)).lower(scalar).compile()
 
     def _option_faults(self) -> Iterator[str]:
         if self.remat != "none" and not self._loops:

@@ -92,7 +92,7 @@ class MultiMeshLowering(Lowering):
 
         main = self.parts[0]
         self.mesh, self.layout, self._sharder = main.mesh, main.layout, main._sharder
-        self.attention_kernels = {name for part in self.parts for name in part.attention_kernels}
+        self.refused = main.refused
 
     @property
     def parts(self) -> list[Lowering]:

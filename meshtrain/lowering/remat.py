@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from meshtrain.language.graph import Graph, Operation, Tensor
+from meshtrain.language.graph import Graph, Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Loop
 from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS
 from meshtrain.lowering.offload import HOST_MEMORY, may_wait_on_host
@@ -39,22 +39,76 @@ def _attention_output(operation: Operation) -> Sequence[Tensor]:
     return operation.outputs if lowering_rule(operation).attends else ()
 
 
-# From the most kept to the least. With None, all that the backward pass reads is kept.
-REMAT_POLICIES: dict[str, Sequence[Selector] | None] = {
-    "none": None,
-    "projections": (_products_with_weights, _attention_output),
+def _all_that_is_costly(operation: Operation) -> Sequence[Tensor]:
+    return () if lowering_rule(operation).is_cheap else operation.outputs
+
+
+# JAX saves only those named values that the backward pass reads. So the next two cost no memory:
+# each is saved in place of the products that it is made from, and spares that work.
+
+
+def _sums_of_products(operation: Operation) -> Sequence[Tensor]:
+    """A product with a bias, a residual stream or an adapter's product added to it."""
+
+    def is_only_added(x: Tensor) -> bool:
+        source = _before_rearranging(x)
+        readers = [op for op in operation.block.operations if source in op.inputs]
+        if len(readers) != 1 or x.bytes != operation.outputs[0].bytes:
+            return False
+        return bool(_products_with_weights(source.operation) or _sums_of_products(source.operation))
+
+    return (
+        operation.outputs if operation.is_sum and any(map(is_only_added, operation.inputs)) else ()
+    )
+
+
+def _rotated_products(operation: Operation) -> Sequence[Tensor]:
+    """Queries and keys, if nothing costly was done to them. They are not yet gathered."""
+    if not lowering_rule(operation).attends:
+        return ()
+    products = {y for op in operation.block.operations for y in _products_with_weights(op)}
+
+    def is_cheap(x: Tensor) -> bool:
+        steps = [op for op in ancestors([x], products) if op.block is operation.block]
+        return all(lowering_rule(op).is_cheap for op in steps)
+
+    return [_before_rearranging(x) for x in _queries_keys_and_values(operation) if is_cheap(x)]
+
+
+def _before_rearranging(x: Tensor) -> Tensor:
+    while lowering_rule(x.operation).rearranges and len(x.operation.inputs) == 1:
+        if x.operation.inputs[0].bytes != x.bytes:
+            break
+        (x,) = x.operation.inputs
+    return x
+
+
+# From the most kept to the least.
+REMAT_POLICIES: dict[str, Sequence[Selector]] = {
+    "none": (_all_that_is_costly, _sums_of_products, _rotated_products),
+    "projections": (
+        _products_with_weights,
+        _attention_output,
+        _sums_of_products,
+        _rotated_products,
+    ),
     "attention": (_queries_keys_and_values, _attention_output),
     "qkv": (_queries_keys_and_values,),
     "full": (),
 }
 
 
-def kept_tensors(loop: Loop, remat: str) -> frozenset[Tensor] | None:
-    """What the policy `remat` keeps beside the loop's state, or None if it recomputes nothing."""
-    selectors = REMAT_POLICIES[remat]
-    if selectors is None:
+def kept_tensors(loop: Loop, remat: str, platform: str) -> frozenset[Tensor] | None:
+    """What the policy `remat` keeps beside the loop's state, or None for all that JAX would.
+
+    Left alone, JAX keeps each layer's gathered weights, and the float32 steps of each norm. So on
+    an accelerator even "none" computes elementwise values, and gathers weights, again.
+    """
+    if lowering_rule(loop).is_chunked:
+        return frozenset()
+    if remat == "none" and platform == "cpu":
         return None
-    operations = loop.body.operations
+    selectors, operations = REMAT_POLICIES[remat], loop.body.operations
     return frozenset(x for select in selectors for op in operations for x in select(op))
 
 
@@ -65,7 +119,7 @@ def activation_offload_faults(graph: Graph, remat: str) -> list[str]:
             "offload of activations acts on the layers of a repeat or scan, and this model has "
             "none. Set OFFLOAD to 'none' or 'optimizer'."
         ]
-    if REMAT_POLICIES[remat] is None:
+    if remat == "none":
         policies = ", ".join(repr(name) for name in REMAT_POLICIES if name != remat)
         return [
             f"offload of activations moves what a remat policy keeps, and REMAT is {remat!r}. "

@@ -13,6 +13,7 @@ from meshtrain.lowering.kernels.experts.products import KernelGroupedProduct
 from meshtrain.lowering.kernels.experts.rounds import SlotsByDevice
 from meshtrain.lowering.kernels.halos import HaloConvolution
 from meshtrain.lowering.kernels.heavy import HeavyOperation, Target
+from meshtrain.lowering.kernels.lookups import StoredLookup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,10 @@ class LoweringRule:
         contracts: It is an einsum.
         projects: It is a product that the remat policy "projections" keeps, if it has weights.
         attends: It is attention. Remat policies may keep its first three inputs, and its output.
+        is_cheap: Computing it again costs less than keeping it, so no remat policy names it.
+        rearranges: It moves or renames entries, with no arithmetic.
+        is_chunked: It is the loop of `map_chunks`.
+        is_loss: Its outputs are terms of the loss.
         heavy: Makes the object that lowers it, and that tells the planner its cost.
     """
 
@@ -35,6 +40,10 @@ class LoweringRule:
     contracts: bool = False
     projects: bool = False
     attends: bool = False
+    is_cheap: bool = False
+    rearranges: bool = False
+    is_chunked: bool = False
+    is_loss: bool = False
     heavy: Callable[[Operation, Target], HeavyOperation] | None = None
 
 
@@ -42,7 +51,15 @@ _ORDINARY = LoweringRule()
 _RULES = {
     "placeholder": LoweringRule(is_fed=True, is_input=True),
     "variable": LoweringRule(is_fed=True),
-    "read": LoweringRule(reads_variable=True),
+    "parameter": LoweringRule(is_cheap=True),
+    "read": LoweringRule(reads_variable=True, is_cheap=True),
+    "constant": LoweringRule(is_cheap=True),
+    "elementwise": LoweringRule(is_cheap=True),
+    "reshape": LoweringRule(is_cheap=True, rearranges=True),
+    "gather": LoweringRule(is_cheap=True),
+    "chunks": LoweringRule(is_chunked=True),
+    "loss_chunks": LoweringRule(is_chunked=True, is_loss=True),
+    "lookup": LoweringRule(heavy=StoredLookup),
     "contraction": LoweringRule(contracts=True, projects=True),
     "convolution": LoweringRule(projects=True, heavy=HaloConvolution),
     "attention": LoweringRule(attends=True, heavy=KernelAttention),

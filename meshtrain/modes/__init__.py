@@ -16,6 +16,7 @@ class Mode:
         settings: Likewise, fields of `Experiment`.
         takes_several_hosts: Whether it works under `--multihost`.
         reads_the_run: False if it needs no weights, and so ignores a run that the folder holds.
+        needs_the_accelerator: False if a CPU does its work well enough, on any machine.
     """
 
     module: str
@@ -24,6 +25,7 @@ class Mode:
     settings: tuple[str, ...] = ()
     takes_several_hosts: bool = True
     reads_the_run: bool = True
+    needs_the_accelerator: bool = True
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -41,9 +43,11 @@ MODES = {
     "eval": Mode("evaluate", settings=("checkpoint_step",)),
     "predict": Mode("predict", ("input_file",), ("output_file",), settings=("checkpoint_step",)),
     "score": Mode("score", ("input_file",), ("output_file",), settings=("checkpoint_step",)),
-    "inspect_data": Mode("inspect_data", takes_several_hosts=False, reads_the_run=False),
-    "prepare": Mode("prepare", ("output_dir",), reads_the_run=False),
-    "check": Mode("check", reads_the_run=False),
+    "inspect_data": Mode(
+        "inspect_data", takes_several_hosts=False, reads_the_run=False, needs_the_accelerator=False
+    ),
+    "prepare": Mode("prepare", ("output_dir",), reads_the_run=False, needs_the_accelerator=False),
+    "check": Mode("check", reads_the_run=False, needs_the_accelerator=False),
     "plan": Mode(
         "plan",
         settings=("hardware", "price_per_chip_hour"),

@@ -108,7 +108,7 @@ class _Finalists:
         graph, _ = setup.build(setup.model.loss, setup.features, microbatch_size, True)
         self._fingerprint = fingerprint(graph)
         workload = workload_of(graph, experiment)
-        planner = Planner(workload, hardware, attention=experiment.parallelism.attention)
+        planner = Planner(workload, hardware, **experiment.parallelism.unplanned)
         self.simulator = Simulator(
             units=units_of(workload, planner.trace(experiment.parallelism.remat), hardware.chip),
             devices=len(devices),

@@ -121,7 +121,7 @@ class Placement(pydantic.BaseModel):
 
     def lower(self, graph: Graph, devices: Sequence[Any], **options: Any) -> Lowering:
         """Lowers the graph with a mesh of one device for each device that is used."""
-        if self.graph not in ("", fingerprint(graph)):
+        if not self._is_for(graph):
             raise UserError(
                 "PLACEMENT was made for another graph: the model, a size, the batch or a type "
                 "differs. Make it again with --mode=place, or set PLACEMENT=None."
@@ -135,3 +135,9 @@ class Placement(pydantic.BaseModel):
             f"device {number}": MeshLayout(mesh) for number, mesh in zip(used, meshes, strict=True)
         }
         return MultiMeshLowering(graph, layouts, lambda op: names.get(op.name), **options)
+
+    def _is_for(self, graph: Graph) -> bool:
+        if self.graph and not self.graph.startswith("model-"):
+            # Formats 1 and 2 hashed the operations of their day. Any placement gives right results.
+            return graph.variables.keys() <= self.assignment.keys()
+        return self.graph in ("", fingerprint(graph))

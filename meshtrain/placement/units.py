@@ -19,9 +19,13 @@ PHASES = FORWARD, BACKWARD, UPDATE = 0, 1, 2
 
 
 def fingerprint(graph: Graph) -> str:
-    """A short hash of the operations, which ties a placement to the graph that it was made for."""
-    lines = (f"{op.name} {op.kind} {op.outputs}" for op in graph.operations)
-    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
+    """A short hash of the inputs and variables, which ties a placement to its model and batch.
+
+    It leaves out the operations, which a later release may build in another way.
+    """
+    variables = [f"{x.name} {x.shape} {x.dtype.activation}" for x in graph.all_variables]
+    lines = [*variables, *map(repr, graph.placeholders.values())]
+    return f"model-{hashlib.sha256('/'.join(lines).encode()).hexdigest()[:16]}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import meshtrain as mt
-from meshtrain.lowering.cpu import products
+from meshtrain.lowering import cpu_products as products
 
 
 def product_of(x_shape, w_shape, y_shape, dtype="float32", y_dtype=None):

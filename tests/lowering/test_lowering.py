@@ -88,7 +88,9 @@ def test_a_bad_layout_is_refused(mesh, layout, message):
 def test_a_dimension_that_an_operation_needs_whole_is_not_split(rules):
     with mt.Graph() as graph:
         y = mt.repeat(
-            lambda x: x * mt.get_variable("w", "d:4"), mt.ones("d:4"), mt.Dimension("layers", 2)
+            lambda x: x * mt.get_variable("w", x.shape),
+            mt.ones("c:2,d:4"),
+            mt.Dimension("layers", 2),
         )
         mt.top_k(y, "d", mt.Dimension("k", 1))
     with pytest.raises(mt.UserError, match="needs whole"):

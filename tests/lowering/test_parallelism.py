@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import meshtrain as mt
-from meshtrain.lowering.compiler_options import with_defaults
 from meshtrain.planning.cost.flops import training_flops
 from tests.helpers import (
     TENSOR_PARALLEL,
@@ -175,10 +174,15 @@ def test_mfu_is_logged_on_known_hardware_and_a_trace_on_request(cli):
 
 
 def test_compiler_options_can_be_overridden_and_are_checked(cli, monkeypatch):
-    (name,) = with_defaults("gpu", {})
-    assert jax.jit(jax.numpy.negative, compiler_options=with_defaults("gpu", {}))(1) == -1
-    assert with_defaults("gpu", {name: None, "other": 1}) == {"other": 1}
-    monkeypatch.setenv("XLA_FLAGS", f"--{name}=false")
-    assert with_defaults("gpu", {}) == {}
+    def options(**users):
+        mesh = mt.Mesh()
+        mesh.platform = "gpu"
+        return mt.Lowering(mt.Graph(), mesh, compiler_options=users)._compiler_options
+
+    first, second, *others = options()
+    assert jax.jit(jax.numpy.negative, compiler_options=options())(1) == -1
+    assert options(**{first: None, second: 1}) == {second: 1} | {x: options()[x] for x in others}
+    monkeypatch.setenv("XLA_FLAGS", f"--{first}=false")
+    assert list(options()) == [second, *others]
     error = cli("--gin_file=configs/toy.gin", COMPILER_OPTIONS={"xla_absent": 1}, status=2).err
     assert "xla_absent" in error

@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import meshtrain as mt
+from meshtrain.lowering.kernels.heavy import Target
 from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 
@@ -35,7 +36,7 @@ def test_jax_and_the_planner_keep_what_the_policy_says(kernel, remat, activation
     sizes = [4 * x.size for x in jax.tree.leaves(pull_back) if x.shape[0] == LAYERS and x.ndim > 2]
     assert sizes == [LAYERS * ACTIVATION_BYTES] * activations
 
-    trace = Trace(Workload.of(graph, [loss]), remat, "list", "cpu", kernel)
+    trace = Trace(Workload.of(graph, [loss]), remat, "list", Target("cpu", attention=kernel))
     assert [buffer.bytes for buffer in trace.lives if buffer.when == "each tick"] == sizes
 
 
@@ -45,7 +46,9 @@ def test_keeping_its_output_spares_a_kernel_its_second_forward_pass():
     def measure(remat):
         lowering = mt.Lowering(graph, remat=remat, attention="blockwise", unroll=False)
         traced = jax.jit(jax.grad(lowering.function(loss))).trace(lowering.abstract_variables)
-        trace = Trace(Workload.of(graph, [loss]), remat, "list", "cpu", "blockwise")
+        trace = Trace(
+            Workload.of(graph, [loss]), remat, "list", Target("cpu", attention="blockwise")
+        )
         gradient = traced.lower().compile()(lowering.initialize())
         return str(traced.jaxpr).count("dot_general"), sum(x.flops for x in trace.work), gradient
 

@@ -112,6 +112,11 @@ def test_a_model_too_large_for_one_device_is_placed_and_trains_as_before(cli):
         assert_allclose(losses("runs/toy", split), losses("one", split), atol=1e-6)
     other = [*toy, "--model_dir=other"]
     assert "another graph" in cli(*other, **placed, status=2).err
+    # A file of format 2 has a hash of operations that are now built in another way.
+    pathlib.Path("old.json").write_text(json.dumps(result | {"graph": "0123456789abcdef"}))
+    old = {"PLACEMENT": "old.json", "devices": 3}
+    assert "more meshes" in cli(*toy, "--model_dir=old", **sizes, **old).err
+    assert "another graph" in cli(*other, **sizes | {"NUM_LAYERS": 6}, **old, status=2).err
     assert "needs the devices" in cli(*other, **sizes, **placed | {"devices": 1}, status=2).err
     assert "no effect" in cli(*other, **sizes, **placed, MESH_SHAPE="batch:3", status=2).err
 

@@ -51,15 +51,25 @@ def test_real_errors_name_the_next_thing_to_try(fail, message):
         ("INTERNAL: Failed to deserialize the Mosaic module", UserError, "ATTENTION_KERNEL"),
         ("FAILED_PRECONDITION: Continuation fusion for AllGather", UserError, "an option"),
         (
-            "RESOURCE_EXHAUSTED: hbm\n" + "splash_mha_fwd, skip_connection\n" * 99,
+            "RESOURCE_EXHAUSTED: hbm\n" + "splash_mha_fwd, vmem, skip_connection\n" * 99,
             UserError,
             "MICROBATCHES",
         ),
+        (
+            "RESOURCE_EXHAUSTED: E1001: CompileTimeScopedVmemOom:\nRan out of memory in space vmem",
+            UserError,
+            "not a lack of HBM",
+        ),
+        (
+            "RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 132096",
+            UserError,
+            "not a lack of HBM",
+        ),
         ("INTERNAL: Core halted unexpectedly", TrainingFailed, "same command again"),
     ],
-    ids=["kernel", "option", "memory", "other"],
+    ids=["kernel", "option", "memory", "vmem", "shared memory", "other"],
 )
-def test_errors_that_only_a_tpu_raises(text, kind, message):
+def test_errors_that_only_an_accelerator_raises(text, kind, message):
     with pytest.raises(kind, match=message) as raised, explained_device_errors():
         raise jax.errors.JaxRuntimeError(text)
     assert len(str(raised.value)) < 1200

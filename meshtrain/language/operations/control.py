@@ -104,8 +104,19 @@ def scan(step: Callable[..., Any], state: Any, dim: Dimension, inputs: Any = Non
     return _loop("scan", step, state, dim, inputs)
 
 
+def map_chunks(
+    function: Callable[..., Any], dim: Dimension, inputs: Sequence[Tensor], is_loss: bool
+) -> Any:
+    """`function(*slices)` for each index of `dim`, stacked. No pass saves its inner values.
+
+    With `is_loss`, the outputs are only ever added to the loss, with the last input for weights.
+    """
+    kind = "loss_chunks" if is_loss else "chunks"
+    return _loop(kind, lambda _, slices: ((), function(*slices)), (), dim, inputs)[1]
+
+
 def _loop(kind: str, function: Callable[..., Any], state: Any, dim: Dimension, inputs: Any) -> Any:
-    """Builds a `repeat` or a `scan`."""
+    """Builds a `repeat`, a `scan` or the loop of `map_chunks`."""
     first_state, state_structure = jax.tree.flatten(state)
     graph = current_graph(*first_state)
     stacked_inputs = jax.tree.map(lambda x: transpose(x, [dim, *(x.shape - dim)]), inputs)
@@ -130,7 +141,7 @@ def _loop(kind: str, function: Callable[..., Any], state: Any, dim: Dimension, i
     operation = Loop(
         kind=kind,
         inputs=(*first_state, *jax.tree.leaves(stacked_inputs), *stacked_variables, *body.captures),
-        unsplittable=frozenset([dim.name] if kind == "scan" else []),
+        unsplittable=frozenset([dim.name] if kind != "repeat" else []),
         body=body,
         dim=dim,
         carried=carried,

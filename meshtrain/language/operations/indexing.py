@@ -1,5 +1,7 @@
 """Reading and writing tensors at computed indices."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -40,6 +42,27 @@ def gather(
     >>> mt.gather(mt.ones("batch:8,length:16,vocab:100"), ids, "vocab").shape
     [batch=8, length=16]
     """
+    function, shape = _gathering(weights, indices, dim)
+    (result,) = apply("gather", function, [weights, indices], [shape], flops=shape.size)
+    return result if output_shape is None else transpose(result, output_shape)
+
+
+def look_up(table: Tensor, indices: Tensor, dim: DimensionLike) -> Tensor:
+    """`gather` from what `get_variable` returned, but read from the variable where it is stored."""
+    (stored,) = table.operation.inputs
+    gathered, shape = _gathering(stored, indices, dim)
+
+    def function(array: jax.Array, ids: jax.Array) -> jax.Array:
+        # In float32, since the gradient adds up every use of a row, which a 16-bit sum cannot do.
+        return gathered(array.astype(jnp.float32), ids).astype(table.dtype)
+
+    return apply("lookup", function, [stored, indices], [shape], name="gather", flops=0)[0]
+
+
+def _gathering(
+    weights: Tensor, indices: Tensor, dim: DimensionLike
+) -> tuple[Callable[[jax.Array, jax.Array], jax.Array], Shape]:
+    """The JAX function of `gather`, and the shape of its result."""
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise UserError(f"gather needs integer indices, not {indices}")
     dim = weights.shape[dim]
@@ -61,8 +84,7 @@ def gather(
         ids = align(ids, indices.shape, ids_shape)
         return align(lookup(table, ids), ids_shape | entry_shape, shape)
 
-    (result,) = apply("gather", function, [weights, indices], [shape], flops=shape.size)
-    return result if output_shape is None else transpose(result, output_shape)
+    return function, shape
 
 
 def update_slice(x: Tensor, update: Tensor, start: Tensor, dim: DimensionLike) -> Tensor:

@@ -24,6 +24,7 @@ from meshtrain.language import Dimension
 from meshtrain.language.operations.fused_attention import PlainAttention
 from meshtrain.lowering.kernels.heavy import Footprint, InnerArray
 from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS, AttentionCall, Kernel, Operands
+from meshtrain.lowering.kernels.plain import unfused_slowdown
 from meshtrain.lowering.sharding.sharder import Sharder
 
 _BLOCK_SIZE = 256
@@ -38,23 +39,23 @@ class Blockwise(Kernel):
         """Up to two blocks, the logits are small and not worth computing twice."""
         return call.local.length.size > 2 * _BLOCK_SIZE
 
-    def obstacles(self, call: AttentionCall) -> list[str]:
-        return []
-
     def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
-        return call.on_each_device(sharder, functools.partial(_attend_in_blocks, call.local))
+        return call.on_each_device(sharder, functools.partial(attend_in_blocks, call.local))
 
     def footprint(self, call: AttentionCall) -> Footprint:
         """It saves no logits, and is taken to hold two blocks of them at a time."""
         length = call.whole.length
         shape = call.logits_shape.resize(length, min(length.size, 2 * _BLOCK_SIZE))
         logits = InnerArray("logits", shape, call.operation.outputs[0].dtype.itemsize)
-        return Footprint(residuals=call.inputs_and_output, scratch=(logits,))
+        return Footprint(call.inputs_and_output, scratch=(logits,), slowdown=unfused_slowdown(call))
 
 
-def _attend_in_blocks(attention: PlainAttention, operands: Operands) -> jax.Array:
+def attend_in_blocks(
+    attention: PlainAttention, operands: Operands, block_size: int = _BLOCK_SIZE
+) -> jax.Array:
+    """The same as `attention.attend(operands)`, for so many queries at a time."""
     length, memory = attention.length, attention.memory_length
-    block = Dimension(length.name, min(_BLOCK_SIZE, length.size))
+    block = Dimension(length.name, min(block_size, length.size))
     num_blocks = math.ceil(length.size / block.size)
 
     # A query sees at most `reach` keys before it and, unless it is causal, as many after it.

@@ -34,7 +34,7 @@ from meshtrain.lowering.sharding.sharder import Sharder
 class HaloConvolution:
     """The `HeavyOperation` of a convolution."""
 
-    kernel_choice = None
+    choice = None
     length_multiple = 1
 
     def __init__(self, operation: Operation, target: Target) -> None:

@@ -7,27 +7,42 @@ lowers it and describes it to the planner, so the planner costs the code that wi
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from meshtrain.language import Dimension, Shape
 from meshtrain.language.graph import Tensor
-from meshtrain.lowering.sharding.layout import Layout
+from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 from meshtrain.lowering.sharding.sharder import Sharder
 
 if TYPE_CHECKING:
-    from meshtrain.lowering.kernels.kernel import Kernel
+    from meshtrain.lowering.kernels.table import Choice, Rung
 
 
 class Target(NamedTuple):
     """All that decides how a heavy operation is implemented. It needs no devices."""
 
     platform: str  # "cpu", "gpu" or "tpu".
-    layout: Layout
-    attention: "str | Kernel"  # The attention kernel that the user asked for, its name, or "auto".
+    layout: Layout = Layout(Shape(), LayoutRules(), LayoutRules())
     device_kind: str = ""  # JAX's name for the chip, such as "TPU v6 lite".
+    compute_capability: float = 0  # An NVIDIA GPU's, such as 9.0 for an H100.
     # The most of a TPU's vector memory that a kernel may count on. 0 is the compiler's default.
     scoped_vmem_kib: float = math.inf
+    # The kernels that the user asked for, or "auto".
+    attention: "str | Rung" = "auto"
+    experts: "str | Rung" = "auto"
+    unroll: bool | None = None  # As the user set it. See `unrolling.py`.
+    refused: frozenset[str] = frozenset()  # What failed on this machine: "ATTENTION_KERNEL=cudnn".
+
+
+def overflows_a_kernels_memory(error: str) -> bool:
+    """Whether a compiler's error is about a TPU's VMEM or a GPU's shared memory, and not HBM.
+
+    Only the headline tells, since a report on HBM goes on to list every kind of memory.
+    """
+    headline = error.strip().partition("\n")[0]
+    return bool(re.search("[vs]mem|shared memory", headline, re.IGNORECASE))
 
 
 class InnerArray(NamedTuple):
@@ -65,6 +80,7 @@ class Footprint:
         padded_sizes: The size that a dimension has in memory, in every activation that has it.
         halos, swaps: What it needs from other devices' shards.
         scoped_vmem_kib: The limit on a TPU's vector memory that it needs, if above the default.
+        slowdown: An estimate of its time, over that of the platform's best kernel.
         always_reruns: For attention: what it saves is not named `ATTENTION_RESIDUALS`, so its
             forward pass runs again even under a remat policy that keeps its output.
     """
@@ -76,6 +92,7 @@ class Footprint:
     halos: tuple[Halo, ...] = ()
     swaps: tuple[Swap, ...] = ()
     scoped_vmem_kib: int = 0
+    slowdown: float = 1
     always_reruns: bool = False
 
 
@@ -83,8 +100,8 @@ class HeavyOperation(Protocol):
     """One operation of a graph, on one `Target`. `lowering/rules.py` says which kinds have one."""
 
     @property
-    def kernel_choice(self) -> str | None:
-        """Which kernel it uses and why, for the start-up summary. None if it has no choice."""
+    def choice(self) -> "Choice | None":
+        """Which kernel it uses, and why. None if it has no table of kernels."""
 
     @property
     def length_multiple(self) -> int:

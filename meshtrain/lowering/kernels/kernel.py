@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -14,7 +13,8 @@ from meshtrain.language import Shape
 from meshtrain.language.graph import Operation, Tensor
 from meshtrain.language.operations.fused_attention import PlainAttention
 from meshtrain.lowering.kernels.balancing import swap_second_halves, swapped_positions
-from meshtrain.lowering.kernels.heavy import Footprint, Swap
+from meshtrain.lowering.kernels.heavy import Footprint, Swap, Target
+from meshtrain.lowering.kernels.table import Rung
 from meshtrain.lowering.sharding.layout import Axes, Layout
 from meshtrain.lowering.sharding.sharder import Sharder
 
@@ -32,16 +32,16 @@ class AttentionCall:
     """One attention operation, under a layout, on a platform.
 
     Args:
-        device_kind, scoped_vmem_kib: As in `Target`.
         is_balanced: Devices trade queries so that each has the same work. See `balanced`.
     """
 
     operation: Operation
-    layout: Layout
-    platform: str
-    device_kind: str = ""
-    scoped_vmem_kib: float = math.inf
+    target: Target
     is_balanced: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        return self.target.layout
 
     @property
     def whole(self) -> PlainAttention:
@@ -181,25 +181,16 @@ class AttentionCall:
         return sharder.per_shard(on_shard, [*inputs, *extra_specs], [output], checked=False)
 
 
-class Kernel(Protocol):
+class Kernel(Rung, Protocol):
     """One way to compute attention. To add one, subclass this and list it in `attention.KERNELS`.
 
+    Its `suits` and `obstacles` are given an `AttentionCall`.
+
     Attributes:
-        name: What `ATTENTION_KERNEL` calls it.
-        platform: The one platform on which "auto" considers it, or None for all.
         length_multiple: Evaluation pads a device's sequence length to a multiple of this.
     """
 
-    name: str
-    platform: str | None = None
     length_multiple: int = 1
-
-    def suits(self, call: AttentionCall) -> bool:
-        """Whether "auto" considers it. A user may still name it for a call that it does badly."""
-        return True
-
-    def obstacles(self, call: AttentionCall) -> list[str]:
-        """What it cannot do of this call. Each completes "NAME does not work with ..."."""
 
     def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
         """A differentiable JAX function from the operation's whole inputs to its whole output."""

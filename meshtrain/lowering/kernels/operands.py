@@ -40,7 +40,8 @@ class Flattener:
     """Joins an attention's dimensions, however many, into the four axes that a kernel takes.
 
     Attributes:
-        rows: The dimensions along which segment ids vary, such as the batch.
+        rows: The dimensions along which segment ids vary, such as the batch. With no ids, they are
+            those before the length that the keys and values have too.
         key_heads: The other dimensions that queries share with keys or values.
         heads: `key_heads`, and then the dimensions that only the queries have.
         value_dims: The dimensions of one value.
@@ -54,6 +55,9 @@ class Flattener:
         outer = q - [attention.length, attention.key_dim]
 
         self.rows = Shape([dim for dim in outer if any(dim in shape for shape in segments)])
+        if not segments:
+            leading = q.dims[: q.axis(attention.length)]
+            self.rows = Shape([dim for dim in outer if dim in leading and dim in k and dim in v])
         self.key_heads = Shape([dim for dim in outer - self.rows if dim in k or dim in v])
         self.heads = self.key_heads + (outer - self.rows - self.key_heads)
         self.value_dims = v - outer - attention.memory_length

@@ -15,9 +15,6 @@ class Plain(Kernel):
 
     name = "plain"
 
-    def obstacles(self, call: AttentionCall) -> list[str]:
-        return []
-
     def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
         """It is ordinary JAX, which XLA partitions. No remat policy keeps its large softmax."""
         return lambda *arrays: checkpoint_name(call.whole(*arrays), ATTENTION_RESIDUALS)
@@ -29,5 +26,11 @@ class Plain(Kernel):
             residuals=call.inputs_and_output,
             saved=(InnerArray("logits", call.logits_shape, itemsize=4),),
             scratch=(InnerArray("logits", call.logits_shape, itemsize),),
+            slowdown=unfused_slowdown(call),
             always_reruns=True,
         )
+
+
+def unfused_slowdown(call: AttentionCall) -> float:
+    """A rough price for logits that go through an accelerator's memory, and are never skipped."""
+    return 1 if call.target.platform == "cpu" else 4

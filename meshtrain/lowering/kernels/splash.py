@@ -80,6 +80,7 @@ class Splash(Kernel):
 
     name = "splash"
     platform = "tpu"
+    errors = "splash|mosaic|vmem"
     length_multiple = TPU_LANES
 
     def __post_init__(self) -> None:
@@ -118,7 +119,7 @@ class Splash(Kernel):
             key_blocks = Dimension("_key_blocks", whole.memory_length.size // tiling.keys)
             shape = whole.shapes["q"].resize(whole.key_dim, padded_key_dim) + key_blocks
             scratch.append(InnerArray("partial gradients", shape, _itemsize(call)))
-        recipe = _RECIPES.get(call.device_kind)
+        recipe = _RECIPES.get(call.target.device_kind)
         has_large_blocks = max(tiling.queries, tiling.keys) > _SAFE_BLOCK
         return Footprint(
             residuals=call.inputs_and_output,
@@ -153,7 +154,7 @@ class Splash(Kernel):
             q_seq_shards=call.layout.ways(_mask_axes(call)),
             attn_logits_soft_cap=call.whole.soft_cap,
             residual_checkpoint_name=ATTENTION_RESIDUALS,
-            interpret=call.platform != "tpu",
+            interpret=call.target.platform != "tpu",
         )
 
     def _tiling(self, call: AttentionCall) -> _Tiling:
@@ -163,7 +164,7 @@ class Splash(Kernel):
         if self.fused_backward is not None:
             return _Tiling(queries, keys, self.fused_backward)
         fused_backward = (
-            call.device_kind in _RECIPES
+            call.target.device_kind in _RECIPES
             and memory_length // keys <= _MOST_PARTIAL_GRADIENTS
             # It writes zeros for each block that it skips, and a narrow window skips nearly all.
             and 2 * _reach(call.whole) >= memory_length
@@ -171,14 +172,27 @@ class Splash(Kernel):
         return _Tiling(queries, keys, fused_backward)
 
 
+@dataclasses.dataclass(frozen=True)
+class SmallSplash(Splash):
+    """Splash as every TPU should take it, for a compiler that refuses the chip's recipe."""
+
+    block: int | None = _SAFE_BLOCK
+    fused_backward: bool | None = False
+
+    name = "splash_512"
+
+    def suits(self, call: AttentionCall) -> bool:
+        return self._tiling(call) != Splash()._tiling(call)
+
+
 def _largest_block(call: AttentionCall) -> int:
     """The block of the chip's recipe, halved until it fits in VMEM and suits the mask."""
-    recipe, whole = _RECIPES.get(call.device_kind), call.whole
+    recipe, whole = _RECIPES.get(call.target.device_kind), call.whole
     if recipe is None:
         return _SAFE_BLOCK
     head_size = max(whole.key_dim.size, Flattener(whole).value_dims.size)
     head_bytes = whole_lanes(head_size) * _itemsize(call)
-    vmem_kib = min(call.scoped_vmem_kib, recipe.scoped_vmem_kib)
+    vmem_kib = min(call.target.scoped_vmem_kib, recipe.scoped_vmem_kib)
     fewest_blocks = _FEWEST_BLOCKS_IN_REACH if _hides_by_distance(whole) else 1
 
     block = recipe.block

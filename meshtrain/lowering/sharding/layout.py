@@ -62,6 +62,9 @@ class LayoutRules(Mapping[str, Axes]):
     def __len__(self) -> int:
         return len(self._axes)
 
+    def __hash__(self) -> int:
+        return hash(frozenset(self._axes.items()))
+
     def __str__(self) -> str:
         return ",".join(map(self.rule, self))
 
@@ -90,9 +93,12 @@ class Layout:
         return {name: self._effective(self.rules.get(name, ())) for name in shape.names}
 
     def storage_split(self, variable: Variable) -> dict[str, Axes]:
-        """The split at rest. A storage rule skips a variable that already uses the rule's axis."""
+        """The split at rest. A storage rule skips a variable that already uses the rule's axis.
+
+        It also skips the layers' norms and biases, whose collectives would be all latency.
+        """
         split = self.split(variable.shape)
-        for name, axes in self.storage_rules.items():
+        for name, axes in self.storage_rules.items() if not variable.is_stack_of_vectors else ():
             if name in split:
                 used = {axis for axes_in_use in split.values() for axis in axes_in_use}
                 split[name] += tuple(axis for axis in self._effective(axes) if axis not in used)

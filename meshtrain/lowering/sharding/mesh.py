@@ -39,6 +39,12 @@ def is_stand_in(device: jax.Device) -> bool:
     return device.client.runtime_type == "compile_only_runtime"
 
 
+def compute_capability(device: jax.Device) -> float:
+    """An NVIDIA GPU's generation, such as 9.0 for an H100. It is 0 for any other device."""
+    version = str(getattr(device, "compute_capability", ""))  # AMD's is a name, such as "gfx942".
+    return float(version) if version[:1].isdigit() else 0
+
+
 class Mesh:
     """A grid of devices with named axes. Layout rules say which dimensions each axis splits.
 
@@ -63,6 +69,7 @@ class Mesh:
         refuse(device_count_faults(self.shape, len(self.devices)))
         self.platform = self.devices[0].platform
         self.device_kind = self.devices[0].device_kind
+        self.compute_capability = compute_capability(self.devices[0])
         self.is_stand_in = is_stand_in(self.devices[0])
         grid = _device_grid(self.devices, self.shape.sizes or (1,))
         # The constructor's axes are "auto", the only kind that takes sharding constraints.

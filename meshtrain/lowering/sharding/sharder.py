@@ -25,9 +25,13 @@ class Sharder:
 
     def constrain(self, array: jax.Array, x: Tensor) -> jax.Array:
         """Tells XLA to shard `array`, the value of `x`, as the layout says."""
+        return self.split(array, self.layout.tensor_split(x))
+
+    def split(self, array: jax.Array, split: Split) -> jax.Array:
+        """Tells XLA to shard `array` so."""
         if self.mesh.shape.size == 1:
             return array
-        return jax.lax.with_sharding_constraint(array, self.sharding(self.layout.tensor_split(x)))
+        return jax.lax.with_sharding_constraint(array, self.sharding(split))
 
     def per_shard(
         self,

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Self
@@ -12,18 +13,18 @@ from pydantic import PositiveInt
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor, TokenFeature, UserError
 from meshtrain.language.features import Features
-from meshtrain.layers.chunks import in_chunks
+from meshtrain.layers.chunks import add_losses_in_chunks, in_chunks
 from meshtrain.models.interface import Batch, Tokens, adjustable
 from meshtrain.models.text.decoding import Decoding
 from meshtrain.models.text.stepping import Decoder
-from meshtrain.models.text.text_model import TextModel, add_losses
+from meshtrain.models.text.text_model import TextModel
 from meshtrain.models.transformer.kv_cache import CACHE_LENGTH, Cache, KeysAndValues, write_entry
 from meshtrain.models.transformer.layer import Memory
 from meshtrain.models.transformer.stack import Transformer
 
 _STEP = Dimension("step", 1)  # The sequence length of a decoding step.
 _MAX_LOGITS_PER_ROW = 2**24  # More than this are computed in chunks.
-_MAX_CHUNKS = 8  # Each chunk all-gathers the output table, if that is stored in shards.
+_MAX_CHUNKS = 8  # Each chunk reads the output table, and adds to its gradient.
 _MAX_LOG_PERPLEXITY = 700  # `math.exp` overflows a little above this.
 
 
@@ -60,11 +61,14 @@ class GenerativeModel(TextModel):
         return self.logits(self.teacher_forced(batch)[0], batch)
 
     def loss(self, batch: Batch) -> None:
-        terms, is_counted = self._token_losses(batch)
-        add_losses(terms, weights=is_counted)
+        hidden, labels, is_counted = self.teacher_forced(batch)
+        losses, chunk = functools.partial(self._token_losses, batch), self._loss_chunk(batch)
+        add_losses_in_chunks(losses, [hidden, labels], is_counted, chunk)
 
     def score(self, batch: Batch) -> Tensor:
-        terms, is_counted = self._token_losses(batch)
+        hidden, labels, is_counted = self.teacher_forced(batch)
+        losses, chunk = functools.partial(self._token_losses, batch), self._loss_chunk(batch)
+        terms = in_chunks(losses, [hidden, labels], chunk)
         return -mt.reduce_sum(mt.where(is_counted, terms["cross_entropy"], 0), "length")
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
@@ -119,25 +123,19 @@ class GenerativeModel(TextModel):
 
         return self.decoding(Decoder(step, last_token, first_state, batch.vocabulary.stops))
 
-    def _token_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """Each loss term, and which tokens count. All are `[batch, length]`."""
+    def _token_losses(self, batch: Batch, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Each loss term, as `[batch, length]`."""
+        logits = self.logits(hidden, batch)
+        return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
 
-        def losses(hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
-            logits = self.logits(hidden, batch)
-            return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
-
-        hidden, labels, is_counted = self.teacher_forced(batch)
-        chunk = self._loss_chunk(batch.vocabulary.size)
-        return in_chunks(losses, [hidden, labels], chunk), is_counted
-
-    def _loss_chunk(self, vocab_size: int) -> Dimension:
+    def _loss_chunk(self, batch: Batch) -> Dimension:
         """The part of a row whose logits are in memory at one time."""
         targets = self.features()["targets"]
         assert isinstance(targets, TokenFeature)
         length = targets.length
         if self.loss_chunks and length.size % self.loss_chunks:
             raise UserError(f"LOSS_CHUNKS = {self.loss_chunks} must divide the row's {length}")
-        chunks = self.loss_chunks or _default_chunks(length.size, vocab_size)
+        chunks = self.loss_chunks or _default_chunks(length.size, batch.vocabulary.size)
         return Dimension(length.name, length.size // chunks)
 
 

@@ -138,6 +138,7 @@ class Costs:
         hardware: Hardware,
         offload: str,
     ) -> None:
+        self.trace = trace
         self._bits, self._batch_dims, self._hardware = bits, frozenset(batch_dims), hardware
         self._stack_dims = frozenset().union(*(kernel.loops.stacks for kernel in trace.work))
 

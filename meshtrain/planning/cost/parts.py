@@ -24,7 +24,8 @@ class Extent(NamedTuple):
 
 
 def extent_of(x: Tensor) -> Extent:
-    return Extent(frozenset(x.shape.names), stored=x.variable is not None)
+    stored = x.variable is not None and not x.variable.is_stack_of_vectors
+    return Extent(frozenset(x.shape.names), stored)
 
 
 class LoopNest(NamedTuple):

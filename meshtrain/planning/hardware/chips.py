@@ -50,7 +50,7 @@ class Chip:
         island_bandwidth: Each chip's share of the slow link between islands, in bytes a second.
         cores: What a TPU's name counts for each chip. It is 2 if `v5p-128` means 64 chips.
         topology: What to compile for with no such chip at hand: libtpu's name for a TPU, or
-            `a100`, `a100_40gb`, `h100`, `h200` or `b200`.
+            `a100`, `a100_40gb`, `h100`, `h200`, `b200` or `rtx4090`.
         platform: JAX's name for it, which decides the kernels and the default activation type.
         efficiency: The share of `flops` that a large matrix product reaches.
         hop_seconds: The latency of one link.
@@ -65,6 +65,7 @@ class Chip:
             that the compiler adds.
         exposed_fraction: Of the transfers that could overlap with compute, the share that does not.
         devices_per_chip: It is 2 for a TPU7x, each of whose cores is a device with half the chip.
+        compute_capability: An NVIDIA GPU's generation, which decides its kernels: 9.0 for an H100.
     """
 
     name: str
@@ -90,6 +91,7 @@ class Chip:
     memory_efficiency: PositiveFloat = 1.0
     exposed_fraction: NonNegativeFloat = 0.1
     devices_per_chip: PositiveInt = 1
+    compute_capability: NonNegativeFloat = 8.0
 
     def product_rate(self, attends: bool) -> float:
         """The FLOPs a second that a large product reaches, or that attention does."""
@@ -155,6 +157,7 @@ _H100 = _gpu(
     topology="h100",
     host_memory_bytes=234e9,
     host_bandwidth=6.4e10,
+    compute_capability=9.0,
 )
 CHIPS = (
     _tpu(
@@ -261,6 +264,19 @@ CHIPS = (
         link_bandwidth=9e11,
         topology="b200",
         host_memory_bytes=496e9,
+        compute_capability=10.0,
+    ),
+    _gpu(  # Its cards are joined by PCIe alone. The rate is for sums in float32.
+        name="rtx4090",
+        device_kind="NVIDIA GeForce RTX 4090",
+        flops=1.652e14,
+        memory_bytes=_usable("rtx4090"),
+        memory_bandwidth=1.008e12,
+        link_bandwidth=1.6e10,
+        island_bandwidth=1.25e9,
+        topology="rtx4090",
+        host_bandwidth=3.2e10,
+        compute_capability=8.9,
     ),
 )
 

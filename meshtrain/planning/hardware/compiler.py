@@ -11,6 +11,7 @@ import jax
 from jax.experimental import topologies
 
 from meshtrain.language.errors import UserError, check_choice
+from meshtrain.lowering.kernels.heavy import overflows_a_kernels_memory
 from meshtrain.planning.hardware import gpu_descriptions
 from meshtrain.planning.hardware.machines import Hardware
 
@@ -36,12 +37,13 @@ def target_devices(hardware: Hardware) -> list[Any] | None:
     chip = hardware.chip
     if chip.topology and chip.platform == "tpu" and importlib.util.find_spec("libtpu"):
         return _tpu_stand_ins(hardware)
-    if chip.topology and chip.platform == "gpu" and _has_cuda_plugin():
+    if chip.topology and chip.platform == "gpu" and has_cuda_plugin():
         return _gpu_stand_ins(hardware)
     return None
 
 
-def _has_cuda_plugin() -> bool:
+def has_cuda_plugin() -> bool:
+    """Whether the cuda extra is installed, with or without a GPU."""
     plugins = importlib.metadata.entry_points(group="jax_plugins")
     return any(name.startswith("xla_cuda") for name in plugins.names)
 
@@ -109,7 +111,7 @@ def compile_step(lowered: jax.stages.Lowered) -> Verdict:
 def _bytes_needed(message: str) -> int | None:
     """The size that an out-of-memory error names, such as `17.5G`. None for any other error."""
     match = _BYTES_IN_ERROR.search(message)
-    if "RESOURCE_EXHAUSTED" not in message or not match:
+    if "RESOURCE_EXHAUSTED" not in message or not match or overflows_a_kernels_memory(message):
         return None
     amount = next(group for group in match.groups() if group)
     if amount.isdecimal():

@@ -2,8 +2,8 @@
 
 The figures are those of the chips' descriptions in XLA (github.com/openxla/xla, in
 xla/backends/gpu/target_config/specs), as JAX's CUDA plugin 0.12.1 embeds them. The plugin offers no
-way to look one up by name. Fields that JAX 0.10 does not know are left out. The 40 GB A100 and
-the B200 are written in the same way from the chips' own figures.
+way to look one up by name. Fields that JAX 0.10 does not know are left out. The 40 GB A100, the
+B200 and the RTX 4090 are written in the same way from the chips' own figures.
 """
 
 from typing import Any
@@ -67,13 +67,25 @@ GPUS: dict[str, dict[str, Any]] = {
         "device_memory_size": 151_397_597_184,
         "memory_bandwidth": 4_800_000_000_000,
     },
+    "rtx4090": {
+        "cuda_compute_capability": "{ major: 8 minor: 9 }",
+        "core_count": 128,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 2.52,
+        "l2_cache_size": 75_497_472,
+        "threads_per_core_limit": 1536,
+        "shared_memory_per_core": 102_400,
+        "shared_memory_per_block_optin": 101_376,
+        "device_memory_size": 25_393_692_672,
+        "memory_bandwidth": 1_008_096_000_000,
+    },
 }
 
 
 def target_config(gpu: str) -> str:
     """One of `GPUS` as XLA's `GpuTargetConfigProto`, in text form."""
     fields = " ".join(f"{key}: {value}" for key, value in (_EVERY_GPU | GPUS[gpu]).items())
-    name = gpu.partition("_")[0].upper()
+    name = gpu.partition("_")[0].upper().replace("RTX", "GeForce RTX ")
     return (
         f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
         f'device_description_str: "NVIDIA {name}"'  # Pallas knows a GPU by this name.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from meshtrain.lowering import Mesh
+from meshtrain.lowering.sharding.mesh import compute_capability
 from meshtrain.planning.hardware.chips import Chip
 
 _Program = Callable[[jax.Array], jax.Array]
@@ -60,6 +61,7 @@ def measure(devices: Sequence[Any]) -> Chip:
         efficiency=1.0,  # `flops` is already what a product reaches.
         attention_efficiency=1.0 if on_cpu else Chip.attention_efficiency,
         overlaps=not on_cpu,
+        compute_capability=compute_capability(devices[0]),
     )
 
 

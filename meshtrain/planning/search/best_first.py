@@ -8,7 +8,7 @@ not seconds, and nothing is random, so every host finds the same plans.
 import collections
 import heapq
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ _EXPANDED_TOGETHER = 24  # The cost model is fastest on many layouts at once.
 # budget would go on small variations of one good plan.
 _CROWDING_PENALTY = 0.05
 _RESOLUTION = 1e-3  # Costs are rounded to this relative step.
+
+# Sorts candidates into groups with one cost model: those with the same policies and kernels.
+CostModels = Callable[[Sequence[Candidate]], Iterable[tuple[Costs, list[Candidate]]]]
 
 
 class _Rating(NamedTuple):
@@ -45,20 +48,12 @@ class _Waiting(NamedTuple):
 
 
 class BestFirstSearch:
-    """One search.
-
-    Args:
-        costs: The cost model for each of the space's `policies`.
-    """
+    """One search."""
 
     def __init__(
-        self,
-        space: Space,
-        costs: Mapping[tuple[str, str], Costs],
-        objective: PlanObjective,
-        chip: Chip,
+        self, space: Space, cost_models: CostModels, objective: PlanObjective, chip: Chip
     ) -> None:
-        self._space, self._costs = space, costs
+        self._space, self._cost_models = space, cost_models
         self._objective, self._chip = objective, chip
         self._seen: set[Candidate] = set()
         self._frontier: list[_Waiting] = []  # A heap.
@@ -93,17 +88,15 @@ class BestFirstSearch:
         """Estimates the time and memory of the candidates that are new and legal."""
         unseen = [x for x in dict.fromkeys(candidates) if x not in self._seen]
         self._seen.update(unseen)
-        for policy, costs in self._costs.items():
-            legal = self._space.legal([x for x in unseen if (x.remat, x.offload) == policy])
-            if not legal:
-                continue
-            layouts = self._space.arrays(legal)
+        legal = self._space.legal(unseen)
+        for costs, alike in self._cost_models(legal) if legal else ():
+            layouts = self._space.arrays(alike)
             peaks, seconds = costs.peak_bytes(layouts), costs.times(layouts).step  # [candidate]
             # What the host has no room for would have to stay on the device.
             excess = np.maximum(costs.host_bytes(layouts) - self._chip.host_memory_bytes, 0)
             fits = (peaks <= self._chip.memory_bytes) & (excess == 0)
             peaks += excess
-            for row in zip(legal, _rounded(seconds), _rounded(peaks), fits, strict=True):
+            for row in zip(alike, _rounded(seconds), _rounded(peaks), fits, strict=True):
                 self._record(*row)
 
     def _record(self, candidate: Candidate, seconds: float, peak: float, fits: bool) -> None:

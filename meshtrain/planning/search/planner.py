@@ -1,21 +1,27 @@
 """The planner: estimates one plan for a workload, or searches for the best."""
 
+import collections
 import copy
 import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 import numpy as np
 
 from meshtrain.language.errors import UserError, check_choice, refuse
 from meshtrain.lowering.kernels.attention import KernelName
+from meshtrain.lowering.kernels.heavy import Target
 from meshtrain.lowering.sharding.checks import split_faults
 from meshtrain.planning.cost.costs import Costs
+from meshtrain.planning.cost.layout_arrays import Splits
 from meshtrain.planning.cost.parts import MEMORY_KINDS, Buffer
 from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 from meshtrain.planning.hardware.machines import Hardware
-from meshtrain.planning.search.best_first import BestFirstSearch
+from meshtrain.planning.search.best_first import BestFirstSearch, CostModels
+from meshtrain.planning.search.kernels import KernelChooser
 from meshtrain.planning.search.plans import Choices, Plan, PlanObjective
 from meshtrain.planning.search.space import Candidate, Space
 
@@ -28,7 +34,7 @@ class Planner:
 
     Args:
         schedule: The order in which operations are taken to run.
-        attention: The attention kernel that the step will be lowered with.
+        attention, expert_kernel, unroll: What the step will be lowered with.
     """
 
     def __init__(
@@ -37,24 +43,28 @@ class Planner:
         hardware: Hardware,
         schedule: ScheduleName = "list",
         attention: KernelName = "auto",
+        expert_kernel: str = "auto",
+        unroll: bool | None = None,
     ) -> None:
-        self.workload, self.hardware = workload, hardware
-        self._schedule, self._attention = schedule, attention
-        self._traces: dict[str, Trace] = {}
+        self.workload, self.hardware, self._schedule = workload, hardware, schedule
+        chip = hardware.chip
+        self._unsplit = Target(
+            chip.platform,
+            device_kind=chip.device_kind,
+            compute_capability=chip.compute_capability if chip.platform == "gpu" else 0,
+            attention=attention,
+            experts=expert_kernel,
+            unroll=unroll,
+        )
+        self._kernels = KernelChooser(workload.graph, self._unsplit)
+        self._traces: dict[tuple[str, Target], Trace] = {}
 
-    def trace(self, remat: str) -> Trace:
-        """The step's trace under a remat policy. It is made once, and serves every layout."""
-        if remat not in self._traces:
-            chip = self.hardware.chip
-            self._traces[remat] = Trace(
-                self.workload,
-                remat,
-                self._schedule,
-                chip.platform,
-                self._attention,
-                chip.device_kind,
-            )
-        return self._traces[remat]
+    def trace(self, remat: str, target: Target | None = None) -> Trace:
+        """The step's trace under a remat policy, with the kernels of `target` or of one device."""
+        target = target or self._unsplit
+        if (remat, target) not in self._traces:
+            self._traces[remat, target] = Trace(self.workload, remat, self._schedule, target)
+        return self._traces[remat, target]
 
     def on(self, hardware: Hardware) -> "Planner":
         """A planner for another number of the same chips. It shares this one's traces."""
@@ -70,7 +80,7 @@ class Planner:
             raise UserError(
                 f"mesh {choices.mesh_shape} and layout {choices.layout} do not divide the model"
             )
-        return self._plan(space, candidate, self._costs(space, *space.policies[0]))
+        return self._plan(space, candidate, self._cost_models(space))
 
     def search(
         self,
@@ -91,8 +101,8 @@ class Planner:
         if fixed.offload is None and not self.hardware.chip.has_host:
             fixed = dataclasses.replace(fixed, offload="none")
         space = Space(self.workload, self.hardware.count, fixed, max_axes)
-        costs = {policy: self._costs(space, *policy) for policy in space.policies}
-        search = BestFirstSearch(space, costs, objective, self.hardware.chip)
+        cost_models = self._cost_models(space)
+        search = BestFirstSearch(space, cost_models, objective, self.hardware.chip)
         ranked = search.run(budget)
         if not ranked:
             raise UserError(
@@ -100,7 +110,7 @@ class Planner:
                 f"{max_axes} mesh axes. Make BATCH_SIZE a multiple of {self.hardware.count}, or "
                 "leave more of the settings as 'auto'."
             )
-        plans = [self._plan(space, x, costs[x.remat, x.offload]) for x in ranked[:count]]
+        plans = [self._plan(space, x, cost_models) for x in ranked[:count]]
 
         # The space makes only legal rules, but it takes the user's as they are.
         faults = {plan: list(split_faults(self.workload.graph, plan.rules)) for plan in plans}
@@ -108,13 +118,28 @@ class Planner:
             refuse(faults[plans[0]])
         return [plan for plan in plans if not faults[plan]]
 
-    def _costs(self, space: Space, remat: str, offload: str) -> Costs:
-        batch_dims = self.workload.graph.row_dimensions
-        return Costs(self.trace(remat), space.bits, batch_dims, self.hardware, offload)
+    def _cost_models(self, space: Space) -> CostModels:
+        batch_dims = frozenset(self.workload.graph.row_dimensions)
 
-    def _plan(self, space: Space, candidate: Candidate, costs: Costs) -> Plan:
+        @functools.cache
+        def costs(remat: str, offload: str, target: Target) -> Costs:
+            return Costs(self.trace(remat, target), space.bits, batch_dims, self.hardware, offload)
+
+        def groups(candidates: Sequence[Candidate]) -> Iterator[tuple[Costs, list[Candidate]]]:
+            splits = Splits(space.arrays(candidates), space.bits, batch_dims)
+            for target, indices in self._kernels.groups(splits).items():
+                by_policy = collections.defaultdict(list)
+                for candidate in map(candidates.__getitem__, indices):
+                    by_policy[candidate.remat, candidate.offload].append(candidate)
+                for (remat, offload), alike in by_policy.items():
+                    yield costs(remat, offload, target), alike
+
+        return groups
+
+    def _plan(self, space: Space, candidate: Candidate, cost_models: CostModels) -> Plan:
         """A candidate with its estimates in detail, for a report."""
-        layout, trace = space.arrays([candidate]), self.trace(candidate.remat)
+        ((costs, _),) = cost_models([candidate])
+        layout, trace = space.arrays([candidate]), costs.trace
 
         buffer_bytes = costs.buffer_bytes(layout)
         memory = {kind: np.zeros(len(trace.events)) for kind in MEMORY_KINDS}  # Each [event].

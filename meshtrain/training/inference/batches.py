@@ -45,19 +45,29 @@ class Inference:
     ) -> None:
         self._run, self._examples = run, examples
         self._batch_size = _batch_size(run, len(examples))
-        features = _with_shortest_lengths(run, features, examples)
-        key = name, self._batch_size, repr(features)
-        if key not in run.compiled:
-            run.compiled[key] = _compiled(run, build_outputs, features, self._batch_size)
-        self._function, self._features, self._shardings = run.compiled[key]
+        self._build_outputs, self._wanted = (
+            build_outputs,
+            _with_shortest_lengths(run, features, examples),
+        )
+        self._key = name, self._batch_size, repr(self._wanted)
+        _, self._features, self._shardings = self._program()
+
+    def _program(self) -> tuple[Callable[..., Any], Features, dict[str, Any]]:
+        """It is looked up at each use, since a run that changes its kernels drops them all."""
+        run = self._run
+        if self._key not in run.compiled:
+            program = _compiled(run, self._build_outputs, self._wanted, self._batch_size)
+            run.compiled[self._key] = program
+        return run.compiled[self._key]
 
     def batches(self, variables: Arrays) -> Iterator[Any]:
         """Each batch's outputs, on the host. The next batch runs while the caller has them."""
         previous, seed = None, self._run.experiment.seed
+        function, _, _ = self._program()
         for start in range(0, len(self._examples), self._batch_size):
             # Random values go by an example's place in the list, whatever the batch size.
             rows = np.arange(start, start + self._batch_size, dtype=np.int32)
-            running = self._function(variables, self._batch(start), 0, seed, rows)
+            running = function(variables, self._batch(start), 0, seed, rows)
             if previous is not None:
                 yield jax.device_get(previous)
             previous = running

@@ -59,7 +59,7 @@ class Trainer:
         self._batches = Prefetcher(source, run.train_step.abstract_batch)
         stack.callback(self._batches.close)
         self._batches.wait()
-        compiled_step = functools.cache(run.train_step.executable)
+        compiled_step = functools.cache(lambda: run.compile_step(lambda step: step.executable()))
         if run.starts_over:
             logger.info("Compiling the step, before anything is removed.")
             compiled_step()

@@ -10,6 +10,7 @@ from rich import filesize
 from meshtrain.data.source import SourceSize
 from meshtrain.language import Graph
 from meshtrain.lowering import Lowering
+from meshtrain.lowering.kernels.experts.kernels import EXPERT_KERNELS
 from meshtrain.lowering.offload import OFFLOADS, is_on_host
 from meshtrain.lowering.sharding.checks import dimension_names
 from meshtrain.training.run.run import Run
@@ -38,6 +39,7 @@ def summary(run: Run, rows_to_read: int) -> str:
         "more meshes": "; ".join(_describe_mesh(part) for part in lowering.parts[1:]),
         "solved": run.solution,
         "attention": ", ".join(sorted(lowering.attention_kernels)),
+        "experts": ", ".join(sorted(lowering.kernels_of(EXPERT_KERNELS))),
         "parameters": _describe_parameters(lowering.graph),
         "batch": batch,
         "steps": f"{run.train_steps:,}",

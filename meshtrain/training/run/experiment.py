@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import gin
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -14,6 +14,7 @@ from meshtrain.language import UserError
 from meshtrain.layers.lora import LoRA
 from meshtrain.lowering.compiler_options import Option
 from meshtrain.lowering.kernels.attention import KernelName
+from meshtrain.lowering.kernels.experts.kernels import ExpertKernelName
 from meshtrain.models import Model
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
@@ -53,10 +54,14 @@ class Parallelism:
         default_layout: The config's own rules. Those whose dimension or axis is absent are dropped.
         storage_layout: Further rules for variables and optimizer state at rest (FSDP), or 'auto'.
         microbatches: The parts of the batch that a step computes in turn, or 'auto'.
-        remat: What each layer keeps for the backward pass: 'none' recomputes nothing, and then come
-            'projections', 'attention', 'qkv' and 'full'. Or 'auto'.
-        unroll: Whether to unroll the stacks of layers. With None, only a CPU unrolls some.
-        attention: Its kernel: 'auto', 'splash', 'triton', 'cudnn', 'blockwise' or 'plain'.
+        remat: What each layer keeps for the backward pass: 'none' recomputes no product, and then
+            come 'projections', 'attention', 'qkv' and 'full'. Or 'auto'.
+        unroll: Whether to unroll the stacks of layers. With None, a GPU's training step does,
+            and a CPU unrolls some.
+        attention: Its kernel: 'auto', 'cudnn', 'triton', 'cudnn_masked', 'splash', 'splash_512',
+            'blockwise' or 'plain'.
+        expert_kernel: For the products of experts that drop no token: 'auto', 'triton', 'tokamax',
+            'megablox', 'ragged_dot' or 'loop'.
         compiler_options: XLA's options, over meshtrain's own. A value of None drops one.
         objective: The planner looks for the least 'time' that fits, or the least 'memory'.
         max_mesh_axes: The most axes of a mesh that the planner makes.
@@ -83,6 +88,7 @@ class Parallelism:
     submeshes: Sequence[Submesh] = ()
     placement: Location | None = None
     offload: Literal["none", "activations", "optimizer", "both", "auto"] = "none"
+    expert_kernel: ExpertKernelName = "auto"
 
     def __post_init__(self) -> None:
         if self.free and (self.submeshes or self.devices):
@@ -109,6 +115,11 @@ class Parallelism:
     def _is_default(self, name: str) -> bool:
         value, default = getattr(self, name), getattr(Parallelism, name)
         return value == default or not (value or default)  # One empty value is as good as another.
+
+    @property
+    def unplanned(self) -> dict[str, Any]:
+        """The settings that the planner takes as they are, by the names that a lowering has too."""
+        return {name: getattr(self, name) for name in ("attention", "expert_kernel", "unroll")}
 
     @property
     def free(self) -> list[str]:

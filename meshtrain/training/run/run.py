@@ -1,12 +1,11 @@
 """An experiment made ready on its devices: its graph and its layout, all checked."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 
-from meshtrain.language import Graph
 from meshtrain.lowering import Lowering, Mesh
 from meshtrain.lowering.multi_mesh import MeshLayout, MultiMeshLowering
 from meshtrain.lowering.offload import OFFLOADS
@@ -16,10 +15,13 @@ from meshtrain.placement.submeshes import Placement, numbered, with_submeshes
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.hardware.chips import chip_of
 from meshtrain.training.run.experiment import Experiment
-from meshtrain.training.run.kernel_trial import trusted_attention
+from meshtrain.training.run.kernel_trial import try_kernels
 from meshtrain.training.run.setup import Setup
+from meshtrain.training.run.stepping_down import Names, stepping_down
 from meshtrain.training.step.interface import Step
 from meshtrain.training.step.train_step import TrainStep
+
+Compiled = TypeVar("Compiled")
 
 
 class Run(Setup):
@@ -49,16 +51,35 @@ class Run(Setup):
         self.placement = placement
         if placement is None and parallelism.placement:
             self.placement = Placement.read(parallelism.placement)
-        self.lowering = self._lower(training)
+        self._lower = self._checked_lowering(training)
+        self.lowering = self._lower(Names())
         self.check_unchanged("variables", self.variable_shapes)
+        if not is_stand_in(self.devices[0]):
+            self.lowering, _ = stepping_down(self.lowering, self._lower, try_kernels)
 
     @functools.cached_property
     def train_step(self) -> Step:
-        experiment = self.experiment
-        arguments = experiment.update, self.microbatches, experiment.seed, experiment.debug_nans
-        if isinstance(self.lowering, MultiMeshLowering):
-            return SegmentedStep(self.lowering, *arguments)
-        return TrainStep(self.lowering, *arguments, "optimizer" in self._offloaded)
+        return self._step_of(self.lowering)
+
+    def compile_step(self, compile: Callable[[Step], Compiled]) -> Compiled:
+        """Calls `compile` on the training step, with the best kernels and options that it takes.
+
+        If the compiler refuses one, the run has another `lowering` and `train_step` afterwards.
+        """
+
+        def attempt(lowering: Lowering) -> tuple[Step, Compiled]:
+            if lowering is self.lowering:
+                return self.train_step, compile(self.train_step)
+            if not lowering.mesh.is_stand_in:
+                try_kernels(lowering)
+            step = self._step_of(lowering)
+            return step, compile(step)
+
+        lowering, (self.train_step, compiled) = stepping_down(self.lowering, self._lower, attempt)
+        if lowering is not self.lowering:
+            self.lowering = lowering
+            self.compiled.clear()
+        return compiled
 
     @property
     def train_steps(self) -> int:
@@ -84,32 +105,33 @@ class Run(Setup):
     def variable_shapes(self) -> dict[str, str]:
         return {name: str(x.shape) for name, x in self.lowering.graph.variables.items()}
 
-    def _lower(self, training: bool) -> Lowering:
+    def _step_of(self, lowering: Lowering) -> Step:
+        experiment = self.experiment
+        arguments = experiment.update, self.microbatches, experiment.seed, experiment.debug_nans
+        if isinstance(lowering, MultiMeshLowering):
+            return SegmentedStep(lowering, *arguments)
+        return TrainStep(lowering, *arguments, "optimizer" in self._offloaded)
+
+    def _checked_lowering(self, training: bool) -> Callable[[Names], Lowering]:
+        """Builds the graph. Returns a function that lowers it, without what has been refused."""
         parallelism = self.experiment.parallelism
+        lower: Callable[..., Lowering]
         if self.placement:
             graph, _ = self.checked_graph(device_count=1, training=training)
-            return self.placement.lower(graph, self.devices, **self._options(graph))
-        devices = numbered(self.devices, parallelism.devices, "MESH_DEVICES")
-        graph, layout = self.checked_graph(len(devices), training)
-        main = MeshLayout(Mesh(layout.mesh_shape, devices), layout.rules, layout.storage_rules)
-        options = self._options(graph)
-        if not parallelism.submeshes:
-            return Lowering(graph, *main, **options)
-        has_default_rules = parallelism.layout is None
-        return with_submeshes(
-            graph, main, parallelism.submeshes, self.devices, has_default_rules, **options
+            lower = functools.partial(self.placement.lower, graph, self.devices)
+        else:
+            devices = numbered(self.devices, parallelism.devices, "MESH_DEVICES")
+            graph, layout = self.checked_graph(len(devices), training)
+            main = MeshLayout(Mesh(layout.mesh_shape, devices), layout.rules, layout.storage_rules)
+            lower = functools.partial(Lowering, graph, *main)
+            if submeshes := parallelism.submeshes:
+                has_default_rules = parallelism.layout is None
+                arguments = graph, main, submeshes, self.devices, has_default_rules
+                lower = functools.partial(with_submeshes, *arguments)
+        return lambda refused: lower(
+            remat=parallelism.remat,
+            **parallelism.unplanned,
+            compiler_options=parallelism.compiler_options,
+            offload_activations="activations" in self._offloaded,
+            refused=refused,
         )
-
-    def _options(self, graph: Graph) -> dict[str, Any]:
-        """The keyword arguments of a `Lowering`."""
-        parallelism = self.experiment.parallelism
-        attention = parallelism.attention
-        if not is_stand_in(self.devices[0]):
-            attention = trusted_attention(graph, attention, jax.local_devices()[0])
-        return {
-            "remat": parallelism.remat,
-            "unroll": parallelism.unroll,
-            "attention": attention,
-            "compiler_options": parallelism.compiler_options,
-            "offload_activations": "activations" in self._offloaded,
-        }

@@ -154,7 +154,7 @@ class Solver:
         other_graphs = self._inference_graphs() if parallelism.free else []
         workload = workload_of(graph, experiment)
         self.workload = dataclasses.replace(workload, other_graphs=other_graphs)
-        self.planner = Planner(self.workload, hardware, attention=parallelism.attention)
+        self.planner = Planner(self.workload, hardware, **parallelism.unplanned)
 
     def search(self) -> report.Findings:
         """The best plans by estimate, with the user's own among them if it is legal."""
@@ -187,7 +187,7 @@ class Solver:
         for plan in plans[: self._parallelism.max_compiles]:
             logger.info("Compiling %s for %s.", plan.mesh_shape, findings.hardware.name)
             run = self.run(plan, devices)
-            plan.compiled_peak_bytes, compiled = compile_step(run.train_step.lower())
+            plan.compiled_peak_bytes, compiled = run.compile_step(lambda x: compile_step(x.lower()))
             plan.fits = compiled is not None and plan.compiled_peak_bytes <= limit
             if plan.fits:
                 proven_run = run

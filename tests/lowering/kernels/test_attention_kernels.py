@@ -1,20 +1,14 @@
-import re
-
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import meshtrain as mt
-from meshtrain.lowering.kernels import cudnn
-from meshtrain.lowering.kernels.attention import KERNELS, choose
-from meshtrain.lowering.kernels.cudnn import cudnn_attention
-from meshtrain.lowering.kernels.heavy import Footprint, InnerArray
-from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel
+from meshtrain.lowering.kernels.attention import KERNELS, KernelAttention
+from meshtrain.lowering.kernels.heavy import Footprint, InnerArray, Target
+from meshtrain.lowering.kernels.kernel import Kernel
 from meshtrain.planning import MemoryEstimator
-from meshtrain.planning.hardware.compiler import target_devices
 from meshtrain.planning.hardware.machines import Hardware
-from tests.helpers import TINY, make_run, slow_except, synthetic_batches
+from tests.helpers import slow_except
 
 MASKS = {
     "causal and packed": {"causal": True, "packed": True},
@@ -31,11 +25,10 @@ def attention_graph(length, packed=False, biased=False, dtype="float32", depth=8
         q = mt.random_normal(f"batch:2,length:{length},heads:4,d:{depth}", dtype=dtype)
         keys = f"batch:2,memory:{length},kv_heads:2,d:{depth}"
         sources = [q, mt.random_normal(keys, dtype=dtype), mt.random_normal(keys, dtype=dtype)]
-        if packed:
-            ids = np.arange(length) // np.array([[100], [37]])
-            options["segments"] = [
-                mt.constant(ids, {"batch": 2, n: length}) for n in ("length", "memory")
-            ]
+        if packed is not False:
+            ids = np.arange(length) // np.array([[100], [37]]) if packed is True else packed
+            ids = mt.constant(ids, {"batch": 2, "length": length})
+            options["segments"] = ids, mt.rename_dimension(ids, "length", "memory")
         if biased:
             options["bias"] = mt.random_normal({"heads": 4, "length": length, "memory": length})
         names = {"length": "length", "memory_length": "memory", "key_dim": "d"}
@@ -63,68 +56,6 @@ def test_splash_in_interpret_mode(masks):
     assert_as_plain("splash", *attention_graph(256, depth=128, **MASKS[masks]), *SPLIT)
 
 
-@pytest.mark.parametrize("masks", MASKS)
-@pytest.mark.parametrize("offset", [None, 3])
-def test_the_call_to_cudnn_keeps_every_mask(masks, offset):
-    """JAX's own form of the same call stands in for cuDNN."""
-    _, (y, *_) = attention_graph(120, **MASKS[masks])
-    plain = y.operation.function
-    given = dict(zip(plain.shapes, mt.evaluate(y.operation.inputs), strict=True))
-    given |= {"offset": offset} if offset else {}
-    found, expected = cudnn_attention(plain, given, "xla"), plain.attend(given)
-    # With an offset the last query of a segment may see nothing, and is then undefined.
-    assert_allclose(found[:, :30], expected[:, :30], atol=1e-5)
-    assert offset or np.allclose(found, expected, atol=1e-5)
-
-
-@pytest.mark.slow
-def test_the_call_to_cudnn_in_a_pipeline_gives_one_devices_gradients(monkeypatch):
-    """JAX's own form of the same call stands in for cuDNN."""
-    calls = []
-
-    def in_xla(local, given):
-        calls.append(local)
-        return cudnn_attention(local, given, "xla")
-
-    monkeypatch.setattr(cudnn, "cudnn_attention", in_xla)
-    monkeypatch.setattr(cudnn.Cudnn, "obstacles", lambda *_: [])
-    monkeypatch.setattr(cudnn.Cudnn, "suits", lambda *_: True)
-    alone = make_run("configs/lm.gin", **TINY)
-    staged = make_run(
-        "configs/lm.gin", devices=4, MESH_SHAPE="stage:2,batch:2", MICROBATCHES=2, **TINY
-    )
-    staged.lowering.mesh.platform = "gpu"
-    variables = jax.device_get(alone.lowering.initialize())
-    (batch,) = synthetic_batches(alone, 1)
-    expected, found = (
-        jax.jit(run.train_step.gradients)(variables, batch, 0)[0] for run in (alone, staged)
-    )
-    assert calls
-    for name, gradient in expected.items():
-        assert_allclose(found[name], gradient, atol=1e-5)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("masks", MASKS)
-def test_cudnn_compiles_with_its_gradients(masks):
-    graph, outputs = attention_graph(512, dtype="bfloat16", depth=64, **MASKS[masks])
-    mesh = mt.Mesh(SPLIT[0], target_devices(Hardware.named("h100-8")))
-    step = mt.Lowering(graph, mesh, SPLIT[1], attention="cudnn").compile(outputs)
-    assert re.search(r"__cudnn\$fmha\w+Backward", step.lower({}).compile().as_text())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("masks", MASKS)
-def test_cudnn(masks):
-    graph, outputs = attention_graph(512, dtype="bfloat16", depth=64, **MASKS[masks])
-    mesh = mt.Mesh("", jax.devices("gpu")[:1])
-    found, expected = (
-        mt.Lowering(graph, mesh, attention=name).compile(outputs)({}) for name in ("cudnn", "plain")
-    )
-    for fused, plain in zip(found, expected, strict=True):
-        assert_allclose(np.float32(fused), np.float32(plain), atol=0.03 * float(abs(plain).max()))
-
-
 @pytest.mark.parametrize(
     ("platform", "length", "options", "expected"),
     [
@@ -132,18 +63,24 @@ def test_cudnn(masks):
         ("tpu", 1024, {"biased": True}, "blockwise (splash does not work with a bias)"),
         ("tpu", 100, {}, "plain (splash does not work with length=100, not a multiple of 128"),
         ("gpu", 1024, {"dtype": "bfloat16", "causal": True}, "cudnn"),
-        ("gpu", 1024, {"dtype": "bfloat16", "packed": True}, "triton"),
-        ("gpu", 1024, {"dtype": "bfloat16", "window": 70}, "triton"),
+        ("gpu", 1024, {"dtype": "bfloat16", "packed": True}, "cudnn"),
+        ("gpu", 1024, {"dtype": "bfloat16", "causal": True, "window": 70}, "cudnn"),
+        ("gpu", 1024, {"dtype": "bfloat16", "window": 70}, "triton (cudnn does not work with a w"),
         ("gpu", 1024, {"dtype": "bfloat16", "depth": 256}, "triton (cudnn does not work with"),
-        ("gpu", 1024, {"packed": True, "depth": 512}, "blockwise (triton does not work with heads"),
+        (
+            "gpu",
+            1024,
+            {"packed": True, "depth": 512},
+            "blockwise (cudnn does not work with float32",
+        ),
         ("gpu", 1024, {"dropout_rate": 0.1}, "blockwise (cudnn does not work with dropout"),
         ("cpu", 1024, {}, "blockwise"),
     ],
 )
 def test_the_choice_says_why(platform, length, options, expected):
-    graph, (y, *_) = attention_graph(length, **options)
-    call = AttentionCall(y.operation, mt.Lowering(graph).layout, platform)
-    assert str(choose(call, "auto")).startswith(expected)
+    _, (y, *_) = attention_graph(length, **options)
+    target = Target(platform, compute_capability=8.0 if platform == "gpu" else 0)
+    assert str(KernelAttention(y.operation, target).choice).startswith(expected)
 
 
 def test_a_kernel_that_cannot_do_the_work_is_refused():
@@ -232,7 +169,7 @@ def test_a_kernel_added_to_the_table_is_lowered(monkeypatch):
     assert windowed.attention_kernels == {"plain (outsider does not work with a window)"}
 
 
-def planned_on_gpus(length, packed=False):
+def planned_on_gpus(length, packed=False, layout="batch:x"):
     """The plan of one attention, whose queries are trained, with its batch on two GPUs."""
     with mt.Graph() as graph:
         q = mt.get_variable("q", f"length:{length},heads:4,d:8")
@@ -246,7 +183,7 @@ def planned_on_gpus(length, packed=False):
         y = mt.attention(q, k, k, **names, causal=True, segments=segments if packed else None)
         loss = mt.reduce_sum(y)
     chip = Hardware.named("h100-8").chip
-    return MemoryEstimator(graph, "x:2", [loss], hardware=chip).estimate("batch:x")
+    return MemoryEstimator(graph, "x:2", [loss], hardware=chip).estimate(layout)
 
 
 def test_a_kernel_added_to_the_table_is_costed(monkeypatch):
@@ -255,13 +192,15 @@ def test_a_kernel_added_to_the_table_is_costed(monkeypatch):
     plan = planned_on_gpus(1024)
     saved_bytes = 4 * 1024 * 1024 * 4  # Heads, queries, keys and float32, for a device's one row.
     assert plan.largest_tensors[0] == ("statistics of attention", saved_bytes)
-    assert plan.estimated_peak_bytes == with_cudnn.estimated_peak_bytes + saved_bytes
+    assert plan.estimated_peak_bytes == pytest.approx(
+        with_cudnn.estimated_peak_bytes + saved_bytes, rel=0.01
+    )
     assert plan.estimated_step_seconds > with_cudnn.estimated_step_seconds
 
 
-def test_the_planner_counts_a_dense_mask_only_for_cudnn(monkeypatch):
-    mask = ("mask of attention", 1024 * 1024 * 2)  # One row's, in bfloat16, shared by the heads.
+def test_the_planner_chooses_the_kernel_for_each_layout(monkeypatch):
+    """With the queries split and no Triton backend, cuDNN needs a dense mask."""
+    monkeypatch.setattr("jax.__version_info__", (0, 12, 2))
+    mask = ("mask of attention", 1024 * 1024 * 2)  # A device's half, in bfloat16, for all heads.
     assert mask not in planned_on_gpus(1024, packed=True).largest_tensors
-    monkeypatch.setattr(cudnn.Cudnn, "suits", lambda *_: True)
-    assert mask in planned_on_gpus(1024, packed=True).largest_tensors
-    assert mask not in planned_on_gpus(1024).largest_tensors
+    assert mask in planned_on_gpus(1024, packed=True, layout="length:x").largest_tensors

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 import meshtrain as mt
 from meshtrain.lowering.collectives import collectives
 from meshtrain.lowering.kernels.attention import KERNELS
-from meshtrain.lowering.kernels.heavy import Footprint
+from meshtrain.lowering.kernels.heavy import Footprint, Target
 from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel
 from meshtrain.lowering.kernels.splash import Splash
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
@@ -46,7 +46,7 @@ class Skipper(Kernel):
 def split_call(devices, length, **masks):
     _, (y, *_) = attention_graph(length, **masks)
     layout = Layout(mt.Shape({"z": devices}), LayoutRules("length:z"), LayoutRules())
-    return AttentionCall(y.operation, layout, "cpu")
+    return AttentionCall(y.operation, Target("cpu", layout))
 
 
 @pytest.mark.parametrize(

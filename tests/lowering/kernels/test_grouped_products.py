@@ -1,6 +1,7 @@
 """Every platform's grouped products against a loop over the groups in NumPy."""
 
 import functools
+import re
 
 import hypothesis
 import jax
@@ -10,16 +11,25 @@ import pytest
 from hypothesis import strategies
 from numpy.testing import assert_allclose
 
-from meshtrain.lowering.kernels.experts.products import RaggedDot, kernel_for
+from meshtrain import UserError
+from meshtrain.lowering.kernels.experts.kernels import Megablox, RaggedDot, Tokamax
 from meshtrain.lowering.kernels.experts.tiles import TileLoop
-from meshtrain.lowering.kernels.experts.triton import TritonTiles
+from meshtrain.lowering.kernels.experts.triton_tiles import TritonTiles
+from meshtrain.planning.hardware.compiler import target_devices
+from meshtrain.planning.hardware.machines import Hardware
+from tests.helpers import TINY, make_run
 
 GROUPS, ROWS = 4, 45
+interpreted = functools.partial(TritonTiles, height=16, width=16, depth_bytes=64, interpret=True)
 KERNELS = {
-    "cpu": TileLoop(),
-    "tpu": RaggedDot(),
-    "gpu": TritonTiles(height=16, width=16, depth_bytes=64, interpret=True),
+    "loop": TileLoop(),
+    "ragged_dot": RaggedDot(),
+    "megablox": Megablox(interpret=True),
+    "triton": interpreted(),
+    "triton, inputs first": interpreted(order=(1, 0, 2)),
+    "triton, outputs first": interpreted(order=(2, 0, 1)),
 }
+DROPLESS = TINY | {"CAPACITY_FACTOR": None, "D_MODEL": 128, "D_FF": 256}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -47,14 +57,55 @@ def assert_as_numpy(kernel, rows, inputs, outputs, ends, dtype="float32", tolera
         assert_allclose(np.float32(product), wanted, atol=tolerance * abs(wanted).max())
 
 
-@pytest.mark.parametrize("platform", KERNELS)
+@pytest.mark.parametrize("name", KERNELS)
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(
     ends=strategies.lists(strategies.integers(0, ROWS), min_size=GROUPS, max_size=GROUPS)
 )
 @hypothesis.example(ends=[0, 0, ROWS, ROWS])
-def test_any_groups(platform, ends):
-    assert_as_numpy(KERNELS[platform], ROWS, 20, 32, sorted(ends))
+def test_any_groups(name, ends):
+    assert_as_numpy(KERNELS[name], ROWS, 20, 32, sorted(ends))
+
+
+def test_a_named_kernel_is_used_or_refused():
+    run = make_run("configs/moe.gin", EXPERT_KERNEL="ragged_dot", **DROPLESS)
+    assert "ragged_dot" in run.train_step.lower().as_text(debug_info=True)
+    with pytest.raises(UserError, match="EXPERT_KERNEL: tokamax does not work with"):
+        make_run("configs/moe.gin", EXPERT_KERNEL="tokamax", **DROPLESS)
+
+
+def test_megablox_is_lowered_for_a_tpu():
+    run = make_run("configs/moe.gin", ACTIVATION_DTYPE="bfloat16", **DROPLESS)
+    run.lowering.mesh.platform = "tpu"
+    step = run.train_step
+    traced = jax.jit(step).trace(step.abstract_state, step.abstract_batch)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "@gmm" in text
+    assert "@tgmm" in text
+
+
+def compiled_for_gpus(hardware, **settings):
+    devices = target_devices(Hardware.named(hardware))
+    run = make_run("configs/moe.gin", devices=devices, **DROPLESS | settings)
+    return run.train_step.lower().compile().as_text()
+
+
+@pytest.mark.cuda
+@pytest.mark.optimized
+@pytest.mark.parametrize("hardware", ["h100-8", "rtx4090-2"])
+def test_gathered_experts_are_never_transposed(hardware):
+    text = compiled_for_gpus(hardware, STORAGE_LAYOUT="d_model:batch", D_MODEL=384)
+    whole = [sizes.split(",") for sizes in re.findall(r"bf16\[([\d,]+)\]\S* transpose\(", text)]
+    assert "grouped_outer_product" in text
+    assert ["256", "384", "8"] not in map(sorted, whole)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("hardware", ["a100-8", "h100-8"])
+def test_tokamax_compiles_with_both_gradients(hardware):
+    pytest.importorskip("tokamax")
+    text = compiled_for_gpus(hardware, EXPERT_KERNEL="tokamax")
+    assert "triton_ragged_contracting_dim_dot" in text
 
 
 @pytest.mark.gpu
@@ -67,9 +118,9 @@ def test_any_groups(platform, ends):
         (8, 6, 10, [0, 0]),
     ],
 )
-def test_on_a_gpu(rows, inputs, outputs, ends, dtype):
-    device = jax.devices("gpu")[0]
-    kernel = kernel_for(device)
-    assert isinstance(kernel, TritonTiles)
-    with jax.default_device(device):
+@pytest.mark.parametrize("kernel", [TritonTiles(), TritonTiles(order=(2, 0, 1)), Tokamax()])
+def test_on_a_gpu(kernel, rows, inputs, outputs, ends, dtype):
+    if isinstance(kernel, Tokamax):
+        pytest.importorskip("tokamax")
+    with jax.default_device(jax.devices("gpu")[0]):
         assert_as_numpy(kernel, rows, inputs, outputs, ends, dtype, tolerance=0.01)

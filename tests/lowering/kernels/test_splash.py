@@ -73,7 +73,6 @@ def test_large_blocks_are_used_only_where_the_limit_is_raised(monkeypatch):
     assert kernels_of(tpu_lowering(graph), outputs) == passes(1024, True)
     # Under the caller's own `jax.jit`, without the option, and with a lower limit.
     assert kernels_of(tpu_lowering(graph), outputs, with_options=False) == passes(512, True)
-    monkeypatch.setattr(mt.Lowering, "_check_compiler_options", lambda _: None)  # It needs a TPU.
     without = tpu_lowering(graph, compiler_options={VMEM: None})
     assert kernels_of(without, outputs) == passes(512, True)
     monkeypatch.setenv("LIBTPU_INIT_ARGS", f"--{VMEM}=32768")

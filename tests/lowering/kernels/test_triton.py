@@ -1,5 +1,7 @@
 import math
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -12,7 +14,7 @@ import meshtrain as mt
 from meshtrain.lowering.kernels.triton.visibility import Reach, Tokens, block_spans
 from meshtrain.planning.hardware.compiler import target_devices
 from meshtrain.planning.hardware.machines import Hardware
-from tests.helpers import make_run, slow_except
+from tests.helpers import make_run, needs_triton, slow_except
 from tests.lowering.kernels.test_attention_kernels import (
     MASKS,
     SPLIT,
@@ -21,6 +23,7 @@ from tests.lowering.kernels.test_attention_kernels import (
 )
 
 
+@needs_triton
 @pytest.mark.smoke
 @pytest.mark.parametrize("masks", slow_except(MASKS, "causal and packed"))
 def test_interpreted(masks):
@@ -74,15 +77,25 @@ def test_a_long_packed_step_has_no_array_of_length_squared():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("chip", ["a100-8", "h100-8"])
+@pytest.mark.parametrize("chip", ["a100-8", "h100-8", "rtx4090-1"])
 @pytest.mark.parametrize(
     ("dtype", "depth"), [("bfloat16", 64), ("bfloat16", 128), ("float16", 256), ("float32", 256)]
 )
 def test_every_tiling_fits_in_shared_memory(chip, dtype, depth):
     graph, outputs = attention_graph(512, dtype=dtype, depth=depth, **MASKS["packed window"])
     mesh = mt.Mesh("", target_devices(Hardware.named(chip))[:1])
-    text = mt.Lowering(graph, mesh).compile(outputs).lower({}).compile().as_text()
+    text = (
+        mt.Lowering(graph, mesh, attention="triton").compile(outputs).lower({}).compile().as_text()
+    )
     assert "attention_key_gradients" in text
+
+
+@pytest.mark.smoke
+def test_its_backend_is_imported_only_once_it_is_chosen():
+    modules = "import sys, meshtrain.cli.main, meshtrain.modes.train; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", modules], capture_output=True, text=True)
+    assert "meshtrain.lowering.kernels.triton.kernel" in imported.stdout
+    assert "pallas.triton" not in imported.stdout
 
 
 @pytest.mark.gpu

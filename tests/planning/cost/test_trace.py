@@ -1,4 +1,5 @@
 import meshtrain as mt
+from meshtrain.lowering.kernels.heavy import Target
 from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.cost.workload import Workload
 
@@ -7,7 +8,7 @@ def test_the_example_at_the_head_of_the_module():
     with mt.Graph() as graph:
         x, w = mt.placeholder("x", "batch:8,d:4"), mt.get_variable("w", "d:4,hidden:16")
         loss = mt.reduce_sum(mt.einsum([x, w], "batch:8,hidden:16"))
-    trace = Trace(Workload.of(graph, [loss]), "none", "list", "cpu", "auto")
+    trace = Trace(Workload.of(graph, [loss]), "none", "list", Target("cpu", attention="auto"))
 
     lives = {(b.name.split(" [")[0], b.when): (b.bytes, *life) for b, life in trace.lives.items()}
     assert lives["x", "always"] == (128, 0, 8)

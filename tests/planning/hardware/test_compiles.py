@@ -13,7 +13,9 @@ import pytest
 from jax.experimental.mosaic.dialects import tpu as mosaic
 from jax.extend.mlir import ir
 
-from meshtrain.lowering.compiler_options import with_defaults
+from meshtrain import Mesh
+from meshtrain.lowering.collectives import collectives as read_collectives
+from meshtrain.lowering.compiler_options import default_options
 from meshtrain.planning.hardware.compiler import compile_step, target_devices
 from meshtrain.planning.hardware.machines import Hardware
 from tests.helpers import collectives, make_run
@@ -29,7 +31,7 @@ SMALL = {
 }
 FORWARD_AND_BACKWARD = {
     "tpu": ["splash_mha_fwd", "splash_mha_dkv"],
-    "gpu": ["attention_forward", "attention_key_gradients"],
+    "gpu": ['__cudnn$fmhaSoftmax"', "__cudnn$fmhaSoftmaxBackward"],
 }
 
 
@@ -54,19 +56,28 @@ def compiled_for(name, config, **settings):
 
 
 @pytest.mark.parametrize(
-    "hardware", [*map(tpu, ["v4-16", "v5e-8", "v5p-16", "v6e-8"]), gpu("h100-8"), gpu("a100-16")]
+    "hardware",
+    [
+        *map(tpu, ["v4-16", "v5e-8", "v5p-16", "v6e-8"]),
+        *map(gpu, ["h100-8", "a100-16", "b200-8", "rtx4090-2"]),
+    ],
 )
 def test_a_fully_sharded_step_compiles(hardware):
     compiled = compiled_for(hardware, "configs/lm.gin")
     assert collectives(compiled, "all-gather")
-    assert not collectives(compiled, "all-to-all")
+    # Only the embedding's rows change devices, on their way there and back.
+    assert {
+        x.origin.count("layer_") for x in read_collectives(compiled) if x.kind == "all-to-all"
+    } == {0}
     assert compiled.memory_analysis().alias_size_in_bytes  # The state is updated in place.
 
 
 @pytest.mark.parametrize("hardware", [tpu("v5e-8"), gpu("h100-8")])
 def test_experts_need_an_all_to_all(hardware):
     compiled = compiled_for(hardware, "configs/moe.gin", MESH_SHAPE="batch:2,expert:4")
-    assert collectives(compiled, "all-to-all")
+    assert any(
+        "feed_forward" in x.origin for x in read_collectives(compiled) if x.kind == "all-to-all"
+    )
 
 
 @pytest.mark.cuda
@@ -118,19 +129,25 @@ def test_kernels_for_stand_in_tpus_are_written_in_an_older_version(monkeypatch):
     assert all(kernel in step.lower().as_text() for kernel in FORWARD_AND_BACKWARD["tpu"])
 
 
+def options_for(platform, device_kind, is_stand_in=False):
+    mesh = Mesh()
+    mesh.platform, mesh.device_kind, mesh.is_stand_in = platform, device_kind, is_stand_in
+    return default_options(mesh)
+
+
 @pytest.mark.parametrize("kind", ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v5p", "TPU v6 lite"])
 def test_only_a_v5e_gets_continuation_fusion(kind):
-    options = with_defaults("tpu", {}, kind)
+    options = options_for("tpu", kind)
     fusion = [name for name, x in options.items() if "collective_fusion" in name and x == "true"]
     assert options
     assert len(fusion) == (3 if kind == "TPU v5 lite" else 0)
 
 
-def test_an_unknown_tpu_gets_only_the_users_options():
-    assert with_defaults("tpu", {"own": 1}, "TPU7x") == {"own": 1}
+def test_an_unknown_tpu_gets_no_options():
+    assert options_for("tpu", "TPU7x") == {}
 
 
 def test_only_a_stand_in_gpu_goes_without_cudnn():
     name = "xla_gpu_experimental_disable_binary_libraries"
-    assert name not in with_defaults("gpu", {}, "NVIDIA H200")
-    assert with_defaults("gpu", {}, "h200", is_stand_in=True)[name]
+    assert name not in options_for("gpu", "NVIDIA H200")
+    assert options_for("gpu", "h200", is_stand_in=True)[name]

@@ -110,8 +110,8 @@ def test_the_planner_offloads_only_what_it_must_and_the_host_can_hold():
     plan = best_plan(small, OFFLOAD="auto")
     assert (plan.offload, plan.fits) == ("activations", True)
     assert plan.estimated_step_seconds > plain.estimated_step_seconds
-    # A layer's input, q, k, v and attention's output, in bfloat16.
-    assert plan.estimated_host_bytes == pytest.approx(16 * 5 * 32 * 2048 * 1024 * 2, rel=0.01)
+    # A layer's input, q, k, v and attention's output, in bfloat16, and cuDNN's statistics.
+    assert plan.estimated_host_bytes == pytest.approx(16 * 5.5 * 32 * 2048 * 1024 * 2, rel=0.01)
 
     plan = best_plan(small, host_memory_bytes=1e9, OFFLOAD="activations")
     assert (plan.fits, plan.limiting_factor) == (False, "host memory size")

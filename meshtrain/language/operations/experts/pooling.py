@@ -30,7 +30,7 @@ from meshtrain.language.operations.shaping import broadcast, transpose
 from meshtrain.language.shapes import Shape
 
 # With no weights of the experts among their inputs, these do the same to every slot.
-_SAME_FOR_EVERY_SLOT = ("elementwise", "contraction", "reduction", "reshape", "gather")
+_SAME_FOR_EVERY_SLOT = ("elementwise", "contraction", "reduction", "reshape", "gather", "lookup")
 
 
 @dataclasses.dataclass(frozen=True)

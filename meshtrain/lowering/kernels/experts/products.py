@@ -1,6 +1,5 @@
-"""A grouped product on a mesh: a kernel for each platform, under `shard_map`, and its gradient.
+"""A grouped product on a mesh: a kernel under `shard_map`, and its gradient.
 
-The rows of `x` are sorted by group, and group g has those from `bounds[g]` to `bounds[g + 1]`.
 The forward and the backward pass are three products over the same groups:
 
     y  = x w          multiply                summed over the devices that split the inputs
@@ -11,71 +10,28 @@ The forward and the backward pass are three products over the same groups:
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
 from meshtrain.language.graph import Operation, Tensor
 from meshtrain.language.operations.experts.pooling import run_bounds
 from meshtrain.language.operations.experts.slots import EXPERTS
-from meshtrain.lowering.kernels.experts.tiles import TileLoop
+from meshtrain.lowering.kernels.experts.kernel import GroupedCall
+from meshtrain.lowering.kernels.experts.kernels import EXPERT_KERNELS
 from meshtrain.lowering.kernels.heavy import Footprint, Target
 from meshtrain.lowering.sharding.sharder import Sharder
-
-_TRITON_CAPABILITY = 8.0  # Triton needs an NVIDIA GPU of the A100's generation or a later one.
-
-
-class GroupedKernel(Protocol):
-    """Grouped products of one device's arrays, which have one dtype."""
-
-    def multiply(
-        self, x: jax.Array, weights: jax.Array, bounds: jax.Array, transposed: bool
-    ) -> jax.Array:
-        """[rows, a] x [groups, a, b] -> [rows, b]. Rows after the last group are zeros.
-
-        If `transposed`, the weights are [groups, b, a].
-        """
-
-    def outer(self, x: jax.Array, y: jax.Array, bounds: jax.Array) -> jax.Array:
-        """[rows, a] x [rows, b] -> [groups, a, b], summed over each group's rows."""
-
-
-class RaggedDot:
-    """The `GroupedKernel` for TPUs, the one platform where XLA has a kernel for `ragged_dot`."""
-
-    def multiply(
-        self, x: jax.Array, weights: jax.Array, bounds: jax.Array, transposed: bool
-    ) -> jax.Array:
-        y = jax.lax.ragged_dot(x, weights.mT if transposed else weights, jnp.diff(bounds))
-        return jnp.where(jnp.arange(len(x))[:, None] < bounds[-1], y, 0)
-
-    def outer(self, x: jax.Array, y: jax.Array, bounds: jax.Array) -> jax.Array:
-        over_rows = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
-        return jax.lax.ragged_dot_general(x, y, jnp.diff(bounds), over_rows)
-
-
-def kernel_for(device: Any) -> GroupedKernel:
-    """The fastest kernel that runs on a device, or on a stand-in for one."""
-    if device.platform == "tpu":
-        return RaggedDot()
-    capability = str(getattr(device, "compute_capability", ""))  # Such as "9.0".
-    if capability[:1].isdigit() and float(capability) >= _TRITON_CAPABILITY:
-        from meshtrain.lowering.kernels.experts.triton import TritonTiles  # Pallas loads slowly.
-
-        return TritonTiles()
-    return TileLoop()
 
 
 class KernelGroupedProduct:
     """The `HeavyOperation` of a grouped product."""
 
-    kernel_choice = None
     length_multiple = 1
 
     def __init__(self, operation: Operation, target: Target) -> None:
-        self._layout = target.layout
+        self._call, self._layout = GroupedCall(operation, target), target.layout
+        self.choice = EXPERT_KERNELS.choose(self._call, target.experts)
         # [*slots, *inputs], [experts, *inputs, *outputs] and [*slots].
         self._x, self._weights, self._owners = operation.inputs
         (self._y,) = operation.outputs  # [*slots, *outputs]
@@ -84,7 +40,7 @@ class KernelGroupedProduct:
         return Footprint()
 
     def lower(self, sharder: Sharder) -> Callable[..., Any]:
-        kernel = kernel_for(sharder.mesh.jax_mesh.devices.flat[0])
+        kernel = self.choice.kernel.products(self._call)
         x, weights, y = self._x, self._weights, self._y
         product = functools.partial(self._on_each_device, sharder)
         forward = product(functools.partial(kernel.multiply, transposed=False), x, weights, y)

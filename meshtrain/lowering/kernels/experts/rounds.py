@@ -15,7 +15,7 @@ from meshtrain.lowering.sharding.sharder import Sharder
 class SlotsByDevice:
     """The `HeavyOperation` of `assign_slots`. Only experts on one device can share slots."""
 
-    kernel_choice = None
+    choice = None
     length_multiple = 1
 
     def __init__(self, operation: Operation, target: Target) -> None:

@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
 
 
 class TileLoop:
-    """The `GroupedKernel` in plain JAX, for CPUs: a loop over the tiles that are in use."""
+    """`Products` in plain JAX, for CPUs: a loop over the tiles that are in use."""
 
     def multiply(
         self, x: jax.Array, weights: jax.Array, bounds: jax.Array, transposed: bool

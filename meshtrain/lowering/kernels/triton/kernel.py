@@ -12,7 +12,7 @@ from meshtrain.language.operations.fused_attention import PlainAttention
 from meshtrain.lowering.kernels.heavy import Footprint
 from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel, Operands
 from meshtrain.lowering.kernels.operands import Flattener, extra_operands
-from meshtrain.lowering.kernels.triton.flash import Options, Tiling, Tilings, flash_attention
+from meshtrain.lowering.kernels.triton import backend_obstacles
 from meshtrain.lowering.kernels.triton.visibility import Reach, Tokens
 from meshtrain.lowering.sharding.sharder import Sharder
 
@@ -20,24 +20,27 @@ _LARGEST_HEAD = 256
 _SMALLEST_HEAD = 16  # That a tensor core multiplies.
 _FILLER_SEGMENT = -(2**31)  # Of the tokens that fill the last block. No real query sees them.
 
-# By the most bytes in one head of one token.
+# By the most bytes in one head of one token: a `Tiling` for each of the three kernels. They fit the
+# 99 KiB of shared memory that an L4 or an RTX card has.
 _TILINGS = {
-    128: Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 128, 4, 3)),
-    256: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
-    512: Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)),
-    1024: Tilings(Tiling(32, 16, 4, 2), Tiling(32, 16, 4, 1), Tiling(16, 32, 4, 1)),
+    128: ((128, 64, 4, 3), (128, 64, 4, 3), (64, 128, 4, 3)),
+    256: ((128, 32, 8, 3), (128, 32, 8, 3), (32, 128, 8, 2)),
+    512: ((64, 16, 4, 2), (64, 16, 4, 2), (16, 64, 8, 2)),
+    1024: ((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
 }
+_SLOWDOWN = 1.65  # Published times of such kernels on an H100, over cuDNN's.
 
 
 class Triton(Kernel):
-    """The kernel for GPUs, for any mask. If it is named on other devices, Pallas interprets it."""
+    """For GPUs, where cuDNN has no kernel. If it is named on other devices, it is interpreted."""
 
     name = "triton"
     platform = "gpu"
+    errors = "triton|shared memory"
 
     def obstacles(self, call: AttentionCall) -> list[str]:
         local = call.local
-        obstacles = extra_operands(local)
+        obstacles = extra_operands(local) + backend_obstacles(call.target)
         if max(local.key_dim.size, Flattener(local).value_dims.size) > _LARGEST_HEAD:
             obstacles.append(f"heads of more than {_LARGEST_HEAD} entries")
         if local.scale <= 0:
@@ -45,16 +48,18 @@ class Triton(Kernel):
         return obstacles
 
     def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
-        interpret = call.platform != self.platform
+        interpret = call.target.platform != self.platform
         call = call.balanced()
         return call.on_each_device(sharder, functools.partial(_attend, call.chunk, interpret))
 
     def footprint(self, call: AttentionCall) -> Footprint:
         """It holds no logits and no mask."""
-        return Footprint(residuals=call.inputs_and_output, swaps=call.swaps)
+        return Footprint(call.inputs_and_output, swaps=call.swaps, slowdown=_SLOWDOWN)
 
 
 def _attend(local: PlainAttention, interpret: bool, operands: Operands) -> jax.Array:
+    from meshtrain.lowering.kernels.triton.flash import Options, Tiling, Tilings, flash_attention
+
     flattener = Flattener(local)
     q, k, v, segments = flattener.flatten(operands)
     (rows, _, length, _), (_, _, memory_length, value_depth) = q.shape, v.shape
@@ -62,7 +67,8 @@ def _attend(local: PlainAttention, interpret: bool, operands: Operands) -> jax.A
         segments = jnp.ones((rows, length)), jnp.ones((rows, memory_length))
 
     widest = q.dtype.itemsize * _padded_depth(max(q.shape[-1], value_depth))
-    tilings = next(tilings for most, tilings in _TILINGS.items() if widest <= most)
+    sizes = next(sizes for most, sizes in _TILINGS.items() if widest <= most)
+    tilings = Tilings(*(Tiling(*each) for each in sizes))
     block = max(max(tiling.queries, tiling.keys) for tiling in tilings)
     reach = Reach.of(local.causal, local.window)
     output = flash_attention(

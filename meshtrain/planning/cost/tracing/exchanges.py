@@ -5,6 +5,7 @@ Nothing here knows the layout. An `Exchange` names dimensions, and is free unles
     The operation                               Its exchange    If split, that is
     sums over a dimension                       reduce          an all-reduce or a reduce-scatter
     reads a variable, renames or reshapes       move            an all-gather or an all-to-all
+    looks up rows of a stored table             move            an all-to-all
     needs halos or swaps, or resizes            permute         a collective-permute
 """
 
@@ -41,6 +42,8 @@ def forward_exchanges(
     elif span_of(operation) != extent_of(y):
         scattered = extent_of(as_it_is_read(y, readers))
         yield Exchange("reduce", nest, extent_of(y), span_of(operation), y.bytes, scattered)
+    if _is_stored_lookup(operation):
+        yield from _lookup_moves(operation, nest)
 
 
 def backward_exchanges(
@@ -59,6 +62,13 @@ def backward_exchanges(
     if _is_move(operation):
         yield _move(y, operation.inputs[0], nest)
         scattered = extent_of(operation.inputs[0])
+    if _is_stored_lookup(operation):
+        yield from _lookup_moves(operation, nest)
+        # The ids of the devices that share out the table are all at hand. Others' must be summed.
+        table, ids = operation.inputs
+        yield Exchange(
+            "reduce", nest, extent_of(table), extent_of(ids), table.bytes, of_weights=True
+        )
 
     spans = [span_of(reader).dims for reader in readers if not _is_move(reader)]
     if merges_sums:
@@ -103,6 +113,21 @@ def pipeline_exchanges(loop: Loop, body_nest: LoopNest) -> Iterator[Exchange]:
     each_tick = body_nest._replace(passes=body_nest.passes / loop.dim.size)
     for x in loop.inputs[: loop.carried]:
         yield Exchange("permute", each_tick, extent_of(x), stages, x.bytes)
+
+
+def _is_stored_lookup(operation: Operation) -> bool:
+    return cost_rule(operation).looks_up and operation.inputs[0].variable is not None
+
+
+def _lookup_moves(lookup: Operation, nest: LoopNest) -> Iterator[Exchange]:
+    """Slices of rows become whole rows, and a table that is stored by rows is gathered."""
+    table, (rows,) = lookup.inputs[0], lookup.outputs
+    aligned = tuple((name, name) for name in table.shape.names)
+    within_a_row = Extent(extent_of(table).dims & extent_of(rows).dims, stored=True)
+    across_rows = Extent(extent_of(table).dims - within_a_row.dims, stored=True)
+    gathered = Extent(extent_of(table).dims)
+    yield Exchange("move", nest, extent_of(rows), within_a_row, rows.bytes, aligned=aligned)
+    yield Exchange("move", nest, gathered, across_rows, table.bytes, aligned=aligned)
 
 
 def _is_move(operation: Operation) -> bool:

@@ -6,49 +6,39 @@ These are questions about the graph alone. `trace.py` turns the answers into buf
 from meshtrain.language.errors import check_choice
 from meshtrain.language.graph import Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Loop, Subgraph
-from meshtrain.language.shapes import Shape
-from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.kernels.heavy import Footprint, Target
 from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors
 from meshtrain.lowering.rules import heavy_operation, lowering_rule
-from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 from meshtrain.planning.cost.schedules import SCHEDULES, ScheduleName
 from meshtrain.planning.cost.tracing.exchanges import as_it_is_read
 from meshtrain.planning.cost.tracing.residuals import Residuals
 from meshtrain.planning.cost.tracing.rules import cost_rule
 from meshtrain.planning.cost.workload import Workload
 
-# One trace serves every layout, so kernels are chosen as if nothing were split.
-_UNSPLIT = Layout(Shape(), LayoutRules(), LayoutRules())
-
 
 class Program:
-    """A workload on one platform, under one remat policy.
+    """A workload with the kernels that `target` chooses, under one remat policy.
 
     Attributes:
         order: Each block's operations, in the order in which they run.
+        chunks: For the body of each loop over a loss's chunks, how many there are.
         footprints: What each operation says of its own cost. It is empty unless that is heavy.
     """
 
     def __init__(
-        self,
-        workload: Workload,
-        remat: str,
-        schedule: ScheduleName,
-        platform: str,
-        attention: KernelName,
-        device_kind: str = "",
+        self, workload: Workload, remat: str, schedule: ScheduleName, target: Target
     ) -> None:
         check_choice("remat policy", remat, REMAT_POLICIES)
         check_choice("schedule", schedule, SCHEDULES)
         self.workload = workload
-        self.platform = platform
+        self.platform = target.platform
         self._remat = remat
+        loops = [op for op in workload.graph.operations if isinstance(op, Loop)]
+        self.chunks = {op.body: op.dim.size for op in loops if lowering_rule(op).is_chunked}
         self.order = {
             block: SCHEDULES[schedule](operations)
             for block, operations in workload.operations.items()
         }
-        target = Target(platform, _UNSPLIT, attention, device_kind)
         self.footprints: dict[Operation, Footprint] = {}
         for operation in workload.graph.operations:
             heavy = heavy_operation(operation, target)
@@ -105,7 +95,7 @@ class Program:
     def _kept(self, subgraph: Subgraph) -> frozenset[Tensor] | None:
         """As `kept_tensors`. `recompute_grad` keeps nothing, whatever the policy."""
         if isinstance(subgraph, Loop):
-            return kept_tensors(subgraph, self._remat)
+            return kept_tensors(subgraph, self._remat, self.platform)
         return frozenset()
 
     def _read_by_backward_pass(self, subgraph: Subgraph) -> list[Tensor]:

@@ -54,7 +54,8 @@ from collections.abc import Iterable, Sequence
 
 from meshtrain.language.graph import Operation
 from meshtrain.language.operations.control import Loop, Subgraph
-from meshtrain.lowering.kernels.attention import KernelName
+from meshtrain.lowering.chunked_loss import has_known_gradient
+from meshtrain.lowering.kernels.heavy import Target
 from meshtrain.lowering.rules import lowering_rule
 from meshtrain.planning.cost.parts import Buffer, Event, Exchange, Extent, LoopNest, Work, extent_of
 from meshtrain.planning.cost.schedules import ScheduleName
@@ -77,7 +78,9 @@ _BROADCAST_SHARE = 1 / 4  # A source with at most this share of the output's ent
 
 
 class Trace:
-    """The events, work and exchanges of one step under one remat policy, for any layout.
+    """The events, work and exchanges of one step under one remat policy.
+
+    It serves every layout that has the same kernels as that of `target`.
 
     Attributes:
         events: The moments of the step, in order, each with the buffers that it needs.
@@ -85,13 +88,7 @@ class Trace:
     """
 
     def __init__(
-        self,
-        workload: Workload,
-        remat: str,
-        schedule: ScheduleName,
-        platform: str,
-        attention: KernelName,
-        device_kind: str = "",
+        self, workload: Workload, remat: str, schedule: ScheduleName, target: Target
     ) -> None:
         self.events: list[Event] = []
         self.work: list[Work] = []
@@ -99,7 +96,7 @@ class Trace:
         self.exchanges: list[Exchange] = []
 
         self._workload = workload
-        self._program = Program(workload, remat, schedule, platform, attention, device_kind)
+        self._program = Program(workload, remat, schedule, target)
         self._memory = Memory(self._program)
         self._phase = FORWARD
         self._unfused: set[Operation] = set()  # Those that do work, and write their outputs.
@@ -191,7 +188,8 @@ class Trace:
 
         outputs, scratch = memory.buffers_of(operation.outputs), memory.scratch(operation, nest)
         self._add_event(operation.name, [*inputs, *outputs, *saved, *scratch])
-        self.exchanges += forward_exchanges(operation, nest, self._workload.readers[y])
+        readers = self._workload.readers[y]
+        self.exchanges += forward_exchanges(operation, self._hoisted(operation, nest), readers)
         self.exchanges += neighbour_exchanges(operation, nest, self._program.footprints[operation])
 
     def _forward_subgraph(self, subgraph: Subgraph, nest: LoopNest) -> None:
@@ -253,7 +251,8 @@ class Trace:
         y = operation.outputs[0]
         readers = [reader for reader in workload.readers[y] if workload.is_differentiated(reader)]
         merges_sums = self._program.platform != "cpu"  # Only the accelerators' compilers do.
-        self.exchanges += backward_exchanges(operation, nest, readers, merges_sums)
+        hoisted = self._hoisted(operation, nest)
+        self.exchanges += backward_exchanges(operation, hoisted, readers, merges_sums)
         self.exchanges += neighbour_exchanges(operation, nest, self._program.footprints[operation])
 
     def _backward_subgraph(self, subgraph: Subgraph, nest: LoopNest) -> None:
@@ -285,7 +284,16 @@ class Trace:
                 self._saved[operation] = []
                 for y in operation.outputs:
                     self._memory.allocate(y, body_nest)
+        if isinstance(subgraph, Loop) and has_known_gradient(subgraph):
+            # A chunk's two passes run together. That takes the same memory, and no more time.
+            body_nest = body_nest._replace(passes=0)
         self._forward([op for op in operations if op in recomputed], body_nest)
+
+    def _hoisted(self, operation: Operation, nest: LoopNest) -> LoopNest:
+        """The loops around an operation's exchanges. A loss's chunks share one read of a weight."""
+        is_shared = cost_rule(operation).reads_variable
+        chunks = self._program.chunks.get(operation.block, 1) if is_shared else 1
+        return nest._replace(passes=nest.passes / chunks)
 
     # The lists.
 
@@ -307,7 +315,7 @@ class Trace:
             moved.append((Extent(frozenset(shape.names)), written_and_read))
 
         traffic = tuple((extent, passes_over_memory * size) for extent, size in moved)
-        flops = flops if rule.is_product else 0
+        flops = flops * self._program.footprints[operation].slowdown if rule.is_product else 0
         for dim, size in self._program.footprints[operation].padded_sizes.items():
             flops *= size / dim.size
         attends = lowering_rule(operation).attends

@@ -9,20 +9,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from meshtrain.lowering.kernels.experts.tiles import Tiles
+from meshtrain.lowering.kernels.scheduling import takes
 
 _NEIGHBOURS = 8  # This many tiles run side by side, so that they share weights in the L2 cache.
 
 
 @dataclasses.dataclass(frozen=True)
 class TritonTiles:
-    """The `GroupedKernel` for GPUs. One program computes one `[height, width]` block of the result.
+    """`Products` for GPUs. One program computes one `[height, width]` block of the result.
 
     Args:
         depth_bytes: How much of the summed dimension it loads at a time.
+        order: How memory holds the weights' three axes, and their gradient's, the outermost first.
+        compute_capability: The GPU's, for XLA's scheduler.
         interpret: Runs the kernels as plain JAX, on any device.
     """
 
@@ -31,6 +35,8 @@ class TritonTiles:
     depth_bytes: int = 128
     warps: int = 4
     stages: int = 3
+    order: tuple[int, int, int] = (0, 1, 2)
+    compute_capability: float = 9.0
     interpret: bool = False
 
     def multiply(
@@ -51,10 +57,10 @@ class TritonTiles:
 
             def add_product(step: jax.Array, total: jax.Array) -> jax.Array:
                 summed = _Span(step * depth, depth, inputs)
-                if transposed:
-                    matrix = _load(weights_ref, columns, summed, group).T
-                else:
-                    matrix = _load(weights_ref, summed, columns, group)
+                spans = (columns, summed) if transposed else (summed, columns)
+                block, is_flipped = self._in_memory(group, *spans)
+                matrix = _load(weights_ref, *block)
+                matrix = matrix.T if is_flipped != transposed else matrix
                 return total + _dot(_load(x_ref, own_rows, summed), matrix)
 
             # Pallas gives a `where` of two Python numbers a type that Triton refuses as a bound.
@@ -62,7 +68,10 @@ class TritonTiles:
             _store(y_ref, self._sum(steps, add_product), own_rows, columns)
 
         grid = _NEIGHBOURS, pl.cdiv(outputs, self.width), len(tiles.group) // _NEIGHBOURS
-        return self._call(grouped_product, grid, (rows, outputs), x, weights, tiles)
+        weights = weights.transpose(self.order)
+        return self._call(
+            grouped_product, grid, (rows, outputs), x.size * outputs, x, weights, tiles
+        )
 
     def outer(self, x: jax.Array, y: jax.Array, bounds: jax.Array) -> jax.Array:
         groups, inputs, outputs = len(bounds) - 1, x.shape[1], y.shape[1]
@@ -74,31 +83,42 @@ class TritonTiles:
             group = pl.program_id(2)
             start, end = bounds_ref[group], bounds_ref[group + 1]
 
+            block, is_flipped = self._in_memory(group, x_columns, y_columns)
+
             def add_product(step: jax.Array, total: jax.Array) -> jax.Array:
                 rows = _Span(start + step * depth, depth, end)
                 return total + _dot(_load(x_ref, rows, x_columns).T, _load(y_ref, rows, y_columns))
 
             total = self._sum(pl.cdiv(end - start, depth), add_product)
-            _store(sums_ref, total, x_columns, y_columns, group)
+            _store(sums_ref, total.T if is_flipped else total, *block)
 
         grid = pl.cdiv(inputs, self.height), pl.cdiv(outputs, self.width), groups
-        return self._call(grouped_outer_product, grid, (groups, inputs, outputs), x, y, bounds)
+        sizes = tuple((groups, inputs, outputs)[axis] for axis in self.order)
+        sums = self._call(grouped_outer_product, grid, sizes, x.size * outputs, x, y, bounds)
+        return sums.transpose(np.argsort(self.order))
+
+    def _in_memory(self, group: jax.Array, a: "_Span", b: "_Span") -> tuple[list[Any], bool]:
+        """The index of a block of one group's `[a, b]` matrix, and whether it lies as `[b, a]`."""
+        index = [(group, a, b)[axis] for axis in self.order]
+        return index, self.order.index(2) < self.order.index(1)
 
     def _sum(self, steps: jax.Array, add_product: Callable[..., jax.Array]) -> jax.Array:
         zeros = jnp.zeros((self.height, self.width), jnp.float32)
         return jax.lax.fori_loop(0, steps, add_product, zeros)
 
     def _call(
-        self, kernel: Callable[..., None], grid: Any, sizes: tuple[int, ...], *arrays: Any
+        self, kernel: Any, grid: Any, sizes: tuple[int, ...], products: int, *arrays: Any
     ) -> jax.Array:
-        return pl.pallas_call(
+        call = pl.pallas_call(
             kernel,
             out_shape=jax.ShapeDtypeStruct(sizes, arrays[0].dtype),
             grid=grid,
             compiler_params=pltriton.CompilerParams(num_warps=self.warps, num_stages=self.stages),
             interpret=self.interpret,
             name=kernel.__name__,
-        )(*arrays)
+        )
+        with takes(2 * products, self.compute_capability):
+            return call(*arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,19 +136,20 @@ class _Span:
         return self.start + jnp.arange(self.size) < self.end
 
 
-def _block(ref: Any, rows: _Span, columns: _Span, *group: jax.Array) -> tuple[Any, jax.Array]:
-    """A view of a block of a matrix, or of one group's matrix, and its mask."""
-    view = ref.at[*group, pl.ds(rows.start, rows.size), pl.ds(columns.start, columns.size)]
+def _block(ref: Any, *index: _Span | jax.Array) -> tuple[Any, jax.Array]:
+    """A view of a block of a matrix, and its mask. The index is two spans and any group."""
+    rows, columns = (x for x in index if isinstance(x, _Span))
+    view = ref.at[tuple(pl.ds(x.start, x.size) if isinstance(x, _Span) else x for x in index)]
     return view, rows.mask[:, None] & columns.mask[None, :]
 
 
-def _load(ref: Any, rows: _Span, columns: _Span, *group: jax.Array) -> jax.Array:
-    view, mask = _block(ref, rows, columns, *group)
+def _load(ref: Any, *index: _Span | jax.Array) -> jax.Array:
+    view, mask = _block(ref, *index)
     return pltriton.load(view, mask=mask, other=0)
 
 
-def _store(ref: Any, block: jax.Array, rows: _Span, columns: _Span, *group: jax.Array) -> None:
-    view, mask = _block(ref, rows, columns, *group)
+def _store(ref: Any, block: jax.Array, *index: _Span | jax.Array) -> None:
+    view, mask = _block(ref, *index)
     pltriton.store(view, block.astype(ref.dtype), mask=mask)
 
 

@@ -1,1 +1,0 @@
-"""What the lowering does differently on CPUs, for speed alone."""

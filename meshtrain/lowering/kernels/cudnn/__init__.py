@@ -1,0 +1,1 @@
+"""cuDNN's fused attention, for NVIDIA's GPUs."""
