@@ -11,7 +11,7 @@ from meshtrain.lowering.sharding.mesh import Mesh
 
 Option = bool | int | str
 
-_SCOPED_VMEM = "xla_tpu_scoped_vmem_limit_kib"
+SCOPED_VMEM = "xla_tpu_scoped_vmem_limit_kib"
 
 _ASYNC_ALL_GATHER = {"xla_enable_async_all_gather": "true"}
 _COMPUTE_OVERLAP = {"xla_tpu_overlap_compute_collective_tc": "true"}
@@ -49,15 +49,16 @@ _TPU_OPTIONS: dict[str, Mapping[str, Option]] = {
 }
 # XLA merges small collectives into one of up to this size. Left to itself it merges those of whole
 # layers, and then finds nothing to run beside them.
-_MERGED_BYTES = 2**27
+_GATHERED_BYTES = 2**27
+_SCATTERED_BYTES = 2**26  # A merged sum also waits for the last of its gradients.
 
 
 def _gpu_options(mesh: Mesh) -> dict[str, Option]:
     options: dict[str, Option] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
-        "xla_gpu_all_gather_combine_threshold_bytes": _MERGED_BYTES,
+        "xla_gpu_all_gather_combine_threshold_bytes": _GATHERED_BYTES,
         # This one counts what a device is left with.
-        "xla_gpu_reduce_scatter_combine_threshold_bytes": _MERGED_BYTES // mesh.shape.size,
+        "xla_gpu_reduce_scatter_combine_threshold_bytes": _SCATTERED_BYTES // mesh.shape.size,
     }
     if mesh.is_stand_in:
         # cuDNN builds its kernels on a device. Without one the calls stay, less their workspace.
@@ -76,14 +77,14 @@ def default_options(mesh: Mesh, scoped_vmem_kib: int = 0) -> dict[str, Option]:
         _gpu_options(mesh) if mesh.platform == "gpu" else _TPU_OPTIONS.get(mesh.device_kind, {})
     )
     if scoped_vmem_kib:
-        defaults = {**defaults, _SCOPED_VMEM: str(scoped_vmem_kib)}
+        defaults = {**defaults, SCOPED_VMEM: str(scoped_vmem_kib)}
     in_environment = _flags_in_environment()
     return {name: value for name, value in defaults.items() if name not in in_environment}
 
 
 def scoped_vmem_limit(options: Mapping[str, Option]) -> int:
     """The limit in KiB when compiling with `options`, or 0 if it is the compiler's default."""
-    limit = str({**_flags_in_environment(), **options}.get(_SCOPED_VMEM))
+    limit = str({**_flags_in_environment(), **options}.get(SCOPED_VMEM))
     return int(limit) if limit.isdecimal() else 0  # XLA itself refuses what is not a number.
 
 

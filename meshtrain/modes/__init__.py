@@ -54,6 +54,7 @@ MODES = {
         takes_several_hosts=False,
         reads_the_run=False,
     ),
+    "tune": Mode("tune", reads_the_run=False),
     "place": Mode("place", takes_several_hosts=False),
     "export": Mode("export", optional_flags=("export_dir",), settings=("checkpoint_step",)),
 }

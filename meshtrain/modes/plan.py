@@ -109,17 +109,21 @@ def _warn_of_no_compiler(hardware: Hardware) -> None:
     logger.warning("Nothing is compiled: for %s that needs %s.", hardware.name, needs)
 
 
+def console() -> Console:
+    """Prints a table whole, even to a file."""
+    width = None if Console().is_terminal else _WIDTH_WITH_NO_TERMINAL
+    return Console(markup=False, highlight=False, width=width)
+
+
 def _print(all_findings: Sequence[report.Findings], command: str) -> None:
     findings = all_findings[0]
-    width = None if Console().is_terminal else _WIDTH_WITH_NO_TERMINAL
-    console = Console(markup=False, highlight=False, width=width)
     if len(all_findings) > 1:
         table = Table(*comparison.HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False)
         for each in all_findings:
             table.add_row(*comparison.cells(each))
-        console.print(table)
+        console().print(table)
     else:
-        console.print(report.table(findings, _PLANS_PRINTED))
+        console().print(report.table(findings, _PLANS_PRINTED))
         print("The largest tensors at the peak of plan 1:")
         for name, byte_count in findings.plans[0].largest_tensors:
             print(f"{report.size(byte_count):>12}  {name}")

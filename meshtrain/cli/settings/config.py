@@ -35,7 +35,7 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
     reader = _read_bindings(flags)
     _connect_newer_macros(reader)
     unset_earlier_lengths(reader)
-    leave_defaults_to_the_planner(reader)
+    leave_defaults_to_the_planner(reader, flags.mode)
     connect_learning_rate(reader)
     # A checkpoint may bring parts, such as experts, that read settings which nothing reads so far.
     pretrained = checked(reader.bindings, _root(), allows_unread=True).get(Key("PRETRAINED"))

@@ -7,20 +7,27 @@ from meshtrain.planning.search.plans import Choices
 from meshtrain.training.run.experiment import AUTO, Experiment, Parallelism
 
 
-def leave_defaults_to_the_planner(reader: GinReader) -> None:
-    """If the mesh or the layout is `'auto'`, makes the plan's unset settings `'auto'` too."""
+def leave_defaults_to_the_planner(reader: GinReader, mode: str) -> None:
+    """If the mesh or the layout is `'auto'`, makes the plan's unset settings `'auto'` too.
+
+    So does `--mode=tune`, unless the user has chosen a mesh.
+    """
     keys = {field: Key(field.upper()) for field in vars(Choices())}
     bound = {field: reader.bindings[key] for field, key in keys.items() if key in reader.bindings}
     requests = [bound[x] for x in ("mesh_shape", "layout") if x in bound and bound[x].value == AUTO]
-    if not requests:
-        return
     # A run that was saved without 'auto' does not tell a default from the same value set by hand.
     # So the first time that it is asked for 'auto', a saved default counts as unset.
     is_first_request = not any(x.is_saved or AUTO in x.replaced for x in requests)
-    for field, binding in bound.items():
+
+    def is_unset(field: str) -> bool:
+        binding = bound[field]
         is_saved_default = binding.is_saved and binding.value == getattr(Parallelism, field)
-        if not binding.from_user or (is_first_request and is_saved_default):
-            reader.bind(keys[field], Binding(AUTO, binding.where, from_user=False))
+        return not binding.from_user or (is_first_request and is_saved_default)
+
+    if not (requests or (mode == "tune" and "mesh_shape" in bound and is_unset("mesh_shape"))):
+        return
+    for field in filter(is_unset, bound):
+        reader.bind(keys[field], Binding(AUTO, bound[field].where, from_user=False))
 
 
 def check_planner_settings_are_read(reader: GinReader, experiment: Experiment, mode: str) -> None:
@@ -34,12 +41,16 @@ def check_planner_settings_are_read(reader: GinReader, experiment: Experiment, m
             {"mesh_shape", "layout"} <= set(free),
             "MESH_SHAPE is 'auto' and LAYOUT is unset",
         ),
-        "MAX_PLAN_COMPILES": (is_planned, f"{an_auto}, or in --mode=plan"),
+        "MAX_PLAN_COMPILES": (
+            is_planned and mode != "tune",
+            f"{an_auto} in training, or in --mode=plan",
+        ),
         "DEVICE_MEMORY_BYTES": (
-            is_planned or mode == "place",
-            f"{an_auto}, or in --mode=plan or place",
+            is_planned or mode in ("place", "tune"),
+            f"{an_auto}, or in --mode=plan, place or tune",
         ),
         "PLACEMENT_SECONDS": (mode == "place", "the mode is place"),
+        "TUNE_SECONDS": (mode == "tune", "the mode is tune"),
     }
     for name in experiment.planner_settings:
         binding = reader.bindings.get(Key(name))

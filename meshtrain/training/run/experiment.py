@@ -37,6 +37,7 @@ PLANNER_DEFAULTS = {
     "MAX_PLAN_COMPILES": 4,
     "DEVICE_MEMORY_BYTES": None,
     "PLACEMENT_SECONDS": 60,
+    "TUNE_SECONDS": 600,
 }
 
 FloatType = Literal["float32", "bfloat16", "float16"]
@@ -180,6 +181,7 @@ class Experiment:
             adapted, but for the experts.
         price_per_chip_hour: What you pay for a chip, or a dict of that by the chip's name.
         wandb_project: The Weights & Biases project to log to.
+        tune_seconds: How long `--mode=tune` may take. It times one plan in any case.
     """
 
     model: Model
@@ -218,6 +220,7 @@ class Experiment:
     lora_variables: Annotated[Sequence[Pattern], Field(min_length=1)] | None = None
     price_per_chip_hour: PositiveFloat | Mapping[str, PositiveFloat] | None = None
     wandb_project: Annotated[str, Field(min_length=1)] | None = None
+    tune_seconds: PositiveFloat = 600.0
 
     def __post_init__(self) -> None:
         self._check_has_one_length()
@@ -250,12 +253,17 @@ class Experiment:
     @property
     def planner_settings(self) -> list[str]:
         """The macros that steer the planner or the placer, and are not at their defaults."""
-        planning = self.parallelism
-        values: list[object] = [self.hardware, self.price_per_chip_hour, planning.objective]
-        values += [planning.max_mesh_axes, planning.max_compiles]
-        values += [self.device_memory_bytes, self.placement_seconds]
-        pairs = zip(PLANNER_DEFAULTS.items(), values, strict=True)
-        return [name for (name, default), value in pairs if value != default]
+        values = {
+            "HARDWARE": self.hardware,
+            "PRICE_PER_CHIP_HOUR": self.price_per_chip_hour,
+            "PLAN_OBJECTIVE": self.parallelism.objective,
+            "MAX_MESH_AXES": self.parallelism.max_mesh_axes,
+            "MAX_PLAN_COMPILES": self.parallelism.max_compiles,
+            "DEVICE_MEMORY_BYTES": self.device_memory_bytes,
+            "PLACEMENT_SECONDS": self.placement_seconds,
+            "TUNE_SECONDS": self.tune_seconds,
+        }
+        return [name for name, default in PLANNER_DEFAULTS.items() if values[name] != default]
 
     @property
     def length_setting(self) -> str:

@@ -148,7 +148,7 @@ class Solver:
         if parallelism.submeshes or parallelism.placement or parallelism.devices:
             raise UserError("a plan is for one mesh; unset SUBMESHES, MESH_DEVICES and PLACEMENT")
         self._experiment, self._parallelism = experiment, parallelism
-        self._setup = setup = Setup(experiment, hardware.chip.platform, starts_over)
+        self.setup = setup = Setup(experiment, hardware.chip.platform, starts_over)
         self._started = time.perf_counter()
         graph, _ = setup.build(setup.model.loss, setup.features, experiment.batch_size, True)
         other_graphs = self._inference_graphs() if parallelism.free else []
@@ -166,7 +166,7 @@ class Solver:
             with contextlib.suppress(UserError):  # The defaults need not divide the model.
                 _add_users_plan(plans, self.planner.estimate(self._users_choices()))
         else:
-            self._setup.checked_graph(hardware.count, training=True)
+            self.setup.checked_graph(hardware.count, training=True)
             plans = [self.planner.estimate(self._users_choices())]
             plans[0].is_own = True
         parameters = sum(variable.shape.size for variable in self.workload.graph.all_variables)
@@ -178,11 +178,8 @@ class Solver:
 
         It writes the compiler's verdicts into the plans of `findings`, and sorts them again.
         """
-        chip = findings.hardware.chip
-        limit = chip.memory_bytes
-        plans = [x for x in findings.plans if x.estimated_host_bytes <= chip.host_memory_bytes]
-        if self._parallelism.free:  # With nothing free, the one plan is compiled in any case.
-            plans = [plan for plan in plans if plan.estimated_peak_bytes < _ESTIMATE_MARGIN * limit]
+        limit = findings.hardware.chip.memory_bytes
+        plans = list(filter(self.may_fit, findings.plans))
         proven_run = None
         for plan in plans[: self._parallelism.max_compiles]:
             logger.info("Compiling %s for %s.", plan.mesh_shape, findings.hardware.name)
@@ -196,11 +193,18 @@ class Solver:
         findings.plans.sort(key=_proven_first)
         return proven_run
 
-    def run(self, plan: Plan, devices: Sequence[Any]) -> Run:
-        """The experiment's run, with the plan's settings in place of its own."""
-        settled = dataclasses.replace(self._parallelism, **vars(plan.choices))
+    def may_fit(self, plan: Plan) -> bool:
+        """Whether a plan is worth compiling. With nothing free, the one plan is in any case."""
+        chip = self.planner.hardware.chip
+        is_near = plan.estimated_peak_bytes < _ESTIMATE_MARGIN * chip.memory_bytes
+        fits_the_host = plan.estimated_host_bytes <= chip.host_memory_bytes
+        return fits_the_host and (is_near or not self._parallelism.free)
+
+    def run(self, plan: Plan, devices: Sequence[Any], **changes: Any) -> Run:
+        """The experiment's run, with a plan's settings and any `changes` to `Parallelism`."""
+        settled = dataclasses.replace(self._parallelism, **vars(plan.choices), **changes)
         experiment = dataclasses.replace(self._experiment, parallelism=settled)
-        return Run(experiment, True, devices, self._setup.starts_over)
+        return Run(experiment, True, devices, self.setup.starts_over)
 
     def smallest_hardware(self) -> str | None:
         """Doubles the number of chips until, with every setting free, some plan fits by estimate.
@@ -228,7 +232,7 @@ class Solver:
         return None
 
     def _assumptions(self) -> Assumptions:
-        experiment, features = self._experiment, token_features(self._setup.features)
+        experiment, features = self._experiment, token_features(self.setup.features)
         lengths = {name: x.length.size for name, x in features.items() if x.holds_words}
         steps = experiment.train_steps
         if experiment.train_tokens and lengths:
@@ -264,9 +268,9 @@ class Solver:
 
     def _inference_graphs(self) -> list[Graph]:
         """The graph that predicts, if the model can. A solved layout must be legal for it too."""
-        model, batch_size = self._setup.model, self._experiment.batch_size
+        model, batch_size = self.setup.model, self._experiment.batch_size
         try:
-            graph, _ = self._setup.build(model.predict, model.prompt_features(), batch_size, False)
+            graph, _ = self.setup.build(model.predict, model.prompt_features(), batch_size, False)
         except UserError:
             return []
         return [graph]
