@@ -55,23 +55,28 @@ def meshtrain_run() -> Any:
     return Run(load_experiment(flags)[0], training=True)
 
 
+def case_of(run: Any) -> Case:
+    from meshtrain.planning.cost.flops import training_flops
+
+    stack, graph, layout = run.model.transformer, run.lowering.graph, run.lowering.layout
+    return Case(
+        *(stack.num_layers, stack.d_model, stack.num_heads, stack.d_ff, run.corpus.token_ids.size),
+        *(run.experiment.batch_size, run.features["targets"].length.size),
+        mesh=(layout.ways_of("batch"), layout.ways_of("heads")),
+        platform=run.lowering.mesh.platform,
+        parameters=sum(variable.shape.size for variable in graph.all_variables),
+        flops=training_flops(graph) * run.microbatches,
+    )
+
+
 def describe() -> tuple[Case, str, float, float | None]:
     """The case, the devices, their rate at a large product, and an accelerator's peak rate."""
     import jax
 
-    from meshtrain.planning.cost.flops import training_flops
     from meshtrain.planning.hardware.chips import chip_of
 
     run = meshtrain_run()
-    stack, graph, layout = run.model.transformer, run.lowering.graph, run.lowering.layout
-    case = Case(
-        *(stack.num_layers, stack.d_model, stack.num_heads, stack.d_ff, run.corpus.token_ids.size),
-        *(run.experiment.batch_size, run.features["targets"].length.size),
-        mesh=(layout.ways_of("batch"), layout.ways_of("heads")),
-        platform=jax.default_backend(),
-        parameters=sum(variable.shape.size for variable in graph.all_variables),
-        flops=training_flops(graph) * run.microbatches,
-    )
+    case = case_of(run)
     on_cpu = case.platform == "cpu"
     size = 2048 if on_cpu else 8192
     x = jax.random.normal(jax.random.key(0), (size, size), run.dtype.activation)
