@@ -21,6 +21,7 @@ _KNOWN_NOISE = (
     "Using an uncached FunctionDataset",  # seqio fears a restart, and ours resume exactly.
     "Using custom data configuration",  # TFDS, for a WMT language pair.
     "Variant folder ",  # TFDS, for a data set that it has yet to prepare.
+    "Autotuning cache miss",  # tokamax, for each shape that it has no timings of.
     "NaN or Inf found in input tensor",  # tensorboardX, for a step that is logged as skipped.
 )
 

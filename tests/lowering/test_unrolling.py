@@ -1,8 +1,11 @@
 import jax
 import pytest
+from numpy.testing import assert_allclose
 
 import meshtrain as mt
 from meshtrain.layers.lora import LoRA
+from tests.helpers import TINY, make_run, slow, synthetic_batches, train_steps
+from tests.pretended_gpu import pretend
 
 
 def jaxpr_of_two_layers(platform, unroll, decoding):
@@ -31,7 +34,7 @@ def jaxpr_of_two_layers(platform, unroll, decoding):
         ("tpu", True, True),
     ],
 )
-def test_only_a_cpu_unrolls_unless_the_user_asks(platform, unroll, is_unrolled):
+def test_outside_a_training_step_only_a_cpu_unrolls_unless_asked(platform, unroll, is_unrolled):
     assert ("unroll=1" not in jaxpr_of_two_layers(platform, unroll, decoding=False)) == is_unrolled
     assert ("scan[" not in jaxpr_of_two_layers(platform, unroll, decoding=True)) == is_unrolled
 
@@ -64,3 +67,22 @@ def test_a_deep_stack_of_frozen_weights_is_not_unrolled():
     lowering = mt.Lowering(graph)
     function = lowering.for_training_step().function(y)
     assert "unroll=1\n" in str(jax.make_jaxpr(function)(lowering.abstract_variables))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"REMAT": "none"},
+        slow({"REMAT": "projections", "LORA_RANK": 2}),
+        slow({"REMAT": "full", "MICROBATCHES": 2}),
+    ],
+)
+def test_a_gpu_unrolls_its_training_step_and_learns_what_a_loop_does(monkeypatch, settings):
+    settings = TINY | settings | {"NUM_LAYERS": 3, "DROPOUT_RATE": 0.1, "WARMUP_STEPS": 0}
+    settings |= {"ACTIVATION_DTYPE": "float32", "ATTENTION_KERNEL": "plain"}
+    loop = make_run("configs/lm.gin", **settings | {"Parallelism.unroll": False})
+    pretend(monkeypatch)
+    unrolled = make_run("configs/lm.gin", devices=2, STORAGE_LAYOUT="d_model:batch", **settings)
+    assert "optimization_barrier" in unrolled.train_step.lower().as_text()
+    batches = synthetic_batches(loop, 3)
+    assert_allclose(train_steps(unrolled, batches)[1], train_steps(loop, batches)[1], rtol=1e-5)

@@ -101,11 +101,14 @@ def test_gathered_experts_are_never_transposed(hardware):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("hardware", ["a100-8", "h100-8"])
-def test_tokamax_compiles_with_both_gradients(hardware):
-    pytest.importorskip("tokamax")
+@pytest.mark.parametrize(("hardware", "capability"), [("a100-8", 80), ("h100-8", 90)])
+def test_tokamax_compiles_with_both_gradients(monkeypatch, hardware, capability):
+    """jax-triton asks the machine's first GPU what it is, so the test answers for it."""
+    asker = "jax_triton.triton_lib.triton_kernel_call_lib.get_compute_capability"
+    monkeypatch.setattr(asker, lambda device: capability)
     text = compiled_for_gpus(hardware, EXPERT_KERNEL="tokamax")
-    assert "triton_ragged_contracting_dim_dot" in text
+    # In each of 2 layers, 3 products and the 2 gradients of each.
+    assert text.count('custom_call_target="triton_kernel_call') == 2 * 3 * 3
 
 
 @pytest.mark.gpu

@@ -66,18 +66,18 @@ def test_a_fully_sharded_step_compiles(hardware):
     compiled = compiled_for(hardware, "configs/lm.gin")
     assert collectives(compiled, "all-gather")
     # Only the embedding's rows change devices, on their way there and back.
-    assert {
-        x.origin.count("layer_") for x in read_collectives(compiled) if x.kind == "all-to-all"
-    } == {0}
+    origins = [x.origin for x in read_collectives(compiled) if x.kind == "all-to-all"]
+    assert {"repeat" in origin for origin in origins} == {False}
     assert compiled.memory_analysis().alias_size_in_bytes  # The state is updated in place.
 
 
 @pytest.mark.parametrize("hardware", [tpu("v5e-8"), gpu("h100-8")])
 def test_experts_need_an_all_to_all(hardware):
     compiled = compiled_for(hardware, "configs/moe.gin", MESH_SHAPE="batch:2,expert:4")
-    assert any(
-        "feed_forward" in x.origin for x in read_collectives(compiled) if x.kind == "all-to-all"
-    )
+    in_layers = [x for x in read_collectives(compiled) if "repeat" in x.origin]
+    # In each of 2 layers, the tokens go out and back, and so do their gradients. The tokens go out
+    # once more for the backward pass, since their copies for each expert are not kept.
+    assert sum(x.times for x in in_layers if x.kind == "all-to-all") == 2 * 5
 
 
 @pytest.mark.cuda

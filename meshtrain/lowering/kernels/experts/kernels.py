@@ -84,7 +84,7 @@ class Megablox(GroupedKernel):
 
 
 class Tokamax(GroupedKernel):
-    """tokamax's Triton kernels for GPUs. They need no Pallas, and so work with any JAX."""
+    """tokamax's Triton kernels for GPUs. They do not need Pallas's Triton backend."""
 
     name = "tokamax"
     platform = "gpu"
