@@ -3,12 +3,12 @@
 As an ordinary loop, each chunk would gather the table, compute its logits again for the backward
 pass, and send the table's gradient to where it is stored. Three things spare that.
 
-1. Weights are gathered before the loop.
+1. The table is gathered before the loop.
 2. Each device adds up a gradient of its own, and the devices' sums are added once, after the loop.
    XLA has no name for such a partial sum, so the table gets an axis with an entry for each device.
 3. A training step takes each chunk's gradient as soon as it has the chunk's logits. That needs the
-   gradient of the step's loss in each token's loss. It is the token's weight times one number, so
-   the loop uses the weights, and the backward pass only multiplies by that number.
+   gradient of the step's loss in each token's loss. It is the token's weight times a number
+   that all the terms share. So the loop uses the tokens' weights, and the backward pass scales.
 
     table      [vocab, d_model / n]     as it is stored
     copies     [n / n, vocab, d_model]  for the whole loop; so is its gradient
@@ -34,6 +34,15 @@ Arrays = Sequence[jax.Array]
 Prepare = Callable[[Arrays], Arrays]
 # From what they share, a chunk's index and its slices of the inputs, to its results.
 RunChunk = Callable[[Arrays, jax.Array, Arrays], Arrays]
+
+# A gradient that is summed over so many chunks in bfloat16 is off by 0.5%, where one is by 0.2%.
+_MOST_SUMS_IN_BFLOAT16 = 8
+
+
+def summed_in_float32(loop: Loop, shared: Sequence[Tensor]) -> set[Tensor]:
+    """Those of the shared tensors that the loop holds in float32, for their gradients' sake."""
+    is_long = loop.dim.size > _MOST_SUMS_IN_BFLOAT16
+    return {x for x in shared if is_long and x.dtype == jnp.bfloat16}
 
 
 def has_known_gradient(loop: Loop) -> bool:
@@ -74,9 +83,9 @@ def run_chunks_with_gradients(
         return results, ((to_captures(d_shared), d_stacked), stacked[-1].astype(jnp.float32))
 
     def backward(saved: Any, cotangents: Arrays) -> Any:
-        gradients, weights = saved
-        squares = jnp.vdot(weights, weights)
-        factor = jnp.vdot(cotangents[0], weights) / jnp.where(squares == 0, 1, squares)
+        gradients, token_weights = saved
+        squares = jnp.vdot(token_weights, token_weights)
+        factor = jnp.vdot(cotangents[0], token_weights) / jnp.where(squares == 0, 1, squares)
         return jax.tree.map(lambda x: (factor * x).astype(x.dtype), gradients)
 
     function = jax.custom_vjp(lambda *arrays: run_chunks(prepare, run_chunk, *arrays))

@@ -230,7 +230,7 @@ class Interpreter:
         return add_later_rounds(one_round, values[rounds], [values[x] for x in captures], result)
 
     def _loop(self, loop: Loop, values: Values) -> Any:
-        """A `repeat` or a `scan`. It is a pipeline if the layout splits its dimension."""
+        """A `repeat`, a `scan` or chunks. It is a pipeline if the layout splits its dimension."""
         arguments = _arguments(loop, values)
         state, stacked = arguments[: loop.carried], arguments[loop.carried :]
         indices = jnp.arange(loop.dim.size)
@@ -255,19 +255,24 @@ class Interpreter:
         used = {x for op in body.operations if op not in reads for x in op.inputs}
         shared = [x for x in (*captured, *(op.outputs[0] for op in reads)) if x in used]
         in_loop = dataclasses.replace(self, functions=copies.products)
+        widened = chunked_loss.summed_in_float32(loop, shared)
 
         def prepare(captures: Sequence[jax.Array]) -> list[jax.Array]:
             arrays = self.evaluate(shared, dict(zip(captured, captures, strict=True)))
-            return list(map(copies.of, shared, arrays))
+            pairs = zip(shared, map(copies.of, shared, arrays), strict=True)
+            return [array.astype(jnp.float32) if x in widened else array for x, array in pairs]
 
         def run_chunk(arrays: Any, index: jax.Array, slices: Any) -> list[jax.Array]:
             values = dict(zip(shared, arrays, strict=True))
+            values |= {x: values[x].astype(x.dtype) for x in widened}
             for x, array in zip(body.parameters, slices, strict=True):
                 values[x] = self.sharder.constrain(array, x)
             return in_loop._for_pass(index).evaluate(body.results, values)
 
         run = chunked_loss.run_chunks
-        if self.in_training_step and chunked_loss.has_known_gradient(loop):
+        # A pipeline maps over its microbatches, and each would hold a gradient of the table.
+        is_mapped = self.microbatch_axis is not None
+        if self.in_training_step and not is_mapped and chunked_loss.has_known_gradient(loop):
             run = chunked_loss.run_chunks_with_gradients
         return run(prepare, run_chunk, list(captured.values()), stacked)
 

@@ -61,3 +61,33 @@ def test_the_logits_are_computed_once():
     lines = run.train_step.lower().as_text().splitlines()
     # The logits, and the gradients of the table and of the hidden states.
     assert sum("dot_general" in line and f"{VOCAB}x" in line for line in lines) == 3
+
+
+@pytest.mark.slow
+def test_many_chunks_lose_no_precision_in_bfloat16():
+    def gradient(chunks):
+        settings = {"TASK_FEATURE_LENGTHS": {"targets": 256}, "Embedding.tied": False}
+        _, changes = changes_of_a_step(
+            1, ACTIVATION_DTYPE="bfloat16", LOSS_CHUNKS=chunks, **settings
+        )
+        (table,) = (x for name, x in changes.items() if "output_embedding" in name)
+        return table
+
+    whole = gradient(1)
+    assert np.linalg.norm(gradient(128) - whole) < 0.005 * np.linalg.norm(whole)
+
+
+@pytest.mark.slow
+def test_a_pipeline_holds_one_gradient_of_the_table():
+    def temporary_bytes(microbatches):
+        settings = SETTINGS | {
+            "NUM_LAYERS": 2,
+            "VOCAB_SIZE": 32768,
+            "D_MODEL": 256,
+            "BATCH_SIZE": 16,
+        }
+        settings |= {"MESH_SHAPE": "stage:2", "LOSS_CHUNKS": 8, "MICROBATCHES": microbatches}
+        run = make_run("configs/lm.gin", devices=2, **settings)
+        return run.train_step.lower().compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(16) < 1.1 * temporary_bytes(2)
