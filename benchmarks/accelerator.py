@@ -69,7 +69,7 @@ def kernels() -> None:
         operation, choice = next(
             pair for pair in lowering.kernel_choices.items() if pair[1].setting == setting
         )
-        print(f"\n{name}\n  {'kernel':<14}{'ms':>9}{'error':>10}")
+        print(f"\n{name}\n  {'kernel':<14}{'ms':>9}{'error':>10}{'scratch MB':>12}")
         trial = Trial(lowering, operation)
         for kernel in (choice.kernel, *choice.fallbacks):
             print(f"  {kernel.name:<14}{time_and_error(trial, kernel)}", flush=True)
@@ -82,7 +82,9 @@ def time_and_error(trial: Trial, kernel: Any) -> str:
         seconds = median_seconds(lambda: jax.block_until_ready(compiled(inputs)))
     except Exception as error:  # A kernel that fails is a finding too.
         return f"fails: {quoted(error).splitlines()[0]}"
-    return f"{1000 * seconds:>9.2f}{max(trial.errors(compiled(inputs), inputs).values()):>10.4f}"
+    error = max(trial.errors(compiled(inputs), inputs).values())
+    scratch = compiled.memory_analysis().temp_size_in_bytes  # With cuDNN's workspace.
+    return f"{1000 * seconds:>9.2f}{error:>10.4f}{scratch / 1e6:>12.0f}"
 
 
 def tuning(folder: str) -> tuple[Case, list[dict[str, Any]]]:

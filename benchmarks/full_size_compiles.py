@@ -22,7 +22,7 @@ from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.run import Run
 
 LLAMA = f"{LM}llama2_7b.gin {FSDP}"
-KERNELS = {"tpu": "splash_mha_fwd", "gpu": "attention_forward"}
+KERNELS = {"tpu": "splash_mha_fwd", "gpu": "__cudnn$fmhaSoftmax"}
 
 
 @dataclasses.dataclass(frozen=True)

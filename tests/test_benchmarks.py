@@ -54,7 +54,7 @@ def test_the_gpu_benchmark_runs_small_with_no_tensorflow_and_no_network(tmp_path
         text=True,
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    errors = dict(re.findall(r"^  (\w+) +[\d.]+ +(\d\.\d{4})$", finished.stdout, re.MULTILINE))
+    errors = dict(re.findall(r"^  (\w+) +[\d.]+ +(\d\.\d{4}) +\d+$", finished.stdout, re.MULTILINE))
     assert {"plain", "blockwise", "loop"} <= set(errors)
     assert max(map(float, errors.values())) < 1e-3
     assert re.search(r"plan 1.* \d+\.\d\d +\d+\.\d\d\n", finished.stdout)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from etils import epath
@@ -74,14 +74,21 @@ def _findings(solver: Solver, job: Job) -> report.Findings:
     return findings
 
 
-def _launch_command(job: Job, findings: report.Findings) -> str:
-    """This command with the best plan in place of all that only asked for one."""
-    experiment, plan = job.experiment, report.settings(findings.plans[0])
+def flags_beside_a_plan(job: Job, plan: Collection[str]) -> list[str]:
+    """The command's settings, less these of a plan and all that only asked for one."""
     given = {flag.partition("=")[0].removeprefix("--gin."): flag for flag in job.setting_flags}
-    asking = experiment.planner_settings
+    asking = job.experiment.planner_settings
     replaced = {*plan, *PLANNER_DEFAULTS}
     flags = [x for x in job.setting_flags if x.partition("=")[0][len("--gin.") :] not in replaced]
-    flags += [f"--gin.{name}={PLANNER_DEFAULTS[name]}" for name in asking if name not in given]
+    return flags + [
+        f"--gin.{name}={PLANNER_DEFAULTS[name]}" for name in asking if name not in given
+    ]
+
+
+def _launch_command(job: Job, findings: report.Findings) -> str:
+    """This command, with the best plan."""
+    experiment, plan = job.experiment, report.settings(findings.plans[0])
+    flags = flags_beside_a_plan(job, plan)
     flags += [
         f"--gin.{name}={value if value != '' else repr(value)}" for name, value in plan.items()
     ]

@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import os
 import re
 import shlex
 from typing import Any
 
+import jax
 from etils import epath
 from rich import box
 from rich.table import Table
@@ -13,14 +15,16 @@ from rich.table import Table
 from meshtrain.language.errors import UserError
 from meshtrain.lowering.kernels.splash import Splash
 from meshtrain.modes.job import Job
-from meshtrain.modes.plan import console
+from meshtrain.modes.plan import console, flags_beside_a_plan
 from meshtrain.planning.report import text as report
 from meshtrain.training import hosts
+from meshtrain.training.run.experiment import Parallelism
 from meshtrain.training.run.solving import Solver, hardware_at_hand
 from meshtrain.training.run.tuning import Candidate, Tuner
 from meshtrain.training.storage.run_folder import RunFolder
 
 _MOST_PLANS = 4
+_TUNED = ("attention", "expert_kernel", "unroll", "compiler_options")
 _HEADINGS = ("Candidate", "Plan", "Kernels", "Step", "Estimated", "MFU", "Peak", "Loss")
 
 
@@ -30,8 +34,11 @@ def main(job: Job) -> None:
     solver.setup.corpus.check_files(training=True)
     solver.setup.corpus.make_ready(hosts.team())
     findings = solver.search()
+    # These may be an earlier plan.gin's, so the new one must have them too.
+    users, defaults = vars(experiment.parallelism), vars(Parallelism())
+    chosen = {field: users[field] for field in _TUNED if users[field] != defaults[field]}
     plans = [
-        Candidate(f"plan {rank}{' (yours)' * plan.is_own}", plan)
+        Candidate(f"plan {rank}{' (yours)' * plan.is_own}", plan, chosen)
         for rank, plan in enumerate(findings.plans, 1)
         if solver.may_fit(plan) and (rank <= _MOST_PLANS or plan.is_own)
     ]
@@ -47,7 +54,8 @@ def main(job: Job) -> None:
         folder = RunFolder(epath.Path(experiment.model_dir))
         folder.write("tune.json", json.dumps(_summary(tuner, findings), indent=2) + "\n")
         folder.write("plan.gin", _as_gin(tuner.ranked[0], findings, job.config_text))
-        _print(tuner, findings, folder)
+        _print(tuner, findings)
+        print(f"\n{shlex.join(_training_command(job, tuner.ranked[0]))}")
 
 
 def _summary(tuner: Tuner, findings: report.Findings) -> dict[str, Any]:
@@ -93,7 +101,7 @@ def _as_gin(best: Candidate, findings: report.Findings, config_text: str) -> str
     return "".join(f"{line}\n" for line in lines)
 
 
-def _print(tuner: Tuner, findings: report.Findings, folder: RunFolder) -> None:
+def _print(tuner: Tuner, findings: report.Findings) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in _HEADINGS:
         table.add_column(heading, overflow="fold", no_wrap=heading not in _HEADINGS[:2])
@@ -118,7 +126,14 @@ def _print(tuner: Tuner, findings: report.Findings, folder: RunFolder) -> None:
             print(f"Rejected {candidate.name}: {candidate.fault}")
     if tuner.skipped:
         print(f"TUNE_SECONDS left no time for: {'; '.join(tuner.skipped)}.")
-    print(
-        f"The fastest is {tuner.ranked[0].name}. To train with it, add this as the last gin file:"
-    )
-    print(f"\n    --gin_file={shlex.quote(str(folder.path / 'plan.gin'))}")
+    print(f"The fastest is {tuner.ranked[0].name}. To train with it:")
+
+
+def _training_command(job: Job, best: Candidate) -> list[str]:
+    folder = job.experiment.model_dir.removeprefix(f"{os.getcwd()}/")
+    flags = flags_beside_a_plan(job, report.settings(best.plan))
+    if not any(flag.startswith("--gin_file=") for flag in flags):
+        flags.insert(0, f"--gin_file={folder}/config.gin")
+    if job.devices[0].platform == "cpu":
+        flags.append(f"--cpu_devices={len(job.devices) // jax.process_count()}")
+    return ["meshtrain", *flags, f"--gin_file={folder}/plan.gin", f"--model_dir={folder}"]

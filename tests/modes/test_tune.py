@@ -1,5 +1,6 @@
 import json
 import pathlib
+import shlex
 
 import pytest
 from numpy.testing import assert_allclose
@@ -30,6 +31,11 @@ def tune(cli, *flags, **settings):
     return cli(*flags, "--mode=tune", "--model_dir=tuned", **settings)
 
 
+def advice(out):
+    """The flags of the command that it printed last."""
+    return shlex.split(out.splitlines()[-1])[1:]
+
+
 def let_win(monkeypatch, words):
     """Makes each candidate with these words in its name the fastest so far."""
     measure = tuning.Tuner._measure
@@ -42,16 +48,15 @@ def let_win(monkeypatch, words):
 
 
 def test_the_fastest_plan_is_written_and_trains_as_one_device_does(cli):
-    out = tune(cli, TOY, devices=4, **STEPS).out
+    out = tune(cli, TOY, devices=4, **STEPS, TUNE_SECONDS=900).out
     best, *others = tuned()["candidates"]
     assert len({(x["mesh_shape"], x["layout"], x["storage_layout"]) for x in others}) >= 3
     assert 0 < best["measured_step_seconds"] <= min(x["measured_step_seconds"] for x in others)
     assert "MFU" in out
-    assert f"--gin_file={pathlib.Path.cwd()}/tuned/plan.gin" in out
 
-    assert best["layout"] in cli(TOY, "--gin_file=tuned/plan.gin", devices=4, **STEPS).err
+    assert best["layout"] in cli(*advice(out), devices=4).err
     cli(TOY, "--model_dir=one", **STEPS)
-    assert_allclose([losses("runs/toy"), best["losses"]], [losses("one")] * 2, atol=1e-5)
+    assert_allclose([losses("tuned"), best["losses"]], [losses("one")] * 2, atol=1e-5)
 
 
 def test_a_winning_kernel_and_recipe_are_in_the_plan(cli, monkeypatch):
@@ -93,16 +98,38 @@ def test_one_plan_is_timed_however_short_the_time(cli):
     assert len(tuned()["candidates"]) == 1
     assert tuned()["skipped"]
     assert "TUNE_SECONDS left no time for: plan 2" in out
+    assert "is for one mesh" in tune(cli, TOY, MESH_DEVICES=[0], status=2).err
     assert "the mode is tune" in cli(TOY, TUNE_SECONDS=5, status=2).err
 
 
 def test_tuning_leaves_a_run_as_it_was(cli):
     cli(TOY, "--model_dir=tuned", **STEPS)
     before = snapshot("tuned")
-    tune(cli, TUNE_SECONDS=0.001)
+    out = tune(cli, TUNE_SECONDS=0.001).out
     after = snapshot("tuned")
     assert {path.name for path in after.keys() - before.keys()} == {"tune.json", "plan.gin"}
     assert before.items() <= after.items()
+    cli(*advice(out), TRAIN_STEPS=3)
+    assert len(losses("tuned")) == 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gradient_that_is_not_finite_is_a_fault(cli, monkeypatch, dtype):
+    step = TrainStep.__call__
+
+    def with_nan(self, state, batch):
+        state, metrics = step(self, state, batch)
+        return state, metrics | {"gradient_norm": metrics["gradient_norm"] * float("nan")}
+
+    monkeypatch.setattr(TrainStep, "__call__", with_nan)
+    error = tune(cli, TOY, MESH_SHAPE="batch:1", ACTIVATION_DTYPE=dtype, status=2).err
+    assert "its gradient norm is nan" in error
+
+
+def test_a_run_whose_length_is_not_yet_known_can_be_tuned(cli):
+    schedule = {"LEARNING_RATE_DECAY": "wsd", "DECAY_STEPS": 2000, "TRAIN_TOKENS": 10**9}
+    tune(cli, LM, **TINY, **schedule, MIXTURE_OR_TASK_NAME="synthetic", TUNE_SECONDS=0.001)
+    assert tuned()["candidates"]
 
 
 def test_a_recipe_that_the_compiler_refuses_is_rejected(cli, monkeypatch):
@@ -131,6 +158,8 @@ def test_a_winning_splash_block_and_option_can_be_read_back(cli, monkeypatch):
     monkeypatch.setattr(tuning, "recipes", lambda *_: [Recipe("r", options, {"attention": splash})])
     let_win(monkeypatch, ["+ r"])
     tune(cli, TOY, MESH_SHAPE="batch:1")
+    monkeypatch.setattr(tuning, "recipes", lambda *_: [])
+    tune(cli, TOY, "--gin_file=tuned/plan.gin")  # A second plan keeps what the first one found.
     parallelism = make_experiment("configs/toy.gin", "tuned/plan.gin").parallelism
     assert (parallelism.attention, parallelism.compiler_options) == (splash, options)
 

@@ -24,7 +24,10 @@ def leave_defaults_to_the_planner(reader: GinReader, mode: str) -> None:
         is_saved_default = binding.is_saved and binding.value == getattr(Parallelism, field)
         return not binding.from_user or (is_first_request and is_saved_default)
 
-    if not (requests or (mode == "tune" and "mesh_shape" in bound and is_unset("mesh_shape"))):
+    meshes = (reader.bindings.get(Key(name)) for name in ("SUBMESHES", "MESH_DEVICES", "PLACEMENT"))
+    has_no_mesh = "mesh_shape" in bound and is_unset("mesh_shape")
+    has_no_mesh &= not any(binding and binding.value for binding in meshes)
+    if not (requests or (mode == "tune" and has_no_mesh)):
         return
     for field in filter(is_unset, bound):
         reader.bind(keys[field], Binding(AUTO, bound[field].where, from_user=False))

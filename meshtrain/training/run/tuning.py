@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from meshtrain.data.text.packing import Rows
 from meshtrain.language import UserError
@@ -123,7 +124,9 @@ class Tuner:
             best = self.ranked[0]
             merged = {**best.changes.get("compiler_options", {}), **options}
             if merged:
-                arguments = arguments | {"compiler_options": merged | self._users.compiler_options}
+                arguments = arguments | {
+                    "compiler_options": {**merged, **self._users.compiler_options}
+                }
             yield best.changed(name, **arguments)
 
     def _try_each(self, candidates: Iterable[Candidate], share_of_time: float) -> None:
@@ -145,7 +148,11 @@ class Tuner:
             run = self._solver.run(candidate.plan, self._devices, **candidate.changes)
             self._measure(candidate, run)
         except Exception as error:
-            if not (isinstance(error, UserError) or is_out_of_memory(error) or is_refusal(error)):
+            is_its_own = (
+                isinstance(error, UserError) or is_out_of_memory(error) or is_refusal(error)
+            )
+            # Once it has compiled, other hosts may be waiting inside the step.
+            if not is_its_own or (candidate.peak_bytes and jax.process_count() > 1):
                 raise
             candidate.fault = quoted(error).partition("\n")[0]
             return
@@ -154,8 +161,8 @@ class Tuner:
             self._best_run = run
 
     def _measure(self, candidate: Candidate, run: Run) -> None:
-        if not run.experiment.train_steps:  # The schedules need an end, though any will do.
-            run.set_train_steps(_COMPARED_STEPS + _ROUNDS * _MOST_STEPS_A_ROUND)
+        if not run.experiment.train_steps:  # Any schedule fits in so many steps.
+            run.set_train_steps(2**30)
         candidate.peak_bytes, step = run.compile_step(lambda step: compile_step(step.lower()))
         candidate.kernels = sorted({x.kernel.name for x in run.lowering.kernel_choices.values()})
         if step is None or candidate.peak_bytes > self._solver.planner.hardware.chip.memory_bytes:
@@ -191,15 +198,15 @@ class Tuner:
     def _mismatch(self, candidate: Candidate, run: Run) -> str:
         first = next(other for other in self.tried if not other.fault)
         tolerances = _TOLERANCES[run.dtype.activation.itemsize]
-        for found, expected in zip(candidate.metrics, first.metrics, strict=True):
-            if not math.isfinite(found["loss"]):
-                return f"its loss is {found['loss']}"
+        # In float16 the first gradients may overflow, until the loss scale has fallen.
+        may_overflow = {"gradient_norm"} if run.dtype.activation == jnp.float16 else set()
+        for metrics, first_metrics in zip(candidate.metrics, first.metrics, strict=True):
             for name, tolerance in tolerances.items():
-                # In float16 the first gradients may overflow, until the loss scale has fallen.
-                is_comparable = math.isfinite(expected[name])
-                if is_comparable and not math.isclose(
-                    found[name], expected[name], rel_tol=tolerance
-                ):
-                    values = f"{found[name]:.5g}, and not {expected[name]:.5g}"
-                    return f"its {name.replace('_', ' ')} is {values} as for {first.name}"
+                found, expected, label = metrics[name], first_metrics[name], name.replace("_", " ")
+                if name in may_overflow and not math.isfinite(found + expected):
+                    continue
+                if not math.isfinite(found):
+                    return f"its {label} is {found}"
+                if not math.isclose(found, expected, rel_tol=tolerance):
+                    return f"its {label} is {found:.5g}, and not {expected:.5g} as for {first.name}"
         return ""
