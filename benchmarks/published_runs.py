@@ -60,9 +60,10 @@ class Case:
         self.run, self.hardware = run, Hardware.named(run.hardware)
         self.solver = Solver(experiment_of(run.settings), self.hardware, starts_over=True)
         (self.plan,) = self.solver.search().plans
-        self._space = Space(self.solver.workload, self.hardware.count, self.plan.choices, 1)
-        self._layout = self._space.arrays([next(self._space.seeds())])
-        self._costs = self.solver.planner._costs(self._space, self.plan.remat, self.plan.offload)
+        space = Space(self.solver.workload, self.hardware.count, self.plan.choices, 1)
+        candidates = [next(space.seeds())]
+        self._layout = space.arrays(candidates)
+        ((self._costs, _),) = self.solver.planner._cost_models(space)(candidates)
         self._seconds_on = functools.cache(self._estimate)
 
     def seconds(self, values: Values) -> float:
@@ -108,7 +109,7 @@ def main() -> None:
             row += f" {pick.mesh_shape}, {pick.remat}, {pick.microbatches}, {pick.offload} "
             row += f"| {ratio:.2f}{'' if pick.fits else ', does not fit'} |"
             if not case.plan.fits:
-                row += f" The expert's needs {case.plan.peak_bytes / 1e9:.1f} GB, and does not fit."
+                row += f" The expert's needs {case.plan.estimated_peak_bytes / 1e9:.1f} GB, and does not fit."
         print(row, flush=True)
     print(f"From {min(errors):+.1%} to {max(errors):+.1%}; median {np.median(np.abs(errors)):.1%}.")
     for (owner, field), value in fitted(cases).items():

@@ -123,17 +123,17 @@ _tpu = functools.partial(
     kernel_seconds=1e-6,
     tile=128,
     efficiency=0.82,
-    attention_efficiency=0.58,
-    memory_efficiency=0.49,
-    exposed_fraction=0.19,
+    attention_efficiency=0.49,
+    memory_efficiency=0.47,
+    exposed_fraction=0.18,
 )
 _gpu = functools.partial(
     Chip,
     tile=64,
-    efficiency=0.7,
-    attention_efficiency=0.61,
-    memory_efficiency=0.33,
-    exposed_fraction=0.19,
+    efficiency=0.65,
+    attention_efficiency=0.59,
+    memory_efficiency=0.37,
+    exposed_fraction=0.2,
 )
 _A100 = _gpu(
     name="a100",
@@ -231,7 +231,7 @@ CHIPS = (
         host_memory_bytes=120e9,
         host_bandwidth=3.2e10,
         tile=256,
-        efficiency=0.71,
+        efficiency=0.72,
         devices_per_chip=2,
     ),
     _A100,

@@ -9,7 +9,7 @@ from meshtrain.planning.hardware.machines import Hardware
 
 # The least and the greatest error on a published run that was left out of the fit.
 # `benchmarks/published_runs.py` prints them.
-ERROR_RANGE = (-0.12, 0.13)
+ERROR_RANGE = (-0.11, 0.12)
 
 Price = float | Mapping[str, float] | None  # For one chip and one hour, or such a price by chip.
 
