@@ -109,7 +109,8 @@ def main() -> None:
             row += f" {pick.mesh_shape}, {pick.remat}, {pick.microbatches}, {pick.offload} "
             row += f"| {ratio:.2f}{'' if pick.fits else ', does not fit'} |"
             if not case.plan.fits:
-                row += f" The expert's needs {case.plan.estimated_peak_bytes / 1e9:.1f} GB, and does not fit."
+                gigabytes = case.plan.estimated_peak_bytes / 1e9
+                row += f" The expert's needs {gigabytes:.1f} GB, and does not fit."
         print(row, flush=True)
     print(f"From {min(errors):+.1%} to {max(errors):+.1%}; median {np.median(np.abs(errors)):.1%}.")
     for (owner, field), value in fitted(cases).items():

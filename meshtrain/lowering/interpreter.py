@@ -304,7 +304,14 @@ class Interpreter:
                 outputs_by_pass.append(outputs)
             return state, [jnp.stack(layers) for layers in zip(*outputs_by_pass, strict=True)]
 
-        unroll = unrolls(loop, len(indices), self.target, self.in_training_step, self.remat)
+        unroll = unrolls(
+            loop,
+            len(indices),
+            self.target,
+            self.in_training_step,
+            self.remat,
+            self.offload_activations,
+        )
         if kept is None:
             return jax.lax.scan(one_pass, state, (indices, stacked), unroll=unroll)
 

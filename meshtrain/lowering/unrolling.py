@@ -28,14 +28,17 @@ _MOST_LAYERS_UNROLLED = 32
 _FEWEST_FLOPS_A_LAYER = 5e8
 
 
-def unrolls(loop: Loop, layers: int, target: Target, in_training_step: bool, remat: str) -> bool:
+def unrolls(
+    loop: Loop, layers: int, target: Target, in_training_step: bool, remat: str, offloads: bool
+) -> bool:
     """Whether to unroll so many passes of a `repeat`. A `scan` is never unrolled."""
     if loop.body.stack is None:
         return False
     if target.unroll is not None:
         return target.unroll
     if target.platform != "cpu":
-        return target.platform == "gpu" and in_training_step
+        # Only a loop keeps XLA from holding many layers' offloaded activations at once.
+        return target.platform == "gpu" and in_training_step and not offloads
     if layers <= _MOST_LAYERS_ALWAYS_UNROLLED:
         return True
     # Unrolled, a copy of all the weights lasts until the backward pass. Where they are frozen, no

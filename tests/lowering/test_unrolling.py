@@ -86,3 +86,12 @@ def test_a_gpu_unrolls_its_training_step_and_learns_what_a_loop_does(monkeypatch
     assert "optimization_barrier" in unrolled.train_step.lower().as_text()
     batches = synthetic_batches(loop, 3)
     assert_allclose(train_steps(unrolled, batches)[1], train_steps(loop, batches)[1], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("offload", "is_unrolled"), [("none", True), ("activations", False)])
+def test_a_gpu_keeps_the_loop_for_offloaded_activations(monkeypatch, offload, is_unrolled):
+    pretend(monkeypatch)
+    settings = TINY | {"ATTENTION_KERNEL": "plain", "REMAT": "qkv", "OFFLOAD": offload}
+    step = make_run("configs/lm.gin", **settings).train_step
+    jaxpr = str(jax.make_jaxpr(step)(step.abstract_state, step.abstract_batch))
+    assert ("scan[" not in jaxpr) == is_unrolled

@@ -51,15 +51,22 @@ class Blockwise(Kernel):
 
 
 def attend_in_blocks(
-    attention: PlainAttention, operands: Operands, block_size: int = _BLOCK_SIZE
+    attention: PlainAttention,
+    operands: Operands,
+    block_size: int = _BLOCK_SIZE,
+    in_spans: bool = True,
 ) -> jax.Array:
-    """The same as `attention.attend(operands)`, for so many queries at a time."""
+    """The same as `attention.attend(operands)`, for so many queries at a time.
+
+    Args:
+        in_spans: Whether each block gets a copy of the keys in its window, or reads all the keys.
+    """
     length, memory = attention.length, attention.memory_length
     block = Dimension(length.name, min(block_size, length.size))
     num_blocks = math.ceil(length.size / block.size)
 
     # A query sees at most `reach` keys before it and, unless it is causal, as many after it.
-    reach = memory.size if attention.window is None else attention.window - 1
+    reach = attention.window - 1 if attention.window and in_spans else memory.size
     sides = 1 if attention.causal else 2
     span = Dimension(memory.name, min(memory.size, block.size + sides * reach))
     query_starts = operands.get("offset", 0) + block.size * jnp.arange(num_blocks)  # [blocks]

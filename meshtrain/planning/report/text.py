@@ -139,6 +139,7 @@ def _differences(best: Plan, other: Plan) -> str:
     }
     largest = sorted(extra_seconds, key=lambda part: -abs(extra_seconds[part]))[:2]
     phrases = []
+    largest = largest[:1] + [part for part in largest[1:] if extra_seconds[part]]
     for part in sorted(largest, key=lambda part: -extra_seconds[part]):
         direction = "more" if extra_seconds[part] > 0 else "less"
         phrases.append(f"{duration(abs(extra_seconds[part]))} {direction} of {part}")

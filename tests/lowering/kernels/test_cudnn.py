@@ -177,6 +177,18 @@ def test_it_compiles_with_its_gradients(masks, layout):
     assert re.search(r"__cudnn\$fmha\w+Backward", step.lower({}).compile().as_text())
 
 
+@pytest.mark.cuda
+def test_a_wide_window_takes_no_more_memory_than_none():
+    def temporary_bytes(**window):
+        masks = {"causal": True, "packed": True} | window
+        graph, outputs = attention_graph(4096, dtype="bfloat16", depth=64, **masks)
+        mesh = mt.Mesh("", target_devices(Hardware.named("h100-1")))
+        step = mt.Lowering(graph, mesh, attention="cudnn").compile(outputs)
+        return step.lower({}).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(window=2048) < 1.2 * temporary_bytes()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "masks",

@@ -195,4 +195,4 @@ def _attend_by_any_ids(passes: Passes, qkv: QKV, segments: Segments) -> jax.Arra
         causal=passes.causal,
         window=passes.window,
     )
-    return attend_in_blocks(attention, operands, _RARE_BLOCK)
+    return attend_in_blocks(attention, operands, _RARE_BLOCK, in_spans=False)
