@@ -92,7 +92,11 @@ def faults(case: Case) -> Iterator[str]:
     if compiled is None or peak > hardware.chip.memory_bytes:
         yield "it does not fit"
         return
-    text, kinds = compiled.as_text(), {each.kind for each in collectives(compiled)}
+    text = compiled.as_text()
+    # The embedding's lookup has an all-to-all of its own, outside the layers.
+    kinds = {
+        x.kind for x in collectives(compiled) if x.kind != "all-to-all" or "repeat" in x.origin
+    }
     parameters = sum(variable.shape.size for variable in run.lowering.graph.all_variables)
     argument_bytes = compiled.memory_analysis().argument_size_in_bytes
     if KERNELS[hardware.chip.platform] not in text:
