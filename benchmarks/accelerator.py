@@ -23,7 +23,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 
 import jax
 from lm_step import Case, case_of, timed
-from settings import experiment_of
+from settings import experiment_of, flags_of
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.main import main as meshtrain
@@ -90,15 +90,14 @@ def time_and_error(trial: Trial, kernel: Any) -> str:
 def tuning(folder: str) -> tuple[Case, list[dict[str, Any]]]:
     """Runs `--mode=tune` on the benchmark's model. Returns the model's sizes, and the timings."""
     prepare_process(cpu_devices=None)
-    words = ["configs/benchmark_lm.gin"]
-    words += SMALL.split() if on_cpu() else ["models/lm/benchmark_1b.gin"]
-    flags = [f"--gin.{word}" if "=" in word else f"--gin_file={word}" for word in words]
+    line = f"configs/benchmark_lm.gin {SMALL if on_cpu() else 'models/lm/benchmark_1b.gin'}"
+    flags = flags_of(line)
     flags += [f"--gin.TUNE_SECONDS={1 if on_cpu() else TUNE_SECONDS}", f"--model_dir={folder}"]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         if meshtrain(["--mode=tune", *flags]):
             raise RuntimeError("--mode=tune failed")
     print(printed.getvalue().partition("The fastest is")[0], flush=True)
-    case = case_of(Run(experiment_of(" ".join(words)), True, starts_over=True))
+    case = case_of(Run(experiment_of(line), True, starts_over=True))
     return case, json.loads(pathlib.Path(folder, "tune.json").read_text())["candidates"]
 
 

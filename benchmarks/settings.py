@@ -14,10 +14,13 @@ from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays
 
 
-def experiment_of(line: str) -> Experiment:
+def flags_of(line: str) -> list[str]:
     words = ["MIXTURE_OR_TASK_NAME=synthetic", *line.split()]
-    flags = [f"--gin.{word}" if "=" in word else f"--gin_file={word}" for word in words]
-    return load_experiment(parse_flags(flags))[0]
+    return [f"--gin.{word}" if "=" in word else f"--gin_file={word}" for word in words]
+
+
+def experiment_of(line: str) -> Experiment:
+    return load_experiment(parse_flags(flags_of(line)))[0]
 
 
 def first_batch(run: Run) -> Arrays:

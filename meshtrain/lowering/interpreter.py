@@ -343,9 +343,8 @@ class Interpreter:
         On a CPU, slicing a layer out of its stack is a copy, which costs more than using the layer
         for one token. The price is a second copy of the weights.
         """
-        if self.target.unroll is False or (
-            self.target.platform != "cpu" and not self.target.unroll
-        ):
+        unroll = self.target.unroll
+        if not (self.target.platform == "cpu" if unroll is None else unroll):
             return {}
         unstacked: dict[Tensor, Sequence[jax.Array]] = {}
         for x in loop.inputs:

@@ -24,7 +24,6 @@ from meshtrain.training.run.tuning import Candidate, Tuner
 from meshtrain.training.storage.run_folder import RunFolder
 
 _MOST_PLANS = 4
-_TUNED = ("attention", "expert_kernel", "unroll", "compiler_options")
 _HEADINGS = ("Candidate", "Plan", "Kernels", "Step", "Estimated", "MFU", "Peak", "Loss")
 
 
@@ -36,7 +35,8 @@ def main(job: Job) -> None:
     findings = solver.search()
     # These may be an earlier plan.gin's, so the new one must have them too.
     users, defaults = vars(experiment.parallelism), vars(Parallelism())
-    chosen = {field: users[field] for field in _TUNED if users[field] != defaults[field]}
+    tuned = [*experiment.parallelism.unplanned, "compiler_options"]
+    chosen = {field: users[field] for field in tuned if users[field] != defaults[field]}
     plans = [
         Candidate(f"plan {rank}{' (yours)' * plan.is_own}", plan, chosen)
         for rank, plan in enumerate(findings.plans, 1)

@@ -35,6 +35,11 @@ class Target(NamedTuple):
     unroll: bool | None = None  # As the user set it. See `unrolling.py`.
     refused: frozenset[str] = frozenset()  # What failed on this machine: "ATTENTION_KERNEL=cudnn".
 
+    @property
+    def is_a100_or_later(self) -> bool:
+        """Whether it is an NVIDIA GPU that cuDNN's attention and Triton have kernels for."""
+        return self.compute_capability >= 8
+
 
 def overflows_a_kernels_memory(error: str) -> bool:
     """Whether a compiler's error is about a TPU's VMEM or a GPU's shared memory, and not HBM.

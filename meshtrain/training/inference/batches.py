@@ -45,10 +45,8 @@ class Inference:
     ) -> None:
         self._run, self._examples = run, examples
         self._batch_size = _batch_size(run, len(examples))
-        self._build_outputs, self._wanted = (
-            build_outputs,
-            _with_shortest_lengths(run, features, examples),
-        )
+        self._build_outputs = build_outputs
+        self._wanted = _with_shortest_lengths(run, features, examples)
         self._key = name, self._batch_size, repr(self._wanted)
         _, self._features, self._shardings = self._program()
 

@@ -21,7 +21,6 @@ from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS, AttentionCall
 from meshtrain.lowering.kernels.operands import Flattener, extra_operands
 from meshtrain.lowering.sharding.sharder import Sharder
 
-_OLDEST_GPU = 8.0  # The compute capability of an A100.
 _WITH_WIDE_HEADS = (9, 10)  # Hopper and the data centre's Blackwell.
 _RARE_BLOCK = 32  # For ids that are not in runs. Every step reserves this path's memory.
 
@@ -122,7 +121,7 @@ def _obstacles_of_any_mask(call: AttentionCall) -> list[str]:
         obstacles.append(f"{key_dim}, not a multiple of 8 up to {largest_head}")
     if Flattener(local).value_dims.size != key_dim.size:
         obstacles.append("values of another size than the keys")
-    if capability < _OLDEST_GPU:
+    if not call.target.is_a100_or_later:
         obstacles.append("any device but an NVIDIA GPU from the A100 on")
     return obstacles
 

@@ -93,7 +93,7 @@ class Tokamax(GroupedKernel):
     def obstacles(self, call: GroupedCall) -> list[str]:
         if not all(map(importlib.util.find_spec, ("tokamax", "jax_triton"))):
             return ["an installation that lacks the tokamax extra"]
-        if call.target.compute_capability < 8:
+        if not call.target.is_a100_or_later:
             return ["any device but an NVIDIA GPU from the A100 on"]
         return []
 
