@@ -1,7 +1,7 @@
 """A model with its weights on the devices, as `mt.load` gives it."""
 
 import contextlib
-import json
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from meshtrain.api.calls import as_the_command
-from meshtrain.data.files.conversations import as_messages
+from meshtrain.data.files.conversations import as_messages, conversation_of
+from meshtrain.data.files.findings import count_row
 from meshtrain.data.files.formats import SECOND_INPUTS, Example
 from meshtrain.data.text.packing import token_features
-from meshtrain.language.errors import UserError, located
+from meshtrain.language.errors import UserError
 from meshtrain.models import Classifier, EncoderDecoder
 from meshtrain.models.text.text_model import TextModel
 from meshtrain.training.inference.batches import Inference
@@ -40,6 +41,7 @@ class TrainedModel:
         """A prediction for each input, as `--mode=predict` gives it.
 
         An input is a text, a pair of texts for a classifier, or a conversation's list of messages.
+        A conversation with tools is a dict of `messages` and `tools`.
         For a model of arrays, it is a dict of its features.
         """
         with self._in_its_config():
@@ -117,12 +119,12 @@ class TrainedModel:
 
     def _examples(self, rows: Sequence[Example], with_targets: bool) -> list[Example]:
         prefix, examples = getattr(self._run.experiment.data.files, "inputs_prefix", ""), []
-        for index, row in enumerate(rows):
-            prefixed = (
-                row | {"inputs": prefix + row["inputs"]} if prefix and "inputs" in row else row
-            )
-            with located(f"input {index}"):
-                examples.append(example_for(self._run, prefixed, with_targets))
+        with self._run.corpus.reading("the inputs"):
+            for index, row in enumerate(rows):
+                count_row()
+                if prefix and "inputs" in row:
+                    row = row | {"inputs": prefix + row["inputs"]}
+                examples.append(example_for(self._run, row, with_targets, f"input {index}"))
         return examples
 
 
@@ -136,4 +138,6 @@ def _row(value: Any, has_text: bool) -> Example:
         return {"inputs": value}
     if isinstance(value, tuple | list) and [type(x) for x in value] == [str, str]:
         return {"inputs": value[0], SECOND_INPUTS: value[1]}
-    return {"messages": json.dumps(as_messages(value))}
+    columns = value if isinstance(value, Mapping) and "messages" in value else {"messages": value}
+    messages = as_messages(copy.deepcopy(columns["messages"]))
+    return {"messages": conversation_of(messages, columns).to_json()}

@@ -1,5 +1,6 @@
 """What `mt.train` does."""
 
+import functools
 import json
 import signal
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from etils import epath
 from meshtrain.api.calls import as_flags
 from meshtrain.cli.backend import start_backend
 from meshtrain.cli.flags import check_mode_settings
-from meshtrain.cli.settings.config import load_experiment
+from meshtrain.cli.settings.config import changes_since_saved, load_experiment
 from meshtrain.modes import train as train_mode
 from meshtrain.modes.job import Job
 from meshtrain.training import hosts
@@ -27,8 +28,11 @@ def train(
     experiment, config_text = load_experiment(flags)
     check_mode_settings("train", vars(experiment))
     start_backend()
+    changes = functools.partial(changes_since_saved, flags, config_text)
     try:
-        train_mode.main(Job(experiment, config_text, jax.devices(), start_over))
+        train_mode.main(
+            Job(experiment, config_text, jax.devices(), start_over, changes_since=changes)
+        )
     except Terminated as stop:
         if stop.signal == signal.SIGINT:  # A notebook's stop button. The step has been saved.
             raise KeyboardInterrupt(str(stop)) from None

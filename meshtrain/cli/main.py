@@ -4,6 +4,7 @@ Whatever needs Orbax is imported inside a function, so that `--help` and a misty
 """
 
 import argparse
+import functools
 import logging
 import os
 import signal
@@ -56,7 +57,7 @@ def main(arguments: Sequence[str]) -> int:
 @explained_bucket_errors()
 @explained_device_errors()
 def _run_mode(flags: argparse.Namespace) -> None:
-    from meshtrain.cli.settings.config import load_experiment
+    from meshtrain.cli.settings.config import changes_since_saved, load_experiment
     from meshtrain.modes.job import Job
     from meshtrain.training import hosts
 
@@ -86,6 +87,7 @@ def _run_mode(flags: argparse.Namespace) -> None:
         export_dir=flags.export_dir,
         output_dir=flags.output_dir or "",
         setting_flags=setting_flags(flags),
+        changes_since=functools.partial(changes_since_saved, flags, config_text),
     )
     mode.load()(job)
 

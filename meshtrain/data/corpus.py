@@ -8,18 +8,23 @@
     eval_sets.py             the examples and metrics to evaluate on
 """
 
+import contextlib
+import dataclasses
+import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from etils import epath
 
-from meshtrain.data import format_1
-from meshtrain.data.eval_sets import EvalSet, file_eval_set
-from meshtrain.data.file_checks import check_new_files
+from meshtrain.data import format_1, format_2
+from meshtrain.data.eval_sets import EvalSet, check_has_targets, file_eval_set
+from meshtrain.data.file_checks import check_held_out_stays_so, check_settings_are_used, listed
 from meshtrain.data.files.example_files import example_files
+from meshtrain.data.files.findings import collecting
 from meshtrain.data.files.formats import Example
 from meshtrain.data.files.paths import find_files
+from meshtrain.data.history import History
 from meshtrain.data.measuring import longest_examples, warn_of_joined_tokens
 from meshtrain.data.origins import FileOrigin, NoOrigin, Origin, SyntheticOrigin, TaskOrigin
 from meshtrain.data.settings import Data
@@ -27,6 +32,7 @@ from meshtrain.data.source import Source, SourceSize, Team
 from meshtrain.data.store.origin import StoreOrigin, suits_a_store
 from meshtrain.data.store.sources import is_prepared
 from meshtrain.data.synthetic import SYNTHETIC
+from meshtrain.data.text import chat
 from meshtrain.data.text.damage import warn_of
 from meshtrain.data.text.encoding import Encoder, word_features
 from meshtrain.data.text.objectives import Continuation
@@ -40,23 +46,17 @@ from meshtrain.language.features import Features, TokenIds, row_arrays
 logger = logging.getLogger(__name__)
 
 
-def choose_origin(data: Data, encoder: Encoder, seed: int, model_dir: str) -> Origin:
+def choose_origin(
+    data: Data, encoder: Encoder, seed: int, model_dir: str, is_strict: bool
+) -> Origin:
     """The training data that the settings name. Nothing is read yet."""
     if data.train_file and suits_a_store(data, encoder):
-        return StoreOrigin(data, encoder, seed, model_dir)
+        return StoreOrigin(data, encoder, seed, model_dir, is_strict)
     if data.train_file:
         return FileOrigin(data, encoder, seed)
     if data.task_name == SYNTHETIC:
         return SyntheticOrigin(data, encoder, seed)
     return TaskOrigin(data, encoder, seed) if data.task_name else NoOrigin(data, encoder, seed)
-
-
-def _chat_template(data: Data, is_saved: bool) -> str | None:
-    """The text of `CHAT_TEMPLATE`. A saved run has a copy, and does not need the file."""
-    if not data.chat_template or (is_saved and not epath.Path(data.chat_template).exists()):
-        return None
-    (path,) = find_files(data.chat_template, "CHAT_TEMPLATE")[:1]
-    return path.read_text(encoding="utf-8-sig")
 
 
 class Corpus:
@@ -68,8 +68,9 @@ class Corpus:
         features: What the model reads from each example.
         vocabulary: For text that the task leaves untokenised. If None, one is trained.
         model_dir: The run's folder.
-        saved_identity: What `identity` gave for the run's checkpoint, if it has one.
+        history: What the run's checkpoint says of its data, if it has one.
         may_restart: Whether the run may lose its place in the data (`RESTART_DATA`).
+        find_template: Gives a chat template to use in place of the vocabulary's, or None.
     """
 
     def __init__(
@@ -79,24 +80,26 @@ class Corpus:
         vocabulary: Vocabulary | None,
         seed: int,
         model_dir: str = "",
-        saved_identity: Mapping[str, Any] | None = None,
+        history: History | None = None,
         may_restart: bool = False,
+        find_template: Callable[[], str | None] = lambda: None,
     ) -> None:
         self.data = data
         self.features = features
         self.seed = seed
-        self._is_new = not saved_identity
+        self.history = history = history or History()
         self._reads_tokens = bool(token_features(features))
         self._run_vocabulary: RunVocabulary = RunVocabulary(
             find_existing=lambda: self._origin.vocabulary(vocabulary),
             train=lambda size, symbols: self._origin.train_vocabulary(size, symbols),
             size=data.vocab_size,
             symbols=data.objective.symbols if data.objective else (),
-            find_template=lambda: _chat_template(data, is_saved=bool(saved_identity)),
+            find_template=find_template,
+            date=history.date,
         )
         self._encoder = Encoder(features, data.objective, self._run_vocabulary, data.pack)
-        usual = choose_origin(data, self._encoder, seed, model_dir)
-        self._origin = format_1.origin_to_go_on_with(usual, saved_identity or {}, may_restart)
+        usual = choose_origin(data, self._encoder, seed, model_dir, history.is_strict)
+        self._origin = format_1.origin_to_go_on_with(usual, history.identity, may_restart)
         self._eval_files = None
         if data.eval_file:
             self._eval_files = example_files(data.eval_file, "EVAL_FILE", data, features)
@@ -104,16 +107,27 @@ class Corpus:
     # Training and evaluation.
 
     def check_files(self, training: bool) -> None:
-        """Refuses an `EVAL_FILE`, or in training a `TRAIN_FILE`, that matches no file."""
+        """Refuses what the names of `EVAL_FILE`, and in training `TRAIN_FILE`, show to be wrong."""
         if training:
             self._origin.check_files()
-        if self._eval_files:
-            for folder in filter(is_prepared, self._eval_files.patterns):
-                raise UserError(f"EVAL_FILE names the prepared folder {folder}; name files of text")
-            self._eval_files.paths()
-        # Earlier releases ignored some settings, and their runs must still open.
-        if self._is_new and (training or not self.data.train_file):
-            check_new_files(self.data)
+            raw_names = [name for name in listed(self.data.train_file) if not is_prepared(name)]
+            find_files(raw_names, "TRAIN_FILE", tell=True)
+        for folder in filter(is_prepared, listed(self.data.eval_file)):
+            raise UserError(f"EVAL_FILE names the prepared folder {folder}; name files of text")
+        find_files(listed(self.data.eval_file), "EVAL_FILE", tell=True)
+        if not self.history.identity and (training or not self.data.train_file):
+            check_settings_are_used(self.data)
+        if self.history.is_strict:
+            check_held_out_stays_so(self.data, training)
+
+    @contextlib.contextmanager
+    def reading(self, source: str) -> Iterator[None]:
+        """Refuses, or else warns of, what the rows that are read inside do not give the model."""
+        with collecting() as findings:
+            yield
+        if self.history.is_strict and not self.data.allow_dropped_parts:
+            findings.check(source)
+        findings.warn()
 
     def make_ready(self, team: Team) -> None:
         """Tokenises `TRAIN_FILE`, if that is yet to be done. Every host of the team calls this."""
@@ -126,7 +140,7 @@ class Corpus:
                 "--mode=prepare tokenises the text or ids of TRAIN_FILE, and this run has none. "
                 "Tasks and arrays need no preparing."
             )
-        check_new_files(self.data)
+        self.check_files(training=True)
         return self._origin.prepare(folder, team)
 
     def stream(self, batch_size: int, shards: int, wanted: Iterable[int] | None = None) -> Source:
@@ -144,7 +158,9 @@ class Corpus:
         return self._origin.sizes()
 
     def warn_of_damage(self) -> None:
-        """Says how many training examples are cut, and how many hold unknown tokens."""
+        """Says what of the training data does not reach the model, or not as it was written."""
+        for findings in self._origin.findings():
+            findings.warn()
         for damage in self._origin.damage():
             warn_of(damage, self._encoder)
         if not isinstance(self.data.objective, Continuation):
@@ -156,10 +172,30 @@ class Corpus:
                 "The tokenizer names no end token, so texts get none and the model will not learn "
                 "to stop. Name one as `eos_token` in a tokenizer_config.json beside it."
             )
+        if self.data.chat_template and (texts := chat.stop_texts(self.vocabulary)):
+            logger.warning(
+                f"CHAT_TEMPLATE ends a turn with {texts[0]}, which is not one token of this "
+                "tokenizer. `predict` stops there, but another program must be told to."
+            )
 
-    def corrections_since_format_1(self) -> list[str]:
-        """How the batches of a run that format 1 began now differ, as far as its start shows."""
-        return format_1.corrections(self._origin)
+    @functools.cached_property
+    def corrections_to_identity(self) -> list[str]:
+        """The corrections that explain why the data's identity is not that of the checkpoint."""
+        saved = self.history.identity.get("training data")
+        if not self.history.awaits_corrections or saved == self.identity()["training data"]:
+            return []
+        return list(format_2.corrections(self.data, self._encoder))
+
+    def corrections(self) -> list[str]:
+        """How the batches now differ from those of the release that saved the checkpoint."""
+        if not self.history.awaits_corrections:
+            return []
+        found = format_1.corrections(self._origin) if self.history.saved_format == 1 else []
+        if isinstance(self._origin, StoreOrigin) and any(
+            x.unlearnable for x in self._origin.damage()
+        ):
+            found.append("a conversation with nothing left to learn is left out")
+        return found + self.corrections_to_identity
 
     def longest_examples(self) -> dict[str, int]:
         """Each feature's most tokens in the first pairs or conversations of the run's files."""
@@ -178,7 +214,10 @@ class Corpus:
         """One set for `EVAL_FILE`, or else for each task that has the evaluation split."""
         if not self._eval_files:
             return self._origin.eval_sets()
-        return [file_eval_set(self._eval_files, self.data, self._encoder, self.seed)]
+        with self.reading("EVAL_FILE"):
+            eval_set = file_eval_set(self._eval_files, self.data, self._encoder, self.seed)
+        check_has_targets(eval_set, self._encoder, self.history.is_strict)
+        return [eval_set]
 
     # The vocabulary.
 
@@ -186,6 +225,13 @@ class Corpus:
     def token_ids(self) -> TokenIds | None:
         """What the model is told of the vocabulary, or None if it reads no tokens."""
         return self._encoder.token_ids
+
+    @property
+    def token_ids_for_inference(self) -> TokenIds | None:
+        """The same, where a token that ends a turn of the chat template also ends a text."""
+        if (token_ids := self.token_ids) and (stops := chat.stop_ids(self.vocabulary)):
+            return dataclasses.replace(token_ids, eos=stops[0], other_stops=stops[1:])
+        return token_ids
 
     @property
     def vocabulary(self) -> Vocabulary:

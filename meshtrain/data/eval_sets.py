@@ -3,20 +3,24 @@
 import dataclasses
 import inspect
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from meshtrain.data.files.example_files import ExampleFiles, batched
-from meshtrain.data.files.formats import Example
+from meshtrain.data.files.formats import GIVEN, Example
 from meshtrain.data.files.records import Records
 from meshtrain.data.settings import Data
+from meshtrain.data.text.damage import nothing_to_learn
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.sliding_windows import encode_in_windows
 from meshtrain.language.errors import UserError
 
 _EXAMPLES_ENCODED_AT_ONCE = 128
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +91,17 @@ def file_eval_set(files: ExampleFiles, data: Data, encoder: Encoder, seed: int) 
     return dataclasses.replace(
         eval_set, predict_metrics=by_input["predictions"], score_metrics=by_input["scores"]
     )
+
+
+def check_has_targets(eval_set: EvalSet, encoder: Encoder, may_refuse: bool) -> None:
+    """Counts the conversations with no token to predict, and refuses a set of only those."""
+    if GIVEN in eval_set.examples[0]:
+        count = sum(all(x[GIVEN][1 : encoder.lengths["targets"]]) for x in eval_set.examples)
+        message = nothing_to_learn(count, len(eval_set.examples), eval_set.name)
+        if count == len(eval_set.examples) and may_refuse:
+            raise UserError(message)
+        if count:
+            logger.warning(message)
 
 
 def _without_metrics(

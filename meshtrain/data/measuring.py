@@ -1,6 +1,5 @@
 """Looks at the examples at the start of a run's files, before it trains on them."""
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
@@ -24,20 +23,16 @@ def longest_examples(data: Data, encoder: Encoder) -> dict[str, int]:
     """Each feature's most tokens in a pair or a conversation. Plain text fits any row."""
     files = {"TRAIN_FILE": data.train_file, "EVAL_FILE": data.eval_file}
     longest = dict.fromkeys(encoder.token_features, 0)
-    with _warnings_off():
-        for _, example in _first_examples(files, data, encoder, chunks_of_a_source=100):
-            for name, feature in encoder.token_features.items():
-                longest[name] = max(longest[name], token_count(example, name, feature))
+    for _, example in _first_examples(files, data, encoder, chunks_of_a_source=100):
+        for name, feature in encoder.token_features.items():
+            longest[name] = max(longest[name], token_count(example, name, feature))
     return longest
 
 
 def warn_of_joined_tokens(data: Data, encoder: Encoder) -> None:
     """Tells of a decoder's pairs whose inputs are other tokens in training than as a prompt."""
-    with _warnings_off():
-        first = _first_examples(
-            {"TRAIN_FILE": data.train_file}, data, encoder, chunks_of_a_source=5
-        )
-        pairs = [(row, example) for row, example in first if "inputs" in row]
+    first = _first_examples({"TRAIN_FILE": data.train_file}, data, encoder, chunks_of_a_source=5)
+    pairs = [(row, example) for row, example in first if "inputs" in row]
     joined = [
         row
         for row, example in pairs
@@ -66,15 +61,3 @@ def _first_examples(
                 if "text" in chunk[0]:
                     break
                 yield from zip(chunk, encoder.encode(chunk, np.random.default_rng(0)), strict=True)
-
-
-@contextlib.contextmanager
-def _warnings_off() -> Iterator[None]:
-    """Any warning about a file comes again when it is read whole."""
-    files_logger = logging.getLogger("meshtrain.data.files")
-    level = files_logger.level
-    files_logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        files_logger.setLevel(level)

@@ -66,6 +66,8 @@ def f1(
 ) -> dict[str, float]:
     """The F1 score of the class `positive`, from 0 to 1, as `f1`: MRPC's and QQP's metric.
 
+    If no target is of that class there is no such score, and nothing is returned.
+
     Args:
         positive: The label of the positive class.
     """
@@ -74,6 +76,7 @@ def f1(
     truth, guesses = ([x == str(positive) for x in _texts(xs)] for xs in (targets, predictions))
     if not any(truth):
         logging.getLogger(__name__).warning("No target is %r; set f1.positive.", positive)
+        return {}
     return {"f1": f1_score(truth, guesses, zero_division=0)}
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from meshtrain.data.eval_sets import EvalSet, read_eval_sets
 from meshtrain.data.files.example_files import example_files
+from meshtrain.data.files.findings import Findings
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
 from meshtrain.data.settings import Data
 from meshtrain.data.source import Source, SourceSize, Team
@@ -62,6 +63,10 @@ class Origin(abc.ABC):
 
     def damage(self) -> list[Damage]:
         """What each source loses as it is tokenised and trimmed."""
+        return []
+
+    def findings(self) -> list[Findings]:
+        """What each source's files have that does not reach the model."""
         return []
 
     def identity(self) -> dict[str, Any]:
@@ -258,6 +263,9 @@ class FileOrigin(_SeqioOrigin):
             return []
         count = len(self._files.records)
         return [SourceSize(", ".join(self._files.patterns), count, rows=count, tokens=0)]
+
+    def findings(self) -> list[Findings]:
+        return [self._files.findings]
 
     def identity(self) -> dict[str, Any]:
         return {"training data": self._files.summary()}

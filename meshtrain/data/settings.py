@@ -51,6 +51,8 @@ class Data:
         eval_stride: A language model is evaluated on windows of plain text that start this many
             tokens apart (EVAL_STRIDE). By default they do not overlap.
         chat_template: A Jinja file, in place of the tokenizer's chat template (CHAT_TEMPLATE).
+        allow_dropped_parts: Whether to go on, with a warning, if the chat template leaves out a
+            message, a tool call or the tools (ALLOW_DROPPED_PARTS).
     """
 
     task: str | None = None
@@ -72,6 +74,7 @@ class Data:
     max_eval_examples: PositiveInt | None = None
     eval_stride: PositiveInt | None = None
     chat_template: Location | None = None
+    allow_dropped_parts: bool = False
 
     def __post_init__(self) -> None:
         if self.task and self.train_file:

@@ -73,7 +73,7 @@ class LoRA:
     def merged(self, kernel: Variable, weights: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         """A kernel's weights with its adapter's change added, in float32."""
         assert kernel.input_dims
-        leading = kernel.shape.sizes[: kernel.shape.axis(kernel.input_dims[0])]
+        leading = weights.shape[: kernel.shape.axis(kernel.input_dims[0])]
         a, b = a.reshape(*leading, -1, self.rank), b.reshape(*leading, self.rank, -1)
         change = jnp.matmul(a, b, precision="highest")  # [*leading, inputs, outputs]
         return weights.astype(jnp.float32) + self.scale * change.reshape(weights.shape)

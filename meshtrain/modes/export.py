@@ -5,17 +5,20 @@ import logging
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from etils import epath
 
+from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.language import UserError
 from meshtrain.layers.lora import factors_of, is_adapter
 from meshtrain.modes.job import Job
-from meshtrain.pretrained.adapter_export import write_adapter
+from meshtrain.pretrained.adapter_export import AdapterExport
 from meshtrain.pretrained.reading import CONFIG_FILE
 from meshtrain.pretrained.writing import Export
 from meshtrain.training import hosts
 from meshtrain.training.run.run import Run
-from meshtrain.training.run.weights import Read, trained_weights
+from meshtrain.training.run.weights import Read, from_public_checkpoint, trained_weights
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checkpoints import names_in
 
@@ -48,7 +51,7 @@ def _read_merged(run: Run, read: Read, names: Sequence[str]) -> Arrays:
     """The named variables, each kernel with any adapter's change added to it."""
     lora, variables, weights = run.experiment.lora, run.lowering.graph.variables, read(names)
     for name in names:
-        if lora and (factors := factors_of(name))[0] in variables:
+        if lora and name.endswith("kernel") and (factors := factors_of(name))[0] in variables:
             merged = functools.partial(lora.merged, variables[name])
             a, b = map(read(factors).get, factors)
             weights[name] = jax.jit(merged, out_shardings=weights[name].sharding)(
@@ -61,16 +64,47 @@ def _write_adapter(run: Run, read: Read, export: Export, folder: epath.Path) -> 
     experiment, variables = run.experiment, run.lowering.graph.all_variables
     assert experiment.lora
     assert run.corpus.token_ids
-    trained = read(variable.name for variable in variables if not variable.is_frozen)
-    whole = jax.jit(lambda arrays: arrays, out_shardings=run.lowering.sharding_of_split({}))
-    on_host = jax.device_get(whole(trained))
-    about = {
-        "model": type(run.model).__name__,
-        "base": experiment.pretrained,
-        "vocab_size": run.corpus.token_ids.size,
-    }
+    gathered = jax.jit(lambda arrays: arrays, out_shardings=run.lowering.sharding_of_split({}))
+
+    def to_host(names: Sequence[str]) -> dict[str, np.ndarray]:
+        return dict(jax.device_get(gathered(_read_merged(run, read, names))))
+
+    size = run.corpus.token_ids.size
+    adapter = AdapterExport(experiment.lora, run.model, export.family, variables, size, to_host)
+    base = experiment.pretrained if _is_the_base(run, read) else None
+    if not base:
+        logger.warning(
+            "The adapter names no base model, since PRETRAINED is not a plain checkpoint of the "
+            "weights that the run froze. The merged model is complete."
+        )
     if hosts.is_first():
-        write_adapter(folder, experiment.lora, export.family, variables, on_host, about)
+        adapter.write(folder, base)
+        export.write_tokenizer(folder)
+
+
+def _is_the_base(run: Run, read: Read) -> bool:
+    """Whether `PRETRAINED` still has the frozen weights. A hub's model is not fetched to see."""
+    name = run.experiment.pretrained
+    if not name or not (name.startswith("/") or is_in_bucket(name)):
+        return bool(name)
+    if not epath.Path(name).exists():  # It may be on another machine.
+        return True
+    try:
+        if run.public_checkpoint.adapter:
+            return False
+        read_base, gaps = from_public_checkpoint(run)
+    except UserError:
+        return False
+
+    def is_unchanged(name: str, dtype: np.dtype) -> bool:
+        ours, theirs = read([name])[name], read_base([name])[name]
+        return bool(jnp.array_equal(ours.astype(dtype), theirs.astype(dtype)))
+
+    # A head is saved whole, with its classes in the run's order.
+    frozen = [
+        x for x in run.lowering.graph.all_variables if x.is_frozen and "classes" not in x.shape
+    ]
+    return all(x.name not in gaps and is_unchanged(x.name, x.dtype.master) for x in frozen)
 
 
 def _make_empty_folder(folder: epath.Path) -> None:

@@ -1,7 +1,7 @@
 """What the command gives a mode to work on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -19,6 +19,8 @@ class Job:
         config_text: The gin text that makes the experiment again.
         starts_over: Whether to act as if the run's folder were empty.
         setting_flags: The flags that gave the settings, with which to make a like command.
+        changes_since: Describes how the settings differ from a saved config's text: all of them,
+            or only those that the user has set.
     """
 
     experiment: Experiment
@@ -30,6 +32,7 @@ class Job:
     export_dir: str | None = None
     output_dir: str = ""
     setting_flags: Sequence[str] = ()
+    changes_since: Callable[[str, bool], str] = lambda saved_text, only_the_users: ""
 
     def ready_run(self, training: bool) -> Run:
         """The run on its devices, with any `'auto'` solved. Every host must see the same one."""

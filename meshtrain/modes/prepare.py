@@ -27,6 +27,7 @@ def main(job: Job) -> None:
             f"cannot write to {folder}: {error.strerror or error}. Once that is mended, the same "
             "command goes on from where it stopped."
         ) from error
+    corpus.warn_of_damage()
     logger.info(
         f"{folder} holds {size.tokens:,} tokens in {size.examples:,} examples. "
         f"Train on it with --gin.TRAIN_FILE={folder}"

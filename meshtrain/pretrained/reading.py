@@ -16,12 +16,21 @@ from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.paths import absolute
 from meshtrain.data.text.tokenizer_files import (
     FILES_BESIDE_A_TOKENIZER,
+    NAMED_TEMPLATES_FOLDER,
     TOKENIZER_FILE,
     WORDPIECE_FILE,
+    load_vocabulary,
 )
-from meshtrain.language.errors import UserError, abridge
+from meshtrain.data.text.vocabulary import Vocabulary
+from meshtrain.language.errors import UserError, abridge, located
 from meshtrain.language.graph import Variable
 from meshtrain.pretrained import hub, naming
+from meshtrain.pretrained.adapter_import import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILE,
+    AdaptedTensor,
+    with_adapter,
+)
 from meshtrain.pretrained.families import FAMILIES, TEXT_MODEL_OF
 from meshtrain.pretrained.family import Settings
 from meshtrain.pretrained.tensor_files import StoredTensor, stored_tensors
@@ -30,13 +39,16 @@ from meshtrain.pretrained.unknown_fields import unknown_fields
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"  # Lists the files, if there are several.
-_OUTPUT_TABLE = "lm_head.weight"
+OUTPUT_TABLE = "lm_head.weight"
 _HUB_FILES = (
     *FILES_BESIDE_A_TOKENIZER,
     TOKENIZER_FILE,
     WORDPIECE_FILE,
     "model*.safetensors",
     INDEX_FILE,
+    f"{NAMED_TEMPLATES_FOLDER}/*.jinja",
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILE,
 )
 # Causal masks, indices and rotary frequencies, which older versions saved.
 _NOT_WEIGHTS = re.compile(r".*(attn\.(attention\.)?(masked_)?bias|position_ids|inv_freq)")
@@ -55,6 +67,32 @@ def _is_folder(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or is_in_bucket(name) or os.path.exists(name)
 
 
+def _folder_of(name: str) -> epath.Path:
+    return epath.Path(
+        os.path.expanduser(name) if _is_folder(name) else hub.download(name, _HUB_FILES)
+    )
+
+
+def _read_json(path: epath.Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise UserError(f"PRETRAINED: cannot read {path}: {error}") from error
+
+
+def _base_of(adapter: epath.Path, config: Mapping[str, Any]) -> epath.Path:
+    """The folder of an adapter's base model. As in transformers, one beside it comes first."""
+    if (adapter / WEIGHTS_FILE).exists() or (adapter / INDEX_FILE).exists():
+        return adapter
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not name:
+        raise UserError(f"the adapter {adapter} names no base model. Copy that model's files in.")
+    with located(f"{adapter} is an adapter of {name}"):
+        base = _folder_of(f"{name}@{revision}" if revision and not _is_folder(name) else name)
+        _read_json(base / CONFIG_FILE)
+    return base
+
+
 class Gap(NamedTuple):
     """What the first weights of a run lack of one variable."""
 
@@ -66,13 +104,23 @@ class PublicCheckpoint:
     """A model as transformers saves it. Opening one reads its config and its files' headers.
 
     Args:
-        name: A folder, on a disk or in a bucket, or else `model[@revision]` on the hub.
+        name: A folder, on a disk or in a bucket, or else `model[@revision]` on the hub. It may
+            hold a PEFT adapter, which is then merged into its base model.
+
+    Attributes:
+        folder: That of the model or, for an adapter, of its base.
+        adapter: The adapter's folder, if there is one.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
-        folder = os.path.expanduser(name) if _is_folder(name) else hub.download(name, _HUB_FILES)
-        self.folder = epath.Path(folder)
+        self.folder, self.adapter = _folder_of(name), None
+        if (self.folder / ADAPTER_CONFIG_FILE).exists():
+            self.adapter, adapter_config = (
+                self.folder,
+                _read_json(self.folder / ADAPTER_CONFIG_FILE),
+            )
+            self.folder = _base_of(self.folder, adapter_config)
         self.config = self._read_config()
         model_type = self.config.get("model_type")
         if model_type not in FAMILIES:
@@ -81,23 +129,51 @@ class PublicCheckpoint:
                 f"and meshtrain reads only {', '.join(FAMILIES)}"
             )
         self.family = FAMILIES[model_type]
-        self._tensors = {
+        base = {
             self._canonical(tensor.name): tensor
             for file in self._weight_files()
             for tensor in stored_tensors(self.folder / file)
         }
+        self._tensors: dict[str, StoredTensor | AdaptedTensor] = dict(base)
+        if self.adapter:
+            self._adapt(base, self.adapter, adapter_config)
+
+    def vocabulary(self) -> Vocabulary:
+        """Its tokenizer. An adapter may have its own, with new tokens or another chat template."""
+        if self.adapter and (self.adapter / TOKENIZER_FILE).exists():
+            return load_vocabulary(self.adapter, base=self.folder)
+        return load_vocabulary(self.folder)
+
+    def _adapt(
+        self, base: dict[str, StoredTensor], folder: epath.Path, config: Mapping[str, Any]
+    ) -> None:
+        """PEFT changes each of two tied tables by itself, and may have given them more rows."""
+        table = self._canonical(self._table)
+        if self.family.settings(self._config_and_facts)["tied"] and self._has_an_output_table:
+            base.setdefault(OUTPUT_TABLE, base[table])
+        self._tensors = with_adapter(base, folder, config, self._canonical)
+        if self._tensors.get(OUTPUT_TABLE) is self._tensors[table] is base[table]:
+            self._tensors.pop(OUTPUT_TABLE)
+        self.config["vocab_size"] = self._tensors[table].shape[0]
+
+    @property
+    def _table(self) -> str:
+        return next(x.theirs for x in self.family.weights if x.ours == ("embedding",))
+
+    @property
+    def _has_an_output_table(self) -> bool:
+        return any(weight.theirs == OUTPUT_TABLE for weight in self.family.weights)
 
     @functools.cached_property
     def settings(self) -> Settings:
         """Our settings for this model."""
         settings = self.family.settings(self._config_and_facts)
-        (table,) = (x.theirs for x in self.family.weights if x.ours == ("embedding",))
-        if settings["tied"] and self._contradicts(_OUTPUT_TABLE, table):
+        if settings["tied"] and self._contradicts(OUTPUT_TABLE, self._table):
             logger.warning(
                 "The config of %s ties its two tables, but its %s differs from the input's. "
                 "As in transformers 5, both are used.",
                 self.name,
-                _OUTPUT_TABLE,
+                OUTPUT_TABLE,
             )
             settings["tied"] = False
         return settings
@@ -200,7 +276,7 @@ class PublicCheckpoint:
                 )
         used = used | set(map(self._canonical, self.family.copies))
         if self.settings["tied"]:
-            used.add(_OUTPUT_TABLE)
+            used.add(OUTPUT_TABLE)
         unused = [
             tensor.name
             for name, tensor in self._tensors.items()
@@ -215,16 +291,16 @@ class PublicCheckpoint:
         name = name.replace("LayerNorm.beta", "LayerNorm.bias")
         return name.replace("language_model.", "").removeprefix(self.family.prefix)
 
-    def _stored(self, name: str) -> StoredTensor:
+    def _stored(self, name: str) -> StoredTensor | AdaptedTensor:
         return self._tensors[self._canonical(name)]
 
     @property
     def _config_and_facts(self) -> dict[str, Any]:
-        return self.config | {"has_output_table": _OUTPUT_TABLE in self._tensors}
+        return self.config | {"has_output_table": OUTPUT_TABLE in self._tensors}
 
     def _read_config(self) -> dict[str, Any]:
         """The config of the model or, if that also sees images, of its text model."""
-        config = self._read_json(CONFIG_FILE)
+        config = _read_json(self.folder / CONFIG_FILE)
         if quantization := config.get("quantization_config") or config.get("quantization"):
             raise UserError(
                 f"{self.name} is quantized ({quantization.get('quant_method', quantization)}), "
@@ -239,7 +315,7 @@ class PublicCheckpoint:
             if (self.folder / WEIGHTS_FILE).exists():
                 return [WEIGHTS_FILE]
             if (self.folder / INDEX_FILE).exists():
-                file_of_tensor = self._read_json(INDEX_FILE).get("weight_map", {})
+                file_of_tensor = _read_json(self.folder / INDEX_FILE).get("weight_map", {})
                 return sorted(set(file_of_tensor.values()))
         except OSError as error:
             raise UserError(f"PRETRAINED: cannot read {self.folder}: {error}") from error
@@ -247,12 +323,6 @@ class PublicCheckpoint:
             f"{self.name} has no {WEIGHTS_FILE}. A pickle such as pytorch_model.bin can "
             "run code, so it is never read; save the model again with save_pretrained."
         )
-
-    def _read_json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.folder / name).read_bytes()))
-        except (OSError, ValueError) as error:
-            raise UserError(f"PRETRAINED: cannot read {self.folder / name}: {error}") from error
 
 
 class _LocalShards:

@@ -8,9 +8,10 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
+from meshtrain.data.text.chat import stop_ids
 from meshtrain.data.text.span_corruption import SENTINELS
 from meshtrain.data.text.tokenizer_files import TOKENIZER_FILE, saved_files
-from meshtrain.data.text.vocabulary import MASK, SENTENCEPIECE_FILE, Vocabulary
+from meshtrain.data.text.vocabulary import DEFAULT_TEMPLATE, MASK, SENTENCEPIECE_FILE, Vocabulary
 from meshtrain.language.errors import UserError
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -33,10 +34,14 @@ def tokenizer_files(vocabulary: Vocabulary, model_type: str) -> dict[str, bytes]
     types = ["token_type_ids"] if model_type == "bert" else []
     config.setdefault("model_input_names", ["input_ids", *types, "attention_mask"])
     if "chat_template" in config:  # transformers 4 may read this one first.
-        config["chat_template"] = vocabulary.chat_template
-    if _GENERATION_CONFIG in files:  # It may lack the token that training ended each text with.
+        templates = vocabulary.chat_templates
+        listed = [{"name": name, "template": text} for name, text in templates.items()]
+        config["chat_template"] = listed if len(listed) > 1 else templates.get(DEFAULT_TEMPLATE)
+    if (
+        _GENERATION_CONFIG in files
+    ):  # It may lack the token that training ended each text or turn with.
         generation = json.loads(files[_GENERATION_CONFIG])
-        generation["eos_token_id"] = list(vocabulary.token_ids.stops) or None
+        generation["eos_token_id"] = list(stop_ids(vocabulary)) or None
         files[_GENERATION_CONFIG] = json.dumps(generation, indent=2).encode()
     return files | {_TOKENIZER_CONFIG: json.dumps(config, indent=2).encode()}
 

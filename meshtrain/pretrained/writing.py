@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from meshtrain.data.text.chat import stop_ids
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError, abridge
 from meshtrain.language.graph import Variable
@@ -89,12 +90,15 @@ class Export:
 
     def write_description(self, folder: epath.Path) -> None:
         """Writes the other files. The config is last, so that an export cut short cannot load."""
-        files = {name: text for name, text in self._tokenizer.items() if name != CONFIG_FILE}
+        self.write_tokenizer(folder)
         if len(self.weight_files) > 1:
-            files[INDEX_FILE] = json.dumps(self._index(), indent=2).encode()
-        files[CONFIG_FILE] = json.dumps(self._config, indent=2).encode()
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
+            (folder / INDEX_FILE).write_text(json.dumps(self._index(), indent=2))
+        (folder / CONFIG_FILE).write_bytes(json.dumps(self._config, indent=2).encode())
+
+    def write_tokenizer(self, folder: epath.Path) -> None:
+        for name in self._tokenizer.keys() - {CONFIG_FILE}:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self._tokenizer[name])
 
     def _tensors(self) -> Iterator[tuple[str, jax.ShapeDtypeStruct]]:
         for variable, *_ in self._groups:
@@ -126,10 +130,10 @@ class Export:
 
 
 def _token_and_label_config(model: Model, vocabulary: Vocabulary) -> Config:
-    ids = vocabulary.token_ids
+    stops = stop_ids(vocabulary)
     config: dict[str, object] = {
-        "bos_token_id": ids.bos,
-        "eos_token_id": list(ids.stops) if ids.other_stops else ids.eos,
+        "bos_token_id": vocabulary.token_ids.bos,
+        "eos_token_id": list(stops) if len(stops) > 1 else next(iter(stops), None),
     }
     if isinstance(model, Classifier):
         labels = model.labels or ["LABEL_0"]

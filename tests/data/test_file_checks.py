@@ -25,19 +25,31 @@ def test_a_setting_that_no_file_can_use_is_refused(cli, mode):
 
 
 @pytest.mark.usefixtures("flat_folder")
-def test_evaluating_on_training_files_gets_a_warning(cli):
-    def log(**files):
-        return cli(LM, "--mode=inspect_data", **files, **SMALL).err
+def test_evaluating_on_training_files_is_refused_unless_they_are_named(cli):
+    def log(train, evaluate, status):
+        files = {"TRAIN_FILE": train, "EVAL_FILE": evaluate}
+        return cli(LM, "--mode=inspect_data", status=status, **files, **SMALL).err
 
-    assert "1 file(s) that are also trained on: 3.txt" in log(
-        TRAIN_FILE="flat", EVAL_FILE="flat/3.txt"
-    )
-    assert "also trained on" not in log(TRAIN_FILE="flat/[012].txt", EVAL_FILE="flat/3.txt")
+    assert "1 file(s) that are also trained on: 3.txt" in log("flat", "flat/3.txt", status=2)
+    assert "5 file(s) that are also trained on" in log("flat", "flat", status=2)
+    assert "not for held-out data" in log("flat/2.txt,flat/3.txt", "flat/3.txt", status=0)
+    assert "also trained on" not in log("flat/[012].txt", "flat/3.txt", status=0)
 
-    cli(LM, "--mode=prepare", "--output_dir=tokens", TRAIN_FILE="flat", **SMALL)
-    err = cli(LM, TRAIN_FILE="tokens", EVAL_FILE="flat", TRAIN_STEPS=1, **SMALL).err
-    assert "5 file(s) that are also trained on" in err
-    assert metrics("runs/lm", "eval")[0]["task"] == "0.txt,1.txt,2.txt and 2 more"
+    cli(LM, "--mode=prepare", "--output_dir=tokens", TRAIN_FILE="flat/[34].txt", **SMALL)
+    assert "2 file(s) that are also trained on" in log("tokens", "flat", status=2)
+    pathlib.Path("flat/4.txt").unlink()
+    pathlib.Path("flat/3.txt").rename("flat/5.txt")
+    cli(LM, TRAIN_FILE="tokens", EVAL_FILE="flat", TRAIN_STEPS=1, **SMALL)
+    assert metrics("runs/lm", "eval")[0]["task"] == "0.txt,1.txt,2.txt and 1 more"
+    assert "EVAL_FILE: reading 4 file(s)" in pathlib.Path("runs/lm/log.txt").read_text()
+
+
+@pytest.mark.usefixtures("flat_folder")
+def test_a_link_that_leads_nowhere_is_named(cli):
+    pathlib.Path("flat/broken.txt").symlink_to("nowhere")
+    err = cli(LM, "--mode=prepare", "--output_dir=tokens", status=2, TRAIN_FILE="flat", **SMALL).err
+    assert "cannot read" in err
+    assert "flat/broken.txt" in err
 
 
 @pytest.mark.usefixtures("flat_folder")

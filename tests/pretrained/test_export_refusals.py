@@ -6,7 +6,7 @@ import json
 import pytest
 
 import meshtrain as mt
-from meshtrain.language.features import TokenIds
+from meshtrain.data.text.vocabulary import Numerals
 from meshtrain.models import Transformer
 from meshtrain.pretrained.matching import matching_family
 from meshtrain.pretrained.writing import Export
@@ -33,13 +33,6 @@ class NoDefault(Transformer):
     logit_cap: float
 
 
-class NoTokenizer:
-    token_ids = TokenIds(VOCAB_SIZE)
-
-    def files(self):
-        return {}
-
-
 def model_of(*gin_files, **settings):
     return make_experiment(*gin_files, **settings).model
 
@@ -57,10 +50,10 @@ def with_transformer(model, subclass, **changes):
 
 def export(model, folder, further_variable=None):
     with mt.Graph() as graph:
-        model.loss(mt.Batch(model.features(), 1, False, NoTokenizer.token_ids))
+        model.loss(mt.Batch(model.features(), 1, False, Numerals(VOCAB_SIZE).token_ids))
         if further_variable:
             mt.get_variable(further_variable, "d_model:4")
-    exported = Export(model, graph.all_variables, NoTokenizer(), VOCAB_SIZE)
+    exported = Export(model, graph.all_variables, Numerals(VOCAB_SIZE), VOCAB_SIZE)
     exported.write_description(folder)
     return exported.architecture
 

@@ -24,7 +24,7 @@ from tests.helpers import (
     train_steps,
     write_lines,
 )
-from tests.pretrained.comparison import load, relative_error, their_logits
+from tests.pretrained.comparison import load, our_logits, relative_error, their_logits
 from tests.pretrained.random_models import save_model
 
 IDS = [3 + (7 * i) % 15 for i in range(9)]
@@ -84,8 +84,9 @@ def test_frozen_weights_are_saved_once_and_a_run_resumes_as_if_unbroken(cli):
 
 
 @pytest.mark.slow
-def test_a_classifiers_head_trains_beside_the_adapters(cli):
-    save_model("saved", "bert")
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
+def test_a_classifiers_head_trains_beside_the_adapters(cli, family):
+    save_model("saved", family)
     texts = sentences(60)
     file = write_lines("a.tsv", ["inputs\ttargets", *(f"{x}\t{int('cat' in x)}" for x in texts)])
     settings = LORA | {"TASK_FEATURE_LENGTHS": {"inputs": 16}, "TRAIN_FILE": file, "TRAIN_STEPS": 9}
@@ -94,7 +95,7 @@ def test_a_classifiers_head_trains_beside_the_adapters(cli):
     assert len(losses("run")) == 9
     pathlib.Path("out/adapter").rename("adapter")
     load_classifier = transformers.AutoModelForSequenceClassification.from_pretrained
-    adapted = peft.PeftModel.from_pretrained(load_classifier("saved"), "adapter").eval()
+    adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained("adapter").eval()
     assert (
         relative_error(their_logits(adapted, IDS), their_logits(load_classifier("out"), IDS)) < 1e-5
     )
@@ -127,3 +128,99 @@ def test_adapters_on_experts_train_alike_on_any_mesh():
 def test_a_setting_with_no_effect_is_refused(settings, message):
     with pytest.raises(mt.UserError, match=message):
         make_run("configs/lm.gin", **settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "new"),
+    [
+        ("qwen2", "embedding"),
+        slow("qwen2", ".*/query/bias"),
+        slow("gpt2", "embedding"),
+        slow("t5", "embedding"),
+        slow("bert", "embedding"),
+        slow("roberta", "masked_lm/bias"),
+    ],
+)
+def test_an_adapter_with_variables_trained_whole_gives_the_merged_models_logits(cli, family, new):
+    config, _, _ = save_model("saved", family)
+    lengths = {"TASK_FEATURE_LENGTHS": {"inputs": 16, "targets": 16}} if config == "t5" else {}
+    pairs = ["inputs\ttargets", *(f"{x}\t {x}" for x in sentences(9))]
+    file = write_lines("a.tsv", pairs) if config == "t5" else write_lines("a.txt", sentences(50))
+    settings = LORA | lengths | {"TRAIN_FILE": file, "TRAIN_STEPS": 3, "NEW_VARIABLES": [new]}
+    cli(f"--gin_file=configs/{config}.gin", "--model_dir=run", **settings)
+    cli("--model_dir=run", "--mode=export", "--export_dir=out")
+    merged = their_logits(load(config, "out"), IDS)
+    adapted = peft.PeftModel.from_pretrained(load(config, "saved"), "out/adapter").eval()
+    assert relative_error(their_logits(adapted, IDS), merged) < 1e-5
+    assert relative_error(our_logits(config, "out/adapter", IDS), merged) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (
+            "llama",
+            {
+                "use_rslora": True,
+                "rank_pattern": {"v_proj": 3},
+                "alpha_pattern": {"1.mlp.up_proj": 1},
+            },
+        ),
+        slow("gpt2", {}),
+        slow("qwen2", {"target_modules": ["embed_tokens", "q_proj"]}),
+        slow("qwen2", {"modules_to_save": ["embed_tokens"], "bias": "lora_only"}),
+    ],
+)
+def test_pretrained_reads_an_adapter_that_peft_saved(cli, family, options):
+    save_model("saved", family)
+    options = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False} | options
+    model = peft.get_peft_model(load("lm", "saved"), peft.LoraConfig(**options)).eval()
+    for parameter in filter(lambda x: x.requires_grad, model.parameters()):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained("adapter")
+    expected = their_logits(model, IDS)
+    assert relative_error(our_logits("lm", "adapter", IDS), expected) < 1e-5
+
+    shutil.copytree("adapter", "saved", dirs_exist_ok=True)
+    assert relative_error(our_logits("lm", "saved", IDS), expected) < 1e-5
+
+
+def test_an_adapter_that_cannot_be_merged_is_refused(cli):
+    _, base, _ = save_model("saved", "llama")
+    config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+    peft.get_peft_model(base, config).save_pretrained("saved")
+    assert "use_dora = True" in cli(LM, "--mode=export", PRETRAINED="saved", status=2).err
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"LORA_RANK": 5, "LORA_ALPHA": None},
+        slow({"LORA_RANK": None, "LORA_ALPHA": None}),
+        slow({"LORA_ALPHA": 1}),
+        slow({"LORA_VARIABLES": ".*/query"}),
+        slow({}),
+    ],
+    ids=str,
+)
+def test_a_new_run_keeps_what_a_lora_run_learned(cli, change):
+    save_model("saved", "gemma2")
+    file = write_lines("a.txt", sentences(20))
+    cli(LM, "--model_dir=first", **LORA, TRAIN_FILE=file, EVAL_FILE=file, TRAIN_STEPS=5)
+    start = {"PRETRAINED": None, "INITIAL_CHECKPOINT_PATH": "first", "LEARNING_RATE": 0}
+    cli("--gin_file=first/config.gin", "--model_dir=second", TRAIN_STEPS=1, **start, **change)
+    assert losses("second", "eval") == pytest.approx(losses("first", "eval"), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_an_adapter_does_not_name_a_base_that_has_changed(cli):
+    def base_named(folder):
+        cli("--model_dir=run", "--mode=export", f"--export_dir={folder}")
+        return peft.PeftConfig.from_pretrained(f"{folder}/adapter").base_model_name_or_path
+
+    _, model, _ = save_model("saved", "llama")
+    cli(LM, "--model_dir=run", **LORA, TRAIN_FILE=write_lines("a.txt", sentences(9)), TRAIN_STEPS=1)
+    assert base_named("before") == str(pathlib.Path("saved").resolve())
+    model.model.norm.weight.data += 1
+    model.save_pretrained("saved")
+    assert base_named("after") is None

@@ -1,9 +1,13 @@
 """Public chat models and classifiers, against transformers."""
 
 import json
+import pathlib
 
 import jax
 import numpy as np
+import peft
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -63,3 +67,59 @@ def test_a_distilbert_with_only_a_list_of_tokens_scores_as_in_transformers():
     logits = transformers.AutoModelForSequenceClassification.from_pretrained(name)(**inputs).logits
     scores = mt.load(name).score([text, text], ["negative", "positive"])
     np.testing.assert_allclose(scores, jax.nn.log_softmax(logits[0].numpy()), atol=1e-4)
+
+
+def test_a_model_that_is_tuned_on_tool_calls_writes_the_call_and_stops(cli):
+    def conversation(request, name, **arguments):
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        messages = [
+            {"role": "user", "content": request},
+            {"role": "assistant", "tool_calls": [call]},
+        ]
+        return {"messages": messages, "tools": tools}
+
+    tools = [{"name": "ring"}, {"name": "open"}]
+    rows = [conversation(f"Ring {n} times.", "ring", times=n) for n in (2, 3, 4, 5, 6, 8)]
+    gates = "north", "east", "west", "red", "old", "main"
+    rows += [conversation(f"Open the {gate} gate.", "open", gate=gate) for gate in gates]
+    pq.write_table(pa.Table.from_pylist(rows), "train.parquet")
+    new = [
+        conversation("Ring 7 times.", "ring", times=7),
+        conversation("Open the south gate.", "open", gate="south"),
+    ]
+    pq.write_table(pa.Table.from_pylist(new), "new.parquet")
+    pathlib.Path("tools.jinja").write_text(
+        "<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% for m in messages %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}"
+        "<call>{{ c.function | tojson }}</call>{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    settings = {"PRETRAINED": CHAT_MODEL, "TRAIN_FILE": "train.parquet", "LORA_RANK": 8}
+    settings |= {"CHAT_TEMPLATE": "tools.jinja", "BATCH_SIZE": 2, "TRAIN_STEPS": 30}
+    cli(
+        "--gin_file=configs/lm.gin",
+        "--model_dir=run",
+        LEARNING_RATE=2e-3,
+        WARMUP_STEPS=5,
+        **settings,
+    )
+
+    calls = [row["messages"][1]["tool_calls"][0]["function"] for row in new]
+    expected = [f"<call>{json.dumps(call)}</call>" for call in calls]
+    flags = "--model_dir=run", "--mode=predict", "--input_file=new.parquet"
+    assert [row["prediction"] for row in cli(*flags, MAX_DECODE_LENGTH=48).rows] == expected
+
+    cli("--model_dir=run", "--mode=export", "--export_dir=out")
+    loaders = {
+        "out": transformers.AutoModelForCausalLM,
+        "out/adapter": peft.AutoPeftModelForCausalLM,
+    }
+    for folder, loader in loaders.items():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        model = loader.from_pretrained(folder, dtype=torch.float32)
+        for row, call in zip(new, expected, strict=True):
+            prompt = tokenizer.apply_chat_template(
+                row["messages"][:1], tools=tools, add_generation_prompt=True, return_tensors="pt"
+            )
+            ids = model.generate(**prompt, max_new_tokens=48, do_sample=False)
+            assert tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :]) == f"{call}<|im_end|>"

@@ -81,6 +81,14 @@ def links(value: Any) -> list[Macro | Reference]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Macro | Reference)]
 
 
+def origin_of(bindings: Bindings, key: Key) -> Key:
+    """The macro that `key` takes its value from, through any others; or else `key`."""
+    binding = bindings.get(key)
+    if binding and isinstance(binding.value, Macro) and Key(binding.value.name) in bindings:
+        return origin_of(bindings, Key(binding.value.name))
+    return key
+
+
 def gin_text(imports: list[str], bindings: Mapping[Key, Binding]) -> str:
     """The imports, then the macros, then each configurable's bindings."""
     sections: dict[object, list[str]] = {"imports": [f"import {module}" for module in imports]}

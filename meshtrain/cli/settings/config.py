@@ -1,6 +1,7 @@
 """From flags to an `Experiment`, and to the gin text that makes it again."""
 
 import argparse
+import contextlib
 import os
 import sys
 
@@ -8,7 +9,16 @@ import gin
 import optax
 from etils import epath
 
-from meshtrain.cli.settings.bindings import Binding, Key, Macro, Reference, gin_text, links
+from meshtrain.cli.settings.bindings import (
+    Binding,
+    Bindings,
+    Key,
+    Macro,
+    Reference,
+    gin_text,
+    links,
+)
+from meshtrain.cli.settings.comparisons import changed_settings, check_defaults_suit_the_checkpoint
 from meshtrain.cli.settings.fitted_lengths import fit_lengths
 from meshtrain.cli.settings.gin_checks import checked
 from meshtrain.cli.settings.gin_reader import GinReader, shipped_folder
@@ -26,6 +36,8 @@ from meshtrain.cli.settings.run_length import unset_earlier_lengths
 from meshtrain.cli.settings.saved_config import saved_config_path, saved_config_text
 from meshtrain.language.errors import UserError
 from meshtrain.training.run.experiment import Experiment
+from meshtrain.training.storage.checkpoints import Checkpoints
+from meshtrain.training.storage.run_folder import CONFIG_FILE, RunFolder
 
 _FILES_THAT_CONNECT_MACROS = ("base.gin", "models/transformer.gin", "tasks/pairs.gin")
 
@@ -44,6 +56,10 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
         bind_pretrained(reader, pretrained.value)
     experiment, config_text = _built(reader)
     check_planner_settings_are_read(reader, experiment, flags.mode)
+    if experiment.initial_checkpoint_path:
+        own_checkpoints = Checkpoints(RunFolder(epath.Path(experiment.model_dir)).checkpoints)
+        if flags.start_over or not own_checkpoints.steps:
+            check_defaults_suit_the_checkpoint(reader.bindings, experiment)
     # These two need to see the experiment, which is then built again.
     has_own_rate = isinstance(experiment.update.optimizer.rule, optax.GradientTransformation)
     if has_own_rate:
@@ -52,6 +68,28 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
         reader, experiment, bool(flags.start_over), bool(flags.input_file)
     )
     return _built(reader) if has_own_rate or has_new_lengths else (experiment, config_text)
+
+
+def changes_since_saved(
+    flags: argparse.Namespace, config_text: str, saved_text: str, only_the_users: bool
+) -> str:
+    """How the settings of `config_text` differ from those that a run saved.
+
+    Args:
+        only_the_users: Whether to leave out the shipped defaults, which change between releases.
+    """
+
+    def bindings_of(text: str) -> Bindings:
+        reader = GinReader()
+        reader.read_text(text, CONFIG_FILE)
+        reader.bind(Key("MODEL_DIR"), Binding("anywhere", CONFIG_FILE, from_user=False))
+        return checked(reader.bindings, _root(), allows_unread=True)
+
+    users = [key for key, x in _read_bindings(flags).bindings.items() if x.from_user]
+    with contextlib.suppress(UserError):  # The saved one may be damaged.
+        saved = bindings_of(saved_text)
+        return changed_settings(saved, bindings_of(config_text), users if only_the_users else None)
+    return ""
 
 
 def _root() -> Reference:

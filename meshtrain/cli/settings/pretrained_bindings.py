@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from meshtrain.cli.settings.bindings import Binding, Key, Macro, Reference
+from meshtrain.cli.settings.bindings import Binding, Key, Reference, origin_of
 from meshtrain.cli.settings.gin_reader import GinReader
 from meshtrain.cli.settings.registry import configurable, our_selector
 from meshtrain.language.errors import UserError, refuse
@@ -52,7 +52,7 @@ def bind_pretrained(reader: GinReader, name: str) -> None:
 
 def _bind(reader: GinReader, parameter: Key, value: Any, name: str) -> list[str]:
     """Binds one of the checkpoint's settings, and returns any faults in the user's."""
-    key = _origin(reader, parameter)
+    key = origin_of(reader.bindings, parameter)
     bound = reader.bindings.get(key)
     if bound is None and value == _fields_of(parameter.selector)[parameter.name].default:
         return []
@@ -84,7 +84,7 @@ def _bind_part(reader: GinReader, key: Key, part: Any, name: str) -> list[str]:
         if field.compare:
             faults += _bind(reader, parameter, value, name)
         else:
-            _bind_default(reader, _origin(reader, parameter), value, name)
+            _bind_default(reader, origin_of(reader.bindings, parameter), value, name)
     return faults
 
 
@@ -102,7 +102,9 @@ def _fault(key: Key, bound: Binding, value: Any, name: str) -> str:
 def _checked_model(reader: GinReader, checkpoint: PublicCheckpoint) -> Reference:
     """What `MODEL` is bound to, which must be a class that the checkpoint's family has."""
     family = checkpoint.family
-    model = reader.bindings[_origin(reader, Key("model", our_selector("Experiment")))].value
+    model = reader.bindings[
+        origin_of(reader.bindings, Key("model", our_selector("Experiment")))
+    ].value
     if isinstance(model, Reference) and model.selector in map(our_selector, family.architectures):
         return model
     configs = " or ".join(_CONFIG_OF_MODEL[name] for name in family.architectures)
@@ -119,11 +121,3 @@ def _contradicts(binding: Binding, value: Any) -> bool:
 
 def _fields_of(selector: str) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(configurable(selector))}
-
-
-def _origin(reader: GinReader, key: Key) -> Key:
-    """The macro that `key` takes its value from, through any others; or else `key`."""
-    binding = reader.bindings.get(key)
-    if binding and isinstance(binding.value, Macro) and Key(binding.value.name) in reader.bindings:
-        return _origin(reader, Key(binding.value.name))
-    return key

@@ -1,46 +1,183 @@
-"""A table's conversations, in OpenAI's form or ShareGPT's, as lists of `role` and `content`."""
+"""Conversations as people save them, brought into the one form that chat templates read.
+
+That form is OpenAI's: messages with a `role` and a `content`, and an assistant's `tool_calls`.
+ShareGPT's keys and roles are renamed to it. A list or an object may come as JSON text at any level,
+as it must in a CSV and often does in Parquet.
+"""
 
 import contextlib
+import dataclasses
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from meshtrain.data.files.tables.columns import as_text
+from meshtrain.data.files.tables.columns import as_text, is_null
 from meshtrain.language.errors import UserError
 
 Message = dict[str, Any]
 
-ASSISTANT = "assistant"
+ASSISTANT, USER = "assistant", "user"
+# The columns that go with a conversation. `functions` is OpenAI's older name for `tools`.
+CONTEXT_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
+
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_ROLES = {"human": "user", "gpt": ASSISTANT, "chatgpt": ASSISTANT, "model": ASSISTANT}
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
+_ROLES = {
+    "human": USER,
+    **dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], ASSISTANT),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    """What a chat template is given.
+
+    Attributes:
+        messages: An assistant's message is learned unless its `weight` is 0.
+        tools: The schemas of the functions that the assistant may call.
+        options: Further variables of the template, such as `enable_thinking`.
+        has_context: Whether its row fills any of the `CONTEXT_COLUMNS`.
+    """
+
+    messages: list[Message]
+    tools: Any = None
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    has_context: bool = False
+
+    @property
+    def has_a_reply(self) -> bool:
+        return any(map(is_learned, self.messages))
+
+    def to_json(self) -> str:
+        """The text that an example holds as `messages`: only their list, if there is no more."""
+        value = vars(self) if self.has_context else self.messages
+        return json.dumps(value, ensure_ascii=False, default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Conversation":
+        value = json.loads(text)
+        return cls(**value) if isinstance(value, dict) else cls(value)
+
+
+def is_learned(message: Message) -> bool:
+    return message["role"] == ASSISTANT and message.get("weight", 1) != 0
+
+
+def conversation_of(messages: list[Message], columns: Mapping[str, Any]) -> Conversation:
+    """Joins some messages to the `CONTEXT_COLUMNS` of their row."""
+    context = given_context(columns)
+    if "system" in context:
+        system = {"role": "system", "content": as_text(context["system"], "system")}
+        if not messages or not system.items() <= messages[0].items():
+            messages = [system, *messages]
+    tools = parsed(context.get("tools", context.get("functions")))
+    if isinstance(tools, list | dict):
+        tools = [parsed(tool) for tool in _listed(tools)]
+    options = parsed(context.get("chat_template_kwargs")) or {}
+    if not isinstance(options, dict):
+        raise UserError(f"chat_template_kwargs must be a JSON object, not {_shown(options)}")
+    return Conversation(messages, tools or None, options, bool(context))
+
+
+def given_context(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `CONTEXT_COLUMNS` that a row fills."""
+    context = {name.strip().lower(): value for name, value in columns.items()}
+    return {
+        name: context[name]
+        for name in CONTEXT_COLUMNS
+        if not is_null(context.get(name)) and context[name] not in ("", [], "[]")
+    }
 
 
 def as_messages(value: Any) -> list[Message]:
-    """The messages of one cell. A CSV's cell holds them as JSON."""
+    """The messages of one cell."""
+    value = parsed(value)
+    items: list[Any] = [parsed(item) for item in value] if isinstance(value, list) else [None]
+    if not all(isinstance(item, dict) for item in items):
+        raise UserError(
+            f"a conversation is a list of objects with `role` and `content`, not {_shown(value)}"
+        )
+    return [_message(item, number) for number, item in enumerate(items, 1)]
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a cell of a pair has messages, and not a text."""
+    if isinstance(value, str) and value.startswith("[{"):
+        value = parsed(value)
+    first = parsed(value[0]) if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
+
+
+def prompt_then_completion(prompt: Any, completion: Any) -> list[Message]:
+    """TRL's two cells as one list. Only the completion is learned. Either may be a text."""
+
+    def messages_of(cell: Any, role: str) -> list[Message]:
+        return as_messages(cell if holds_messages(cell) else [{"role": role, "content": cell}])
+
+    given = [x | {"weight": 0} if is_learned(x) else x for x in messages_of(prompt, USER)]
+    return given if completion is None else given + messages_of(completion, ASSISTANT)
+
+
+def parsed(value: Any) -> Any:
+    """The value that a JSON text spells. Anything else is returned as it is."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise UserError(
-            "a conversation is a list of objects with `role` and `content`, "
-            f"not {json.dumps(value, default=str)[:60]}"
-        )
-    return [_message(item, number) for number, item in enumerate(value, 1)]
-
-
-def has_a_reply(messages: list[Message]) -> bool:
-    return any(message["role"] == ASSISTANT for message in messages)
+            return json.loads(value)
+    return value
 
 
 def _message(item: dict[str, Any], number: int) -> Message:
-    # Parquet gives every message the keys that any has.
     message = {_SHAREGPT_KEYS.get(key, key): x for key, x in item.items() if x is not None}
-    if message.get("tool_calls"):
-        message.setdefault("content", "")
-    if not {"role", "content"} <= message.keys():
+    role = as_text(message.get("role", ""), "role").strip().lower()
+    if role == "function_call":
+        message["function_call"] = message.pop("content", "")
+    if calls := _calls(message, number):
+        message["tool_calls"] = calls
+    if not role or not (calls or "content" in message):
         raise UserError(f"message {number} needs a `role` and a `content`, but has {list(message)}")
-    role, content = as_text(message["role"], "role").strip().lower(), message["content"]
+
+    message["role"] = _ROLES.get(role, role)
+    if "content" in message:
+        message["content"] = _content(message["content"], message["role"], number)
+    if weights := [message.pop(key) for key in _WEIGHT_KEYS if key in message]:
+        message["weight"] = parsed(weights[0])
+    return message
+
+
+def _calls(message: Message, number: int) -> list[dict[str, Any]]:
+    """Takes a message's calls out of it. ShareGPT's and OpenAI's older ones are bare functions."""
+    calls = [parsed(call) for call in _listed(parsed(message.pop("tool_calls", None) or []))]
+    if "function_call" in message:
+        functions = _listed(parsed(message.pop("function_call")))
+        calls += [{"type": "function", "function": function} for function in functions]
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else call
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise UserError(
+                f"message {number}: a tool call is a JSON object with a `name` and `arguments`, "
+                f"not {_shown(function)}"
+            )
+        if function.get("arguments") is None:  # Parquet cannot hold an empty object.
+            function["arguments"] = {}
+    return calls
+
+
+def _content(content: Any, role: str, number: int) -> str:
+    are_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+    if are_parts and all(part.get("type") == "text" for part in content):
+        return "".join(as_text(part.get("text"), "content") for part in content)
+    has_media = are_parts and any(part.keys() & {"image", "image_url"} for part in content)
+    if role == "tool" and isinstance(content, list | dict) and not has_media:
+        return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise UserError(f"message {number} has a part that is not text")
-        content = "".join(as_text(part.get("text"), "content") for part in content)
-    return message | {"role": _ROLES.get(role, role), "content": as_text(content, "content")}
+        raise UserError(f"message {number} has a part that is not text")
+    return as_text(content, "content")
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=str)[:60]

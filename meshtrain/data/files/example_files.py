@@ -8,6 +8,7 @@ from typing import Any
 
 from etils import epath
 
+from meshtrain.data.files.findings import Findings, collecting
 from meshtrain.data.files.formats import Example
 from meshtrain.data.files.paths import find_files
 from meshtrain.data.files.records import Records
@@ -44,6 +45,7 @@ class ExampleFiles:
         self._read = read
         self._check = check
         self.hold_ids = names_ids(self.patterns)
+        self.findings = Findings()  # Of the copying.
 
     def paths(self) -> list[epath.Path]:
         """The files, in a stable order. A pattern that matches none is refused."""
@@ -84,11 +86,12 @@ class ExampleFiles:
         paths = self.paths()
         records = Records()
         checksum = 0
-        for example in self.examples(paths):
-            records.append(example)
-            for value in example.values():
-                content = value.encode() if isinstance(value, str) else value.tobytes()
-                checksum = zlib.crc32(content, checksum)
+        with collecting() as self.findings:
+            for example in self.examples(paths):
+                records.append(example)
+                for value in example.values():
+                    content = value.encode() if isinstance(value, str) else value.tobytes()
+                    checksum = zlib.crc32(content, checksum)
         if not records:
             raise UserError(f"{self._setting} holds no examples: {', '.join(map(str, paths[:3]))}")
         return records, checksum

@@ -3,8 +3,8 @@
 The name alone chooses the reader. If the name is wrong, the first bytes say what the file is.
 """
 
-import bz2
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -48,21 +48,47 @@ def _suffixes(path: epath.Path) -> tuple[str, str]:
 # Opening.
 
 
-def _open_zstd(file: io.BufferedReader) -> Any:
+def _open_with_arrow(codec: str, file: io.BufferedReader) -> Any:
     import pyarrow  # Only a run that needs it pays for the import.
 
     if not file.peek(1):  # pyarrow would take it for a whole file with no content.
         raise EOFError("the file is empty")
-    return pyarrow.CompressedInputStream(file, "zstd")
+    return pyarrow.CompressedInputStream(file, codec)
 
 
-# Each reads files that were compressed in several parts, and raises if one is cut short.
+class _XzStreams(io.RawIOBase):
+    """All the streams of an xz file. `lzma.open` stops in silence at one that it cannot start."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self._stream = file, lzma.LZMADecompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = b""
+        while not content:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # Zeros may pad a stream.
+                    if not (packed := self._file.read(_BUFFER_BYTES)):
+                        return 0
+                self._stream = lzma.LZMADecompressor()
+            elif self._stream.needs_input and not (packed := self._file.read(_BUFFER_BYTES)):
+                raise EOFError("it ends within a stream")
+            content = self._stream.decompress(packed, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
+# Each reads files that were compressed in several parts, and raises if one is cut or damaged.
 _DECOMPRESSORS: dict[str, Callable[[io.BufferedReader], Any]] = {
     ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstd,
-    ".zstd": _open_zstd,
+    ".bz2": functools.partial(_open_with_arrow, "bz2"),
+    ".xz": _XzStreams,
+    ".zst": functools.partial(_open_with_arrow, "zstd"),
+    ".zstd": functools.partial(_open_with_arrow, "zstd"),
 }
 
 

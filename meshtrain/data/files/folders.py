@@ -11,7 +11,6 @@ Where the names leave a doubt, the folder is refused, since a glob can say what 
 """
 
 import collections
-import functools
 import logging
 import os
 import re
@@ -22,6 +21,7 @@ from etils import epath
 
 from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.file_types import TABLE_TYPES, compression, file_type
+from meshtrain.data.files.splits import SPLITS, WANTED_SPLITS, splits_named
 from meshtrain.language.errors import UserError, abridge
 
 # Files that describe a data set. `datasets` leaves the results of `map` in cache-*.arrow.
@@ -36,18 +36,11 @@ _ACCESSORY_TYPES = (
     *(".py", ".pyc", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".md", ".pdf"),
     *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".md5", ".sha256", ".lock"),
 )
-# The words by which `datasets` knows a split, in the name of a file or of a folder.
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
-_WANTED_SPLITS = {"TRAIN_FILE": ["train"], "EVAL_FILE": ["validation", "test"]}  # Best first.
 
 logger = logging.getLogger(__name__)
 
 
-def files_in_folder(folder: epath.Path, setting: str) -> list[epath.Path]:
+def files_in_folder(folder: epath.Path, setting: str, tell: bool) -> list[epath.Path]:
     """The sorted files of data at any depth of a folder, of the split that `setting` is for."""
     found = sorted(path for path in _walk(folder) if not _PAPERWORK.fullmatch(path.name))
     files = found
@@ -58,14 +51,19 @@ def files_in_folder(folder: epath.Path, setting: str) -> list[epath.Path]:
     _check_are_alike(files, folder, setting)
     files = _of_one_split(files, folder, setting)
 
-    report = f"{setting}: reading {len(files):,} file(s) of {folder}: {_listing(files, folder)}."
-    if others := sorted(set(found) - set(files)):
-        report += f" Left out: {_listing(others, folder)}."
-    _log_once(logging.INFO, report)
+    if tell:
+        report = (
+            f"{setting}: reading {len(files):,} file(s) of {folder}: {_listing(files, folder)}."
+        )
+        if others := sorted(set(found) - set(files)):
+            report += f" Left out: {_listing(others, folder)}."
+        logger.info(report)
     return files
 
 
-def files_of_glob(pattern: epath.Path, matches: list[epath.Path], setting: str) -> list[epath.Path]:
+def files_of_glob(
+    pattern: epath.Path, matches: list[epath.Path], setting: str, tell: bool
+) -> list[epath.Path]:
     """A glob's matches, less any README and the like beside tables. The doubtful get a warning."""
     data = [path for path in matches if not _PAPERWORK.fullmatch(path.name)]
     if not data and pattern.name == "*":
@@ -79,10 +77,8 @@ def files_of_glob(pattern: epath.Path, matches: list[epath.Path], setting: str) 
     else:
         files = matches
         doubtful = sorted(set(matches) - set(data))
-    folder = next(up for up in files[0].parents if files[-1].is_relative_to(up))
-    if doubtful:
-        _log_once(logging.WARNING, f"{setting} reads {_listing(doubtful, folder)} as data.")
-    _warn_of_mixed_splits(files, folder, setting)
+    if doubtful and tell:
+        logger.warning(f"{setting} reads {abridge([path.name for path in doubtful], 4)} as data.")
     return files
 
 
@@ -131,12 +127,11 @@ def _of_one_split(files: list[epath.Path], folder: epath.Path, setting: str) -> 
     # Among many documents, a `test_io.py` or a `the_last_train.txt` does not make a split.
     are_documents = not _is_table(files[0]) and len(unnamed) > len(files) / 2
     if are_documents or len(unnamed) == len(files):
-        _warn_of_mixed_splits(files, folder, setting)
         return files
     examples = [paths[0] for paths in by_split.values()]
-    if not by_split.keys() <= set(_SPLIT_OF_WORD.values()):
+    if not by_split.keys() <= set(SPLITS):
         raise _error(folder, setting, "files whose split is not clear", examples)
-    wanted = _WANTED_SPLITS.get(setting.partition(" ")[0])
+    wanted = WANTED_SPLITS.get(setting.partition(" ")[0])
     if wanted is None:
         if len(by_split) > 1:
             raise _error(folder, setting, "several splits", examples)
@@ -151,21 +146,8 @@ def _by_split(files: Sequence[epath.Path], folder: epath.Path) -> dict[str, list
     """The files by the split that their paths name: `train`, none, or several as `test+train`."""
     groups = collections.defaultdict(list)
     for path in files:
-        words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
-        splits = {_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD}
-        groups["+".join(sorted(splits))].append(path)
+        groups["+".join(sorted(splits_named(str(path.relative_to(folder)))))].append(path)
     return dict(groups)
-
-
-def _warn_of_mixed_splits(files: Sequence[epath.Path], folder: epath.Path, setting: str) -> None:
-    by_split = _by_split(files, folder)
-    if len(by_split) > 1 and not by_split.keys() <= {"", "train"}:
-        examples = _listing([paths[0] for paths in by_split.values()], folder)
-        _log_once(
-            logging.WARNING,
-            f"{setting} reads files that are named as different splits, such as {examples}. "
-            "If some are to be held out, name the others with a glob.",
-        )
 
 
 def _error(
@@ -181,9 +163,3 @@ def _error(
 
 def _listing(files: Sequence[epath.Path], folder: epath.Path) -> str:
     return abridge([str(path.relative_to(folder)) for path in files], limit=4)
-
-
-@functools.cache
-def _log_once(level: int, message: str) -> None:
-    """A run looks for its files several times."""
-    logger.log(level, message)

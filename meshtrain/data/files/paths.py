@@ -58,14 +58,14 @@ def _pieces_that_complete_a_name(start: str, pieces: Sequence[str]) -> int:
     for count, piece in enumerate(pieces[:_MAX_COMMAS_IN_A_NAME], 1):
         end_of_name, slash, _ = piece.partition("/")
         start = f"{start},{end_of_name}"
-        if not is_in_bucket(piece) and _is_there(start):
+        if not is_in_bucket(piece) and matches_anything(start):
             return count
         if slash:  # The name ends here, so no later piece can complete it.
             break
     return 0
 
 
-def _is_there(pattern: str) -> bool:
+def matches_anything(pattern: str) -> bool:
     """Whether a file or folder matches."""
     try:
         return any(_matches(epath.Path(os.path.expanduser(pattern))))
@@ -89,28 +89,38 @@ Locations = Annotated[
 ]
 
 
-def find_files(patterns: str | Sequence[str], setting: str) -> list[epath.Path]:
-    """The files of these names, folders or globs, in a stable order. Each must have one."""
+def find_files(patterns: str | Sequence[str], setting: str, tell: bool = False) -> list[epath.Path]:
+    """The files of these names, folders or globs, each once and in a stable order.
+
+    Args:
+        tell: Whether to log which files are taken. A run looks for them several times.
+    """
     if isinstance(patterns, str):
         patterns = [patterns]
-    files = []
+    files: dict[str, epath.Path] = {}
     for pattern in patterns:
         try:
-            files += _files_of(epath.Path(pattern), setting)
+            for path in _files_of(epath.Path(pattern), setting, tell):
+                files.setdefault(real_path(path), path)
         except OSError as error:
             raise UserError(f"{setting}: cannot look for {pattern}: {error}") from error
-    return files
+    return list(files.values())
 
 
-def _files_of(path: epath.Path, setting: str) -> list[epath.Path]:
+def real_path(path: epath.Path) -> str:
+    """One name for a file, whatever links lead to it."""
+    return str(path) if is_in_bucket(path) else os.path.realpath(path)
+
+
+def _files_of(path: epath.Path, setting: str, tell: bool) -> list[epath.Path]:
     """The sorted files that one name, folder or glob matches. To match none is a mistake."""
     if path.is_dir():
-        return files_in_folder(path, setting)
+        return files_in_folder(path, setting, tell)
     if any("**" in part.name and not part.exists() for part in (path, *path.parents)):
         raise UserError(f"{path}: write one * for each level of folders; ** is not supported")
     files = sorted(match for match in _matches(path) if not match.is_dir())
     if files:
-        return files if files == [path] else files_of_glob(path, files, setting)
+        return files if files == [path] else files_of_glob(path, files, setting, tell)
     siblings = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = suggest(path.name, siblings) if siblings else "Check the path."
     raise UserError(f"{setting} names {path}, but there is no such file. {hint}")

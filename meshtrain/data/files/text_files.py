@@ -1,10 +1,8 @@
 """Users' text files and tables, as examples with `text`, or with `inputs` and `targets`."""
 
-import collections
 import dataclasses
 import itertools
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -12,12 +10,15 @@ import gin
 from etils import epath
 from pydantic import NonNegativeInt
 
-from meshtrain.data.files.conversations import as_messages, has_a_reply
-from meshtrain.data.files.file_types import COLUMNAR_TYPES, TABLE_TYPES, file_type
+from meshtrain.data.files import conversations
+from meshtrain.data.files.file_types import COLUMNAR_TYPES, DELIMITED_TYPES, TABLE_TYPES, file_type
+from meshtrain.data.files.findings import Finding, count_row, note
 from meshtrain.data.files.formats import SECOND_INPUTS, Example, FileFormat, Prompt
 from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, NumberedLine, read_lines
 from meshtrain.data.files.tables import (
+    OTHERS,
     Columns,
+    NameTest,
     NumberedFields,
     as_text,
     is_null,
@@ -29,10 +30,13 @@ from meshtrain.language.errors import UserError, refuse
 
 _Column = str | NonNegativeInt
 _PAIR_COLUMN_SETTINGS = ("inputs_column", "inputs_template", "targets_column")
-_REPLIES = "replies (no message of the role `assistant`)"
-_NEEDED = {"text", _REPLIES}  # A row is skipped if one of these is empty.
-
-logger = logging.getLogger(__name__)
+_ROWS_THAT_TELL_A_TYPE = 1000
+_IF_EMPTY = {
+    "text": Finding.EMPTY_TEXT,
+    "inputs": Finding.EMPTY_INPUTS,
+    SECOND_INPUTS: Finding.EMPTY_INPUTS,
+    "targets": Finding.EMPTY_TARGETS,
+}
 
 
 @gin.register
@@ -41,7 +45,8 @@ class TextFiles(FileFormat):
     """Reads plain text and tables (TSV, CSV, JSON, Parquet, Arrow), for `Data.files`.
 
     The suffix tells the format. A table gives pairs of `inputs` and `targets`, or else
-    conversations from its column `messages`, or else plain text from its column `text`.
+    conversations from its column `messages`, or else plain text from its column `text`, or else
+    TRL's `prompt` and `completion`.
     A column is a name in the header, in any case, or a number from 0 in a
     file that has no header. For example,
     `TextFiles(inputs_column="sentence", targets_column="label")`. docs/data.md has the formats.
@@ -90,8 +95,8 @@ class TextFiles(FileFormat):
             )
         if not is_table:
             return (row for _, row in self._passages(path) if not _is_empty(row["text"]))
-        rows = _reporting_empty_rows(path, self._table_rows(path, choices))
-        return map(self._prefixed, rows)
+        rows = self._table_rows(path, choices, others=_is_context)
+        return map(self._prefixed, _with_something_to_learn(path, rows))
 
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
         """Each line of a plain text is a row, blank or not.
@@ -99,15 +104,15 @@ class TextFiles(FileFormat):
         A text that is not one of a pair is the targets to score, or the inputs to predict from.
         """
         if file_type(path) in TABLE_TYPES:
-            rows = self._table_rows(path, self._choices(with_targets))
+            rows = self._table_rows(path, self._choices(with_targets), others=lambda _: True)
         else:
             rows = ((number, {"text": line}) for number, line in read_lines(path, self.encoding))
         for number, row in rows:
+            columns = row.pop(OTHERS, {})
             if "text" in row:
                 text = row["text"]
                 row = {"inputs": "", "targets": text} if with_targets else {"inputs": text}
-            shown = {"messages": json.loads(row["messages"])} if "messages" in row else row
-            yield Prompt(place_of(path, number), shown, example=self._prefixed(row))
+            yield Prompt(place_of(path, number), _shown(row, columns), self._prefixed(row))
 
     def check_settings(self, paths: Sequence[epath.Path]) -> None:
         types = {file_type(path) for path in paths}
@@ -150,16 +155,22 @@ class TextFiles(FileFormat):
             return [{"messages": self.messages_column}]
         targets = {"targets": self.targets_column} if with_targets else {}
         pairs: list[Columns] = [{**inputs, **targets} for inputs in self._inputs_columns()]
-        if only_pairs or self._asks_for_pairs:
+        if self._is_set("inputs_column") or self.inputs_template:
             return pairs
+        trl: dict[str, str | int] = {"inputs": "prompt", **targets}
+        if with_targets and not self._is_set("targets_column"):
+            trl["targets"] = "completion"
+        if only_pairs or self._asks_for_pairs:
+            return [*pairs, trl]
         if self.text_column is not None:
             return [*pairs, self._text_columns]
-        return [*pairs, {"messages": "messages"}, {"messages": "conversations"}, self._text_columns]
+        chats: list[Columns] = [{"messages": "messages"}, {"messages": "conversations"}]
+        return [*pairs, *chats, self._text_columns, trl]
 
     def _inputs_columns(self) -> list[Columns]:
         column = self.inputs_column
         if self.inputs_template:
-            if names := templates.variables_of(self.inputs_template, "INPUTS_TEMPLATE"):
+            if names := templates.variables_of(self.inputs_template):
                 return [{f"inputs:{name}": name for name in names}]
             raise UserError("INPUTS_TEMPLATE reads no column; write one as {{ its_name }}")
         if not isinstance(column, str | int):
@@ -169,37 +180,51 @@ class TextFiles(FileFormat):
             return [{"inputs": first, "inputs:2": second}, {"inputs": column}]
         return [{"inputs": column}]
 
-    def _table_rows(self, path: epath.Path, choices: Sequence[Columns]) -> NumberedFields:
-        """Each row with its values as text."""
-        columns = {field: column for choice in choices for field, column in choice.items()}
-        for number, values in read_table(path, choices, self.encoding):
+    def _table_rows(
+        self, path: epath.Path, choices: Sequence[Columns], others: NameTest
+    ) -> NumberedFields:
+        """Each row as an example, with those of its other columns that pass the test."""
+        columns = {field: x for choice in reversed(choices) for field, x in choice.items()}
+        rows = read_table(path, choices, self.encoding, others)
+        if self.inputs_template and file_type(path) in DELIMITED_TYPES:
+            rows = _with_typed_cells(rows)
+        are_conversations = None
+        for number, values in rows:
+            count_row()
+            other_columns = values.pop(OTHERS)
             try:
-                row = self._as_texts(values, columns)
+                row = self._example(values, columns, other_columns)
+                if are_conversations == ("messages" not in row):
+                    raise UserError("the rows must be all texts, or all lists of messages")
             except UserError as error:  # `located` would work out the place of every row.
                 raise UserError(f"{place_of(path, number)}: {error}") from error
             if self.labels and "targets" in row:
                 row["targets"] = label_name(row["targets"], self.labels, place_of(path, number))
-            if "messages" in row:  # The chat template may yet refuse it.
+            if are_conversations := "messages" in row:  # The chat template may yet refuse it.
                 row["place"] = place_of(path, number)
-            yield number, row
+            elif "inputs" in row and other_columns and _has_unread_context(other_columns, columns):
+                note({Finding.UNREAD_CONTEXT: place_of(path, number)})
+            yield number, row | {OTHERS: other_columns}
 
-    def _as_texts(self, values: dict[str, Any], columns: Columns) -> Example:
+    def _example(self, values: dict[str, Any], columns: Columns, others: dict[str, Any]) -> Example:
         """A null is empty in a corpus's `text`, and in a column that only a template reads."""
         if "messages" in values:
-            messages = as_messages(values["messages"])
-            return {"messages": json.dumps(messages, ensure_ascii=False, default=str)}
+            messages = conversations.as_messages(values["messages"])
+            return {"messages": conversations.conversation_of(messages, others).to_json()}
+        if self.inputs_template:
+            cells = {
+                str(columns[field]): _template_value(values.pop(field), columns[field])
+                for field in values.keys() - {"targets"}
+            }
+            values = {"inputs": templates.render(self.inputs_template, cells)} | values
+        if _are_messages(values, in_trls_columns="prompt" in others):
+            messages = conversations.prompt_then_completion(values["inputs"], values.get("targets"))
+            return {"messages": conversations.conversation_of(messages, others).to_json()}
         row = {}
         for field, value in values.items():
-            may_be_null = field == "text" or (self.inputs_template and field != "targets")
-            is_missing = may_be_null and not isinstance(value, str) and is_null(value)
-            row[field] = "" if is_missing else as_text(value, columns[field])
-        if self.inputs_template:
-            cells = {str(columns[field]): row.pop(field) for field in row.keys() - {"targets"}}
-            return {
-                "inputs": templates.render(self.inputs_template, "INPUTS_TEMPLATE", cells)
-            } | row
-        if "inputs:2" in row:
-            row[SECOND_INPUTS] = row.pop("inputs:2")
+            is_missing = field == "text" and not isinstance(value, str) and is_null(value)
+            text = "" if is_missing else as_text(value, columns.get(field, field))
+            row[SECOND_INPUTS if field == "inputs:2" else field] = text
         return row
 
     def _prefixed(self, row: Example) -> Example:
@@ -249,29 +274,73 @@ class TextFiles(FileFormat):
             )
 
 
-def _reporting_empty_rows(path: epath.Path, rows: NumberedFields) -> Iterator[Example]:
-    """A table's rows, less those with nothing to learn. Empty values are counted in the log."""
-    counts: collections.Counter[str] = collections.Counter()
-    first_numbers: dict[str, int] = {}
-    total = 0
+def _is_context(column: str) -> bool:
+    """Whether a column goes with a conversation. `prompt` may hold one as JSON text."""
+    return column.strip().lower() in (*conversations.CONTEXT_COLUMNS, "prompt")
+
+
+def _has_unread_context(others: dict[str, Any], columns: Columns) -> bool:
+    read = {str(column).lower() for column in columns.values()}
+    return not read.issuperset(conversations.given_context(others))
+
+
+def _are_messages(pair: dict[str, Any], in_trls_columns: bool) -> bool:
+    cells = [pair.get("inputs"), pair.get("targets")]
+    may_be = [cell for cell in cells if in_trls_columns or isinstance(cell, list)]
+    return "inputs" in pair and any(map(conversations.holds_messages, may_be))
+
+
+def _template_value(value: Any, column: str | int) -> Any:
+    """Numbers, truth values, lists and objects stay so, or `false` and `0` would be true."""
+    if isinstance(value, str | bytes):
+        return as_text(value, column)
+    return "" if is_null(value) else value
+
+
+def _with_typed_cells(rows: NumberedFields) -> NumberedFields:
+    """A CSV has only text, so a template is told which of its columns hold numbers or truths."""
+    first = list(itertools.islice(rows, _ROWS_THAT_TELL_A_TYPE))
+    fields = [field for field in first[0][1] if field.startswith("inputs:")] if first else []
+    typed = [field for field in fields if templates.are_typed(row[field] for _, row in first)]
+    for number, row in itertools.chain(first, rows):
+        cells = {x: templates.TypedCell(row[x]) for x in typed if templates.are_typed([row[x]])}
+        yield number, row | cells
+
+
+def _with_something_to_learn(path: epath.Path, rows: NumberedFields) -> Iterator[Example]:
+    """A table's rows, less those with no text or no reply. Every empty value is noted."""
+    is_empty = True
     for number, row in rows:
-        total += 1
-        empty_fields = [field for field, text in row.items() if _is_empty(text)]
-        if "messages" in row and not has_a_reply(json.loads(row["messages"])):
-            empty_fields.append(_REPLIES)
-        for field in empty_fields:
-            counts[field] += 1
-            first_numbers.setdefault(field, number)
-        if _NEEDED.isdisjoint(empty_fields):
+        is_empty = False
+        del row[OTHERS]
+        found = [finding for field, finding in _IF_EMPTY.items() if _is_empty(row.get(field, "."))]
+        if (
+            "messages" in row
+            and not conversations.Conversation.from_json(row["messages"]).has_a_reply
+        ):
+            found.append(Finding.NO_REPLY)
+        if found:
+            note(dict.fromkeys(found, place_of(path, number)))
+        if Finding.EMPTY_TEXT not in found and Finding.NO_REPLY not in found:
             yield row
-    if not total:
-        logger.warning(f"{path} holds no rows.")
-    for field, count in counts.items():
-        logger.warning(
-            f"{count:,} of {total:,} rows have empty {field}, and are "
-            f"{'skipped' if field in _NEEDED else 'kept'}. "
-            f"The first is at {place_of(path, first_numbers[field])}."
-        )
+    if is_empty:
+        note({Finding.NO_ROWS: str(path)})
+
+
+def _shown(row: Example, columns: dict[str, Any]) -> dict[str, Any]:
+    """What the output repeats of a row: all its columns, and the fields that were made of them."""
+    if "messages" in row:
+        messages = conversations.Conversation.from_json(row["messages"]).messages
+        return columns if "messages" in columns else columns | {"messages": messages}
+    # A column under a field's name may hold something else, as `inputs` does for a template.
+    return {
+        f"input_{name}" if name in row and row[name] != _as_read(value) else name: value
+        for name, value in columns.items()
+    } | row
+
+
+def _as_read(value: Any) -> Any:
+    return value if isinstance(value, list | dict) or is_null(value) else as_text(value, "")
 
 
 def _is_empty(text: str) -> bool:

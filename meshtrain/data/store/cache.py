@@ -16,6 +16,7 @@ from etils import epath
 
 from meshtrain.data.files.buckets import is_bucket_error, is_in_bucket
 from meshtrain.data.files.paths import absolute
+from meshtrain.data.store.storage import make_private_folder
 from meshtrain.data.text.tokenizer_files import TOKENIZER_FILE
 from meshtrain.data.text.vocabulary import SENTENCEPIECE_FILE, Vocabulary
 from meshtrain.language.errors import UserError
@@ -36,7 +37,10 @@ def stamp_of(path: epath.Path) -> FileStamp:
         bucket, name = fsspec.url_to_fs(str(path))
         info = bucket.info(name)
         return FileStamp(str(path), info["size"], str(info.get("generation") or bucket.ukey(name)))
-    status = os.stat(path)
+    try:
+        status = os.stat(path)
+    except OSError as error:  # As for a link that leads nowhere.
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
     # A copy may be given an old time of modification, but its ctime cannot be set.
     return FileStamp(str(path), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
@@ -64,6 +68,17 @@ def cache_folder(default: str | None = None) -> epath.Path:
     users_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = os.environ.get(CACHE_VARIABLE) or default or f"{users_cache}/meshtrain/stores"
     return epath.Path(absolute(folder))
+
+
+def entry(cache: epath.Path, recipe: Any) -> epath.Path:
+    """The folder for what a recipe makes. On a disk it is private, so each user has their own."""
+    return cache / digest(recipe if is_in_bucket(cache) else [recipe, os.getuid()])
+
+
+def make_entry(folder: epath.Path) -> None:
+    if not folder.parent.exists():
+        make_private_folder(folder.parent)
+    make_private_folder(folder)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from etils import epath
 
 from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.example_files import names_ids
+from meshtrain.data.files.findings import Findings
 from meshtrain.data.files.formats import Example
 from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.origins import DATA_FORMAT, Origin, vocabulary_of_ids
@@ -19,14 +20,14 @@ from meshtrain.data.store import cache, packed
 from meshtrain.data.store.sources import PreparedFolder, RawFiles, is_prepared
 from meshtrain.data.store.storage import write_bytes
 from meshtrain.data.store.stream import Mixture, RowSet, StoreStream
-from meshtrain.data.store.tokens import TokenStore
+from meshtrain.data.store.tokens import STORE_VERSION, TokenStore
 from meshtrain.data.store.windows import Windows
 from meshtrain.data.text.damage import Damage
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import Objective
 from meshtrain.data.text.packing import Rows, join_rows
 from meshtrain.data.text.run_vocabulary import train_vocabulary
-from meshtrain.data.text.vocabulary import SentencePiece, Vocabulary
+from meshtrain.data.text.vocabulary import SENTENCEPIECE_FILE, SentencePiece, Vocabulary
 from meshtrain.language.errors import UserError
 
 _PACKINGS_FOLDER = "packings"
@@ -54,10 +55,14 @@ class StoreOrigin(Origin):
     Args:
         model_dir: The run's folder. If it and the files are in buckets, it keeps their stores, as
             a pod's hosts then share the work, and their own disks may not outlive a preemption.
+        is_strict: Whether to refuse what earlier releases passed over in silence.
     """
 
-    def __init__(self, data: Data, encoder: Encoder, seed: int, model_dir: str = "") -> None:
+    def __init__(
+        self, data: Data, encoder: Encoder, seed: int, model_dir: str, is_strict: bool
+    ) -> None:
         super().__init__(data, encoder, seed)
+        self._is_strict = is_strict
         self._patterns = _patterns_by_source(data)
         weights = data.train_file
         self._weights = list(weights.values()) if isinstance(weights, Mapping) else [1.0]
@@ -101,8 +106,12 @@ class StoreOrigin(Origin):
         stores, mixture = self._open(Team())
         each = zip(self._sources, stores, mixture.sources, strict=True)
         return [
-            Damage(x.name, store.examples, rows.cut, store.with_unknown) for x, store, rows in each
+            Damage(x.name, store.examples, rows.cut, store.with_unknown, rows.unlearnable)
+            for x, store, rows in each
         ]
+
+    def findings(self) -> list[Findings]:
+        return [store.findings for store in self._open(Team())[0]]
 
     def identity(self) -> dict[str, Any]:
         stores, _ = self._open(Team())
@@ -116,6 +125,11 @@ class StoreOrigin(Origin):
     def check_files(self) -> None:
         for source in self._sources:
             source.check()
+        has_raw_source = any(isinstance(source, RawFiles) for source in self._sources)
+        for source in self._sources:
+            if isinstance(source, PreparedFolder) and self._is_strict:
+                is_for_eval = bool(self.data.eval_file) and source.holds_plain_text
+                source.check_settings(has_other_readers=has_raw_source or is_for_eval)
 
     def prepare(self, folder: epath.Path, team: Team) -> SourceSize:
         """Writes the store of `TRAIN_FILE` to a folder, with any packing that this run needs."""
@@ -126,7 +140,9 @@ class StoreOrigin(Origin):
                 "of its own, and then train with TRAIN_FILE = {'one_folder': 3, 'another': 1}."
             )
         store = source.prepare(folder, team)
-        rows = self._row_set(store, folder, team)
+        self._check_findings(source.name, store)
+        rows = self._row_set(store, team, may_write_beside=True)
+        self._opened = [store], Mixture([rows], self._weights, self.seed)
         return SourceSize(str(folder), store.examples, rows.count, rows.tokens)
 
     # The vocabulary.
@@ -143,9 +159,10 @@ class StoreOrigin(Origin):
         """The vocabulary is kept in the cache too, since training it reads every file."""
         sources = [source for source in self._sources if isinstance(source, RawFiles)]
         recipe = [source.reading for source in sources], size, symbols
-        path = self._cache / "vocabularies" / f"{cache.digest(recipe)}.model"
+        path = cache.entry(self._cache, recipe) / SENTENCEPIECE_FILE
         with cache.writing_to_cache(self._cache):
             if not path.exists():
+                cache.make_entry(path.parent)
                 examples = itertools.chain.from_iterable(x.examples() for x in sources)
                 write_bytes(path, train_vocabulary(examples, size, symbols).model)
             return SentencePiece(path.read_bytes())
@@ -172,13 +189,20 @@ class StoreOrigin(Origin):
         """The stores and the mixture of their rows. The first call makes whatever is missing."""
         if self._opened is None:
             stores = [source.store(self._cache, team) for source in self._sources]
-            with cache.writing_to_cache(self._cache):
-                row_sets = [self._row_set(store, self._cache, team) for store in stores]
+            row_sets = []
+            for source, store in zip(self._sources, stores, strict=True):
+                self._check_findings(source.name, store)
+                with cache.writing_to_cache(self._cache):
+                    row_sets.append(self._row_set(store, team, isinstance(source, RawFiles)))
             self._opened = stores, Mixture(row_sets, self._weights, self.seed)
         return self._opened
 
-    def _row_set(self, store: TokenStore, writable: epath.Path, team: Team) -> RowSet:
-        """A store's rows. A packing that the store's folder lacks is made in `writable`."""
+    def _check_findings(self, name: str, store: TokenStore) -> None:
+        if self._is_strict and not self.data.allow_dropped_parts:
+            store.findings.check(name)
+
+    def _row_set(self, store: TokenStore, team: Team, may_write_beside: bool) -> RowSet:
+        """A store's rows. A missing packing is made in the store's folder, or else in the cache."""
         encoder = self.encoder
         is_running_text = store.fields == ["text"] and encoder.objective.reads_running_text
         if is_running_text and encoder.packs and list(encoder.features) == ["targets"]:
@@ -187,12 +211,16 @@ class StoreOrigin(Origin):
 
         content = store.checksum, store.examples, store.tokens, store.made_with["tokenizer"]
         shape = repr(encoder.objective), repr(encoder.features), encoder.packs
-        name = f"{_PACKINGS_FOLDER}/{cache.digest([content, shape])}"
-        is_prepared_too = (store.folder / name / packed.SUMMARY_FILE).exists()
-        folder = (store.folder if is_prepared_too else writable) / name
+        recipe = STORE_VERSION, content, shape
+        folder = store.folder / _PACKINGS_FOLDER / cache.digest(recipe)
+        is_in_cache = not (may_write_beside or (folder / packed.SUMMARY_FILE).exists())
+        if is_in_cache:
+            folder = cache.entry(self._cache, recipe)
 
         def write_if_missing() -> None:
             if not (folder / packed.SUMMARY_FILE).exists():
+                if is_in_cache:
+                    cache.make_entry(folder)
                 packed.write_packing(store, encoder, folder)
 
         team.first_host_first(write_if_missing)

@@ -23,10 +23,17 @@ from collections.abc import Iterator
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.formats import Example
+from meshtrain.data.files.formats import GIVEN, Example
 from meshtrain.data.store.shuffle import hashed, shuffled
-from meshtrain.data.store.storage import ByteRange, read_json, read_ranges, whole_file, write_json
+from meshtrain.data.store.storage import (
+    ByteRange,
+    file_with_crcs,
+    read_json,
+    read_ranges,
+    write_json,
+)
 from meshtrain.data.store.tokens import TokenStore, ids_of, numbers_of
+from meshtrain.data.text.damage import nothing_to_learn
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import text_frame
 from meshtrain.data.text.packing import (
@@ -58,6 +65,7 @@ class PackedRows:
         self.count: int = summary["rows"]
         self.tokens: int = summary["tokens"]
         self.cut: int = summary["cut"]
+        self.unlearnable: int = summary["unlearnable"]
 
     def read(self, rows: np.ndarray, keys: np.ndarray) -> Rows:
         encoder = self._encoder
@@ -103,23 +111,25 @@ def write_packing(store: TokenStore, encoder: Encoder, folder: epath.Path) -> No
     sizes = _Sizes(store, encoder)
     rows = spans_written = tokens = cut = 0
     with (
-        whole_file(folder / _SPANS_FILE) as spans_file,
-        whole_file(folder / _FIRST_SPANS_FILE) as first_spans_file,
+        file_with_crcs(folder / _SPANS_FILE) as write_spans,
+        file_with_crcs(folder / _FIRST_SPANS_FILE) as write_first_spans,
     ):
-        first_spans_file.write(np.zeros(1, _PLACE).tobytes())
+        write_first_spans(np.zeros(1, _PLACE).tobytes())
         for spans in _shuffled_pools(store, sizes):
             lengths = sizes.in_a_row(spans)
             row_of = (
                 first_fit_rows(lengths, sizes.capacity) if encoder.packs else np.arange(len(spans))
             )
             ends = spans_written + np.cumsum(np.bincount(row_of))  # [rows of this pool]
-            spans_file.write(spans[np.argsort(row_of, kind="stable")].tobytes())
-            first_spans_file.write(ends.astype(_PLACE).tobytes())
+            write_spans(spans[np.argsort(row_of, kind="stable")].tobytes())
+            write_first_spans(ends.astype(_PLACE).tobytes())
             rows += len(ends)
             spans_written += len(spans)
             tokens += int(lengths[:, sizes.are_words].sum())
             cut += int((sizes.untrimmed(spans) > lengths).any(axis=1).sum())
-    write_json(folder / SUMMARY_FILE, {"rows": rows, "tokens": tokens, "cut": cut})
+    unlearnable = store.examples - spans_written if GIVEN in store.fields else 0
+    summary = {"rows": rows, "tokens": tokens, "cut": cut, "unlearnable": unlearnable}
+    write_json(folder / SUMMARY_FILE, summary)
 
 
 def _shuffled_pools(store: TokenStore, sizes: "_Sizes") -> Iterator[np.ndarray]:
@@ -128,8 +138,12 @@ def _shuffled_pools(store: TokenStore, sizes: "_Sizes") -> Iterator[np.ndarray]:
         rows_filled = np.zeros(len(sizes.capacity))  # By each feature, if packing were perfect.
         for whole_examples in store.spans():
             spans = sizes.cut(whole_examples)
+            if GIVEN in store.fields:
+                spans = spans[_has_a_token_to_learn(store, spans, int(sizes.capacity[0]))]
             file.write(spans.astype(_PLACE).tobytes())
             rows_filled += sizes.in_a_row(spans).sum(axis=0) / sizes.capacity
+        if not rows_filled.any() and GIVEN in store.fields:
+            raise UserError(nothing_to_learn(store.examples, store.examples, "TRAIN_FILE"))
         if not rows_filled.any():
             raise UserError("the training data gives no examples; its texts are empty or too short")
         file.flush()
@@ -138,6 +152,15 @@ def _shuffled_pools(store: TokenStore, sizes: "_Sizes") -> Iterator[np.ndarray]:
         for pool in range(pools):
             places = np.arange(pool * count // pools, (pool + 1) * count // pools)
             yield in_order[shuffled(places, count, hashed(0))]
+
+
+def _has_a_token_to_learn(store: TokenStore, spans: np.ndarray, length: int) -> np.ndarray:
+    """For each conversation of one part, whether any is left once it is cut to `length`."""
+    starts, stops = spans[:, store.fields.index(GIVEN)].T
+    is_learned = ids_of(store.read(GIVEN, starts[:1], stops[-1:])) == 0
+    learned_before = np.concatenate([[0], np.cumsum(is_learned, dtype=np.int32)])
+    ends = np.minimum(stops, starts + length) - starts[:1]
+    return learned_before[ends] > learned_before[starts - starts[:1] + 1]  # No first token is.
 
 
 class _Sizes:

@@ -1,28 +1,44 @@
 """One source of `TRAIN_FILE`, and its store: files to tokenise, or a folder that is prepared."""
 
+import ast
 import concurrent.futures
+import dataclasses
+import datetime
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
 from meshtrain.data.files.example_files import example_files
-from meshtrain.data.files.formats import Example
+from meshtrain.data.files.formats import GIVEN, Example
+from meshtrain.data.files.paths import real_path
+from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.settings import Data
 from meshtrain.data.source import Team
 from meshtrain.data.store import cache
-from meshtrain.data.store.storage import read_json, write_bytes, write_json
+from meshtrain.data.store.storage import (
+    anyone_can_read,
+    make_private_folder,
+    read_json,
+    write_bytes,
+    write_json,
+)
 from meshtrain.data.store.tokens import MANIFEST_FILE, STORE_VERSION, TokenStore
 from meshtrain.data.store.writing import REQUESTS_AT_ONCE, StoreWriter
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import framed_text
 from meshtrain.data.text.tokenizer_files import load_vocabulary, saved_files
-from meshtrain.data.text.vocabulary import Numerals, Vocabulary
+from meshtrain.data.text.vocabulary import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Numerals, Vocabulary
 from meshtrain.language.errors import UserError, differences
 
 RECIPE_FILE = "meshtrain-recipe.json"  # The first file that `--mode=prepare` writes.
+_SOURCES_FILE = "meshtrain-sources.json"  # The real path of each file that it read.
 _VOCABULARY_FOLDER = "vocabulary"
+_MACROS = {"encoding": "FILE_ENCODING", "unit": "TEXT_UNIT"}  # The others are a field's name.
+
+logger = logging.getLogger(__name__)
 
 
 def is_prepared(name: str) -> bool:
@@ -33,10 +49,10 @@ def is_prepared(name: str) -> bool:
         return False
 
 
-def is_prepared_from(folder: str, paths: Sequence[epath.Path]) -> bool:
-    """Whether `--mode=prepare` made this folder from just these files, as they are now."""
-    recipe = epath.Path(folder) / RECIPE_FILE
-    return recipe.exists() and read_json(recipe)["files"] == cache.digest(_stamps_of(paths))
+def prepared_from(folder: str) -> list[str]:
+    """The files that `--mode=prepare` made this folder from, if it has kept their names."""
+    path = epath.Path(folder) / _SOURCES_FILE
+    return read_json(path) if path.exists() else []
 
 
 def _stamps_of(paths: Sequence[epath.Path]) -> list[cache.FileStamp]:
@@ -46,14 +62,19 @@ def _stamps_of(paths: Sequence[epath.Path]) -> list[cache.FileStamp]:
 
 def made_with(data: Data, encoder: Encoder) -> dict[str, Any]:
     """What a store's manifest records of the run that made it."""
+    tokenizer = encoder.tokenizer
     return {
-        "tokenizer": cache.fingerprint(encoder.tokenizer),
-        "vocabulary_size": encoder.tokenizer.token_ids.size,
-        "unknown": encoder.tokenizer.unknown,
+        "tokenizer": cache.fingerprint(tokenizer),
+        "vocabulary_size": tokenizer.token_ids.size,
+        "unknown": tokenizer.unknown,
         "pairs": {
             "objective": repr(encoder.objective),
             "INPUTS_PREFIX": repr(getattr(data.files, "inputs_prefix", "")),
-            "chat template": cache.digest(encoder.tokenizer.chat_template),
+        },
+        "conversations": {
+            "chat template": cache.digest(tokenizer.chat_templates.get(DEFAULT_TEMPLATE)),
+            "template for tools": cache.digest(tokenizer.chat_templates.get(TOOL_TEMPLATE)),
+            "special tokens": dict(tokenizer.special_tokens),
         },
     }
 
@@ -76,26 +97,70 @@ class PreparedFolder:
     def vocabulary(self) -> Vocabulary:
         """The tokenizer that it was prepared with."""
         if (self._folder / _VOCABULARY_FOLDER).exists():
-            return load_vocabulary(self._folder / _VOCABULARY_FOLDER)
+            return load_vocabulary(self._folder / _VOCABULARY_FOLDER, is_a_copy=True)
         return Numerals(self._store.made_with["vocabulary_size"])
 
     def store(self, cache_folder: epath.Path, team: Team) -> TokenStore:
         """The store, once it is seen to hold what this run would have made of the files."""
         saved, now = self._store.made_with, made_with(self._data, self._encoder)
-        if saved["tokenizer"] != now["tokenizer"]:
+        if now["tokenizer"] != saved["tokenizer"] and not self._is_configured_as(now["tokenizer"]):
             raise UserError(
                 f"{self._folder} was prepared with another tokenizer than this run's, so its ids "
                 "mean other tokens. Prepare the files again with this run's VOCABULARY or "
                 "PRETRAINED. A run with neither takes the tokenizer of its first prepared folder, "
                 f"so to mix folders, prepare the others with VOCABULARY=FIRST/{_VOCABULARY_FOLDER}."
             )
-        changes = differences(saved["pairs"], now["pairs"], ("as prepared", "now"))
-        if changes and self._store.fields != ["text"]:
-            raise UserError(
-                f"the pairs in {self._folder} were prepared with other settings:\n{changes}\n"
-                "Go back to those, or prepare the files again with these."
+        parts = ["pairs", "conversations"] if GIVEN in self._store.fields else ["pairs"]
+        before = {name: x for part in parts for name, x in saved.get(part, {}).items()}
+        current = now["pairs"] | now["conversations"]
+        if GIVEN not in self._store.fields:
+            before.pop("chat template", None)  # Version 1 has it for pairs too.
+        if self._store.fields != ["text"]:
+            self._refuse(before, {name: current[name] for name in before})
+        self._store.verify_old_parts(team.host, team.size)
+        if GIVEN in self._store.fields and self._store.version == 1:
+            logger.warning(
+                f"An earlier release prepared {self._folder}. It left out any tools and weights, "
+                "and may not train the first tokens of a reply. Prepare the files again."
             )
         return self._store
+
+    def check_settings(self, has_other_readers: bool) -> None:
+        """Refuses a setting for reading files that is set, and that these were not read with.
+
+        Args:
+            has_other_readers: Whether the run also has raw files, which the setting may be for.
+        """
+        recipe, files = self._folder / RECIPE_FILE, self._data.files
+        if not recipe.exists() or not isinstance(files, TextFiles):
+            return
+        call = ast.parse(read_json(recipe)["settings"], mode="eval").body
+        assert isinstance(call, ast.Call)
+        prepared = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        before, now = {}, {}
+        for name, value in dataclasses.asdict(files).items():
+            default = getattr(TextFiles, name)
+            was = prepared.get(name, default)
+            if value != default and not (has_other_readers and was == default):
+                macro = _MACROS.get(name, name.upper())
+                before[macro], now[macro] = repr(was), repr(value)
+        self._refuse(before, now)
+
+    @property
+    def holds_plain_text(self) -> bool:
+        return self._store.fields == ["text"]
+
+    def _refuse(self, before: dict[str, Any], now: dict[str, Any]) -> None:
+        if changes := differences(before, now, ("as prepared", "now")):
+            raise UserError(
+                f"the examples in {self._folder} were prepared with other settings:\n{changes}\n"
+                "Go back to those, or prepare the files again with these."
+            )
+
+    def _is_configured_as(self, fingerprint: str) -> bool:
+        """Version 1 has the `tokenizer.json` as it came, with no heed of its config."""
+        folder = self._folder / _VOCABULARY_FOLDER
+        return folder.exists() and cache.fingerprint(load_vocabulary(folder)) == fingerprint
 
     @functools.cached_property
     def _store(self) -> TokenStore:
@@ -132,8 +197,13 @@ class RawFiles:
 
     def store(self, cache_folder: epath.Path, team: Team) -> TokenStore:
         """The store in the cache. Whatever it lacks is made now."""
-        folder = cache_folder / cache.digest(self._recipe)
+        # Only conversations depend on the chat template, which may change with the date.
+        recipe = {key: value for key, value in self._recipe.items() if key != "conversations"}
+        folder = cache.entry(cache_folder, recipe)
+        if not (folder / MANIFEST_FILE).exists() and self._holds_conversations():
+            folder = cache.entry(cache_folder, [self._recipe, self._date])
         with cache.writing_to_cache(cache_folder):
+            cache.make_entry(folder)
             self._writer(folder).write(team)
         return TokenStore(folder)
 
@@ -141,6 +211,8 @@ class RawFiles:
         """Makes or finishes the store in a folder of the user's, with its tokenizer beside it."""
         if team.host == 0:
             self._claim(folder)
+        if team.host == 0 and not (folder / MANIFEST_FILE).exists():
+            write_json(folder / _SOURCES_FILE, list(map(real_path, self._files.paths())))
             for name, content in saved_files(self._encoder.tokenizer).items():
                 write_bytes(folder / _VOCABULARY_FOLDER / name, content)
         team.wait()
@@ -149,6 +221,8 @@ class RawFiles:
                 f"host {team.host} does not see the {folder} of host 0. Give every host one "
                 "--output_dir, in a bucket or on a shared file system."
             )
+        if date := read_json(folder / RECIPE_FILE).get("date"):  # It may have begun yesterday.
+            self._encoder.tokenizer.date = datetime.date.fromisoformat(date)
         self._writer(folder).write(team)
         return TokenStore(folder)
 
@@ -160,8 +234,13 @@ class RawFiles:
         if RECIPE_FILE not in entries:
             if any(not name.startswith(".") for name in entries):
                 raise UserError(f"{folder} is not empty; remove it, or choose another --output_dir")
-            write_json(folder / RECIPE_FILE, self._recipe)
-        if changes := differences(read_json(folder / RECIPE_FILE), self._recipe):
+            if not all(map(anyone_can_read, self._files.paths())):
+                make_private_folder(folder)
+            write_json(folder / RECIPE_FILE, self._recipe | {"date": self._date})
+        saved, recipe = read_json(folder / RECIPE_FILE), self._recipe
+        if saved["version"] == 1 and MANIFEST_FILE in entries:  # It has no more than these.
+            recipe = {name: recipe[name] for name in ("files", "settings", "tokenizer")}
+        if changes := differences({name: saved.get(name) for name in recipe}, recipe):
             raise UserError(
                 f"{folder} was prepared from other files or settings, and is left as it is:\n"
                 f"{changes}\nRemove it, or choose another --output_dir."
@@ -169,7 +248,18 @@ class RawFiles:
 
     @functools.cached_property
     def _recipe(self) -> dict[str, Any]:
-        return self.reading | made_with(self._data, self._encoder)
+        stops = list(self._encoder.tokenizer.token_ids.stops)  # A text that ends in one has ended.
+        return self.reading | made_with(self._data, self._encoder) | {"stops": stops}
+
+    @property
+    def _date(self) -> str | None:
+        """The run's date, if its chat templates can write that."""
+        tokenizer = self._encoder.tokenizer
+        is_read = any("strftime_now" in source for source in tokenizer.chat_templates.values())
+        return tokenizer.date.isoformat() if is_read else None
+
+    def _holds_conversations(self) -> bool:
+        return not self.hold_ids and "messages" in next(self.examples(), {})
 
     @functools.cached_property
     def _stamps(self) -> list[cache.FileStamp]:

@@ -41,6 +41,10 @@ class RowSet(Protocol):
     def cut(self) -> int:
         """The number of examples that are too long for a row."""
 
+    @property
+    def unlearnable(self) -> int:
+        """The number that are in no row, since they would have no token to learn there."""
+
     def read(self, rows: np.ndarray, keys: np.ndarray) -> Rows:
         """The rows with these numbers, [n]. `keys`, [n], are the random bits of their epochs."""
 

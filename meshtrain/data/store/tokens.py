@@ -22,10 +22,11 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from meshtrain.data.store.storage import ByteRange, read_json, read_ranges
+from meshtrain.data.files.findings import Findings
+from meshtrain.data.store.storage import ByteRange, damaged, read_json, read_ranges
 from meshtrain.language.errors import UserError
 
-STORE_VERSION = 1
+STORE_VERSION = 2  # Version 1 has no `.crc` files, and no findings.
 MANIFEST_FILE = "meshtrain-store.json"
 
 WORD = np.dtype("<u4")  # Of ids and of lengths.
@@ -70,6 +71,7 @@ class TokenStore:
         fields: The names of its tapes.
         tokens: The length of each tape.
         checksum: Of its content, whatever its folder.
+        findings: What its files had that did not reach it.
     """
 
     def __init__(self, folder: epath.Path) -> None:
@@ -80,6 +82,8 @@ class TokenStore:
                 f"{folder} is a store of version {manifest['version']}, and this meshtrain reads "
                 f"up to {STORE_VERSION}; upgrade it"
             )
+        self.version: int = manifest["version"]
+        self.findings = Findings(**manifest.get("findings", {}))
         self.made_with: dict[str, Any] = manifest["made_with"]
         self._parts = parts = [Part(**part) for part in manifest["parts"]]
         self.fields = list(parts[0].tokens)
@@ -104,17 +108,33 @@ class TokenStore:
                 if start < end:
                     path = part_file(folder, self._parts[part].name, field)
                     first, last = (start - origin) * WORD.itemsize, (end - origin) * WORD.itemsize
-                    ranges.append(ByteRange(path, first, last))
+                    ranges.append(ByteRange(path, first, last, self._parts[part].checksum))
                 part, start = part + 1, end
-        return np.frombuffer(b"".join(read_ranges(ranges)), WORD)
+        return np.frombuffer(b"".join(read_ranges(ranges, self._has_crcs)), WORD)
 
     def spans(self) -> Iterator[np.ndarray]:
         """Where each example starts and stops, a part at a time: [examples, fields, 2]."""
         for number, part in enumerate(self._parts):
             size = part.examples * len(self.fields) * WORD.itemsize
             path = part_file(self.folder, part.name, LENGTHS)
-            (content,) = read_ranges([ByteRange(path, 0, size)])
+            (content,) = read_ranges([ByteRange(path, 0, size, part.checksum)], self._has_crcs)
             lengths = np.frombuffer(content, WORD).reshape(part.examples, -1).astype(np.int64)
             origins = np.array([self._bounds[field][number] for field in self.fields])
             stops = origins + np.cumsum(lengths, axis=0)
             yield np.stack([stops - lengths, stops], axis=-1)
+
+    def verify_old_parts(self, host: int, host_count: int) -> None:
+        """Version 1 can be verified only a part at a time. The hosts share that, at the start."""
+        for part in () if self._has_crcs else self._parts[host::host_count]:
+            words = part.tokens | {LENGTHS: part.examples * len(self.fields)}
+            ranges = [
+                ByteRange(part_file(self.folder, part.name, suffix), 0, count * WORD.itemsize)
+                for suffix, count in words.items()
+                if count
+            ]
+            if zlib.crc32(b"".join(read_ranges(ranges, verify=False))) != part.checksum:
+                raise damaged(part_file(self.folder, part.name, "*"), "does not match its checksum")
+
+    @property
+    def _has_crcs(self) -> bool:
+        return self.version > 1

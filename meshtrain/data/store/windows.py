@@ -31,7 +31,7 @@ class Windows:
         self._id_limit = feature.id_limit(vocabulary)
         self._length = feature.length.size
         self.tokens = store.tokens["text"]
-        self.cut = 0
+        self.cut = self.unlearnable = 0
         self.count = -(-self.tokens // self._length)
 
     def read(self, rows: np.ndarray, keys: np.ndarray) -> Rows:

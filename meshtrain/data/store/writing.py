@@ -5,9 +5,9 @@ tokenised in batches, and every 64 batches make a part. All of that follows from
 any process writes the same bytes under the same name, and no lock is needed.
 
     parts/00003-00000.text       the first part of group 3: its ids,
-    parts/00003-00000.lengths    its examples' lengths,
+    parts/00003-00000.lengths    its examples' lengths, each of the two with a `.crc`,
     parts/00003-00000.json       and its counts, written last. A part that has them is skipped.
-    parts/00003.json             the names of the group's parts. Once they are there, it is skipped.
+    parts/00003.json             the group's parts and findings. Once they are there, it is skipped.
     meshtrain-store.json         the manifest, written last of all
 """
 
@@ -24,9 +24,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from etils import epath
 
+from meshtrain.data.files.findings import Findings, collecting
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
 from meshtrain.data.source import Team
-from meshtrain.data.store.storage import read_json, write_bytes, write_json
+from meshtrain.data.store.storage import file_with_crcs, read_json, write_json
 from meshtrain.data.store.tokens import (
     LENGTHS,
     MANIFEST_FILE,
@@ -61,6 +62,14 @@ class _Tokenised(NamedTuple):
     words: dict[str, np.ndarray]  # Each field's stretch of its tape.
     lengths: np.ndarray  # [examples, fields]
     with_unknown: int
+    findings: Findings
+
+
+class _Group(NamedTuple):
+    """What has been written of one group of files."""
+
+    parts: list[Part]
+    findings: Findings
 
 
 class StoreWriter:
@@ -108,34 +117,43 @@ class StoreWriter:
         groups = range(len(self._groups))
         self._write_groups(groups, turn=0, turns=1)
         with concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            parts_by_group = list(pool.map(self._finished_parts, groups))
+            finished = list(pool.map(self._finished_group, groups))
         parts: list[Part] = []
-        for paths, of_group in zip(self._groups, parts_by_group, strict=True):
-            parts += [part for part in of_group or () if part.examples]
+        findings = Findings()
+        for paths, group in zip(self._groups, finished, strict=True):
+            assert group
+            parts += [part for part in group.parts if part.examples]
+            findings.add(group.findings)
             if parts and parts[-1].tokens.keys() != parts[0].tokens.keys():
                 raise UserError(
                     f"{paths[0]} and the files before it must hold the same kind of example, not "
                     f"{list(parts[-1].tokens)} and {list(parts[0].tokens)}"
                 )
         if not parts:
+            findings.warn()
             names = [str(path) for paths in self._groups for path in paths]
             raise UserError(f"TRAIN_FILE holds no examples: {abridge(names, 3)}")
         manifest = {
             "version": STORE_VERSION,
             "made_with": self._made_with,
             "parts": [dataclasses.asdict(part) for part in parts],
+            "findings": dataclasses.asdict(findings),
         }
         write_json(self._folder / MANIFEST_FILE, manifest)
 
     def _write_groups(self, groups: Sequence[int], turn: int, turns: int) -> None:
         """Writes the missing parts whose number is `turn`, modulo `turns`."""
         with concurrent.futures.ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            finished = list(pool.map(self._finished_parts, groups))
-        for group, parts in zip(groups, finished, strict=True):
-            if parts is None:
-                self._write_group(group, turn, turns)
+            finished = list(pool.map(self._finished_group, groups))
+        for group, written in zip(groups, finished, strict=True):
+            if written is None:
+                with collecting() as findings:
+                    names = self._write_parts(group, turn, turns)
+                record = {"parts": names, "findings": dataclasses.asdict(findings)}
+                write_json(self._file(f"{group:05}"), record)
 
-    def _write_group(self, group: int, turn: int, turns: int) -> None:
+    def _write_parts(self, group: int, turn: int, turns: int) -> list[str]:
+        """Reads all of a group, and returns the names of all its parts."""
         paths = self._groups[group]
         batches = _in_runs(self._read(paths), _characters, BATCH_CHARACTERS)
         names = []
@@ -147,11 +165,12 @@ class StoreWriter:
                 self._write_part(names[-1], of_part)
             else:
                 collections.deque(of_part, maxlen=0)  # Reads past it.
-        write_json(self._file(f"{group:05}"), names)
+        return names
 
     def _write_part(self, name: str, batches: Iterable[list[Example]]) -> None:
-        tokenised = []
+        tokenised, findings = [], Findings()
         for batch in _map_in_threads(self._to_arrays, batches):
+            findings.add(batch.findings)
             if batch.words:
                 tokenised.append(batch)
                 self._progress.add(int(batch.lengths.sum()))
@@ -160,16 +179,20 @@ class StoreWriter:
         tokens = {field: sum(map(len, stretches)) for field, stretches in arrays.items()}
         arrays[LENGTHS] = [batch.lengths for batch in tokenised]
         checksum = 0
+        for stretch in itertools.chain(*arrays.values()):
+            checksum = zlib.crc32(stretch.tobytes(), checksum)
         for suffix, stretches in arrays.items():
-            content = b"".join(stretch.tobytes() for stretch in stretches)
-            checksum = zlib.crc32(content, checksum)
-            write_bytes(self._file(name, suffix), content)
+            with file_with_crcs(self._file(name, suffix), key=checksum) as append:
+                for stretch in stretches:
+                    append(stretch.tobytes())
         with_unknown = sum(batch.with_unknown for batch in tokenised)
         part = Part(name, sum(map(len, arrays[LENGTHS])), tokens, checksum, with_unknown)
-        write_json(self._file(name), dataclasses.asdict(part))
+        record = {"part": dataclasses.asdict(part), "findings": dataclasses.asdict(findings)}
+        write_json(self._file(name), record)
 
     def _to_arrays(self, batch: list[Example]) -> _Tokenised:
-        examples = self._tokenise(batch)
+        with collecting() as findings:
+            examples = self._tokenise(batch)
         fields = list(examples[0]) if examples else []
         lengths = np.zeros((len(examples), len(fields)), WORD)
         words, has_unknown = {}, np.zeros(len(examples), bool)
@@ -182,15 +205,19 @@ class StoreWriter:
                 has_unknown[np.searchsorted(np.cumsum(sizes), places, side="right")] = True
             words[field][(np.cumsum(sizes) - sizes)[sizes > 0]] |= STARTS_EXAMPLE
             lengths[:, column] = sizes
-        return _Tokenised(words, lengths, int(has_unknown.sum()))
+        return _Tokenised(words, lengths, int(has_unknown.sum()), findings)
 
-    def _finished_parts(self, group: int) -> list[Part] | None:
-        """A group's parts, or None unless all are written."""
+    def _finished_group(self, group: int) -> _Group | None:
+        """None unless all its parts are written."""
         try:
-            names = read_json(self._file(f"{group:05}"))
-            return [Part(**read_json(self._file(name))) for name in names]
+            of_reading = read_json(self._file(f"{group:05}"))
+            of_parts = [read_json(self._file(name)) for name in of_reading["parts"]]
         except FileNotFoundError:
             return None
+        findings = Findings()
+        for record in of_reading, *of_parts:
+            findings.add(Findings(**record["findings"]))
+        return _Group([Part(**record["part"]) for record in of_parts], findings)
 
     def _file(self, name: str, suffix: str = "json") -> epath.Path:
         return epath.Path(part_file(self._folder, name, suffix))

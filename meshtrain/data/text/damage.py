@@ -21,6 +21,7 @@ class Damage(NamedTuple):
     examples: int
     cut: int
     with_unknown: int
+    unlearnable: int = 0  # They have no token to learn, and are left out.
 
 
 def damage_to(name: str, examples: Sequence[Example], encoder: Encoder) -> Damage:
@@ -31,10 +32,20 @@ def damage_to(name: str, examples: Sequence[Example], encoder: Encoder) -> Damag
     return Damage(name, len(examples), cut, with_unknown)
 
 
+def nothing_to_learn(count: int, total: int, source: str) -> str:
+    return (
+        f"{count:,} of {total:,} conversations of {source} have nothing left to learn, since their "
+        "replies lie beyond a row's end or were dropped. To keep longer ones, raise "
+        "TASK_FEATURE_LENGTHS."
+    )
+
+
 def warn_of(damage: Damage, encoder: Encoder) -> None:
     def share(count: int) -> str:
         return f"{count:,} of {damage.examples:,} examples ({count / damage.examples:.1%})"
 
+    if damage.unlearnable:
+        logger.warning(nothing_to_learn(damage.unlearnable, damage.examples, damage.name))
     if damage.cut:
         features = {name: x for name, x in encoder.token_features.items() if x.holds_words}
         lengths = {name: feature.length.size for name, feature in features.items()}

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ import gin
 import numpy as np
 from pydantic import Field
 
-from meshtrain.data.files.conversations import ASSISTANT
 from meshtrain.data.files.formats import SECOND, SECOND_INPUTS, Example
 from meshtrain.data.files.text_files import label_name
 from meshtrain.data.text import chat
@@ -197,12 +195,9 @@ class Continuation(Objective):
         """A conversation that ends with the assistant's turn has that turn written anew."""
         if "messages" not in row:
             return super().from_row(row, vocabulary, with_targets)
-        if with_targets:  # The caller names the place of any fault.
-            return self.from_conversations([{"messages": row["messages"]}], vocabulary)[0]
-        messages = json.loads(row["messages"])
-        if messages and messages[-1]["role"] == ASSISTANT:
-            messages.pop()
-        return {"inputs": chat.encode_for_a_reply(messages, vocabulary), "targets": []}
+        if not with_targets:
+            return {"inputs": chat.encode_for_a_reply(row, vocabulary), "targets": []}
+        return self.from_conversations([row], vocabulary)[0]
 
     def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
         return {"inputs": self._opening(vocabulary.encode([text])[0], vocabulary), "targets": []}
@@ -219,11 +214,14 @@ class Continuation(Objective):
         generated = _generated_ids(prediction, vocabulary)
         prompt_text = vocabulary.decode(prompt_ids, keep_special=True)
         whole_text = vocabulary.decode(prompt_ids + generated, keep_special=True)
-        if not vocabulary.decode(prompt_ids):  # Text that follows no text starts with no space.
-            return vocabulary.decode(generated, keep_special=True)
-        if whole_text.startswith(prompt_text):
-            return whole_text.removeprefix(prompt_text)
-        return vocabulary.decode(generated, keep_special=True)
+        # Text that follows no text starts with no space.
+        if vocabulary.decode(prompt_ids) and whole_text.startswith(prompt_text):
+            written = whole_text.removeprefix(prompt_text)
+        else:
+            written = vocabulary.decode(generated, keep_special=True)
+        for stop in chat.stop_texts(vocabulary):
+            written = written.partition(stop)[0]
+        return written
 
     def _joined(self, pairs: Sequence[tuple[str, str]], vocabulary: Vocabulary) -> list[Example]:
         return [
@@ -393,7 +391,7 @@ def _end(vocabulary: Vocabulary) -> list[int]:
 
 def _generated_ids(prediction: np.ndarray, vocabulary: Vocabulary) -> list[int]:
     """The tokens that a decoder wrote before it stopped."""
-    not_text = (NO_TOKEN, *vocabulary.token_ids.stops)
+    not_text = (NO_TOKEN, *chat.stop_ids(vocabulary))
     return [token for token in prediction.tolist() if token not in not_text]
 
 

@@ -1,13 +1,16 @@
 """The vocabulary of a run: one that exists already, or else one trained on the run's text."""
 
 import dataclasses
+import datetime
 import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
 from meshtrain.data.text.vocabulary import (
+    DEFAULT_TEMPLATE,
     MASK,
+    TOOL_TEMPLATE,
     SentencePiece,
     Vocabulary,
     train_sentencepiece,
@@ -32,6 +35,7 @@ class RunVocabulary:
         size: `VOCAB_SIZE`, if it is set.
         symbols: The pieces that the objective needs, such as [MASK].
         find_template: Gives a chat template to use in place of the tokenizer's, or None.
+        date: What a chat template is told is today.
     """
 
     def __init__(
@@ -40,8 +44,10 @@ class RunVocabulary:
         train: Callable[[int, Sequence[str]], Vocabulary],
         size: int | None,
         symbols: Sequence[str],
-        find_template: Callable[[], str | None] = lambda: None,
+        find_template: Callable[[], str | None],
+        date: datetime.date,
     ) -> None:
+        self._date = date
         self._find_template = find_template
         self._find_existing = find_existing
         self._train = train
@@ -77,7 +83,13 @@ class RunVocabulary:
         """The existing vocabulary, or else a SentencePiece model that is trained now."""
         template = self._find_template()
         tokenizer = self.existing or self._train(self.token_ids.size, self._symbols)
-        tokenizer.chat_template = template or tokenizer.chat_template
+        tokenizer.date = self._date
+        if template:
+            names = {DEFAULT_TEMPLATE, *tokenizer.chat_templates.keys() & {TOOL_TEMPLATE}}
+            tokenizer.chat_templates = {
+                **tokenizer.chat_templates,
+                **dict.fromkeys(names, template),
+            }
         return tokenizer
 
 

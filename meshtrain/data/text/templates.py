@@ -1,61 +1,64 @@
-"""Jinja templates, run in its sandbox and with the settings that transformers gives them."""
+"""`INPUTS_TEMPLATE`: the user's own Jinja template, which makes a prompt of a row's columns."""
 
-import datetime
 import functools
 import json
 import re
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import jinja2.ext
 import jinja2.meta
-import jinja2.sandbox
 
+from meshtrain.data.text import sandbox
 from meshtrain.language.errors import UserError
 
-# transformers' own tags for the assistant's text. They put out what they enclose.
-_GENERATION_TAG = re.compile(r"(?<=\{%)([-+]?\s*)(end)?generation\b")
+_NUMBER_OR_TRUTH = re.compile(r"\s*([-+]?\d+(\.\d*)?|true|false)?\s*", re.IGNORECASE)
 
 
-def render(template: str, what: str, variables: Mapping[str, Any]) -> str:
-    """The template's text for these variables. `what` names it, for messages."""
+class TypedCell(str):
+    """A CSV's cell that spells a number or a truth value. It tests as that, and prints as it is."""
+
+    @property
+    def _value(self) -> float:
+        word = self.strip().lower()
+        return float(word == "true") if word in ("true", "false", "") else float(word)
+
+    def __bool__(self) -> bool:
+        return bool(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        is_number = isinstance(other, int | float) and self.strip()
+        return self._value == other if is_number else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def are_typed(cells: Iterable[str]) -> bool:
+    """Whether these cells of a CSV are all numbers, truth values or empty."""
+    return all(map(_NUMBER_OR_TRUTH.fullmatch, cells))
+
+
+def render(template: str, variables: Mapping[str, Any]) -> str:
     try:
         return _compiled(template).render(variables)
     except Exception as error:  # A template can raise whatever Python can.
-        raise _fault(what, error) from error
+        raise UserError(f"INPUTS_TEMPLATE {sandbox.failure(error)}") from error
 
 
-def variables_of(template: str, what: str) -> list[str]:
+def variables_of(template: str) -> list[str]:
     """The names that a template reads."""
     try:
-        return sorted(jinja2.meta.find_undeclared_variables(_environment().parse(template)))
+        return sorted(jinja2.meta.find_undeclared_variables(sandbox.environment().parse(template)))
     except jinja2.TemplateError as error:
-        raise _fault(what, error) from error
-
-
-def _fault(what: str, error: Exception) -> UserError:
-    line = f" on its line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-    return UserError(f"{what} fails{line}: {error}")
+        raise UserError(f"INPUTS_TEMPLATE {sandbox.failure(error)}") from error
 
 
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> jinja2.Template:
-    plain = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template)
-    return _environment().from_string(plain)
+    def as_in_the_file(value: Any) -> Any:
+        is_json = isinstance(value, bool | list | dict)
+        return json.dumps(value, ensure_ascii=False, default=str) if is_json else value
 
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's escapes HTML.
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment
+    return sandbox.environment(finalize=as_in_the_file).from_string(template)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ import sentencepiece
 import tokenizers
 from etils import epath
 
+from meshtrain.data.text.tokenizer_config import as_configured
 from meshtrain.data.text.vocabulary import (
+    DEFAULT_TEMPLATE,
     MASK,
     SENTENCEPIECE_FILE,
     Located,
@@ -26,16 +29,15 @@ _TOKENIZER_CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
 _MODEL_CONFIGS = ("config.json", "generation_config.json")
 SIDE_FILES = (*_TOKENIZER_CONFIGS, *_MODEL_CONFIGS)
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 FILES_BESIDE_A_TOKENIZER = (*SIDE_FILES, CHAT_TEMPLATE_FILE)
-
-VOCABULARY_FILES = (SENTENCEPIECE_FILE, TOKENIZER_FILE, *FILES_BESIDE_A_TOKENIZER)
 
 
 class JsonTokenizer(Vocabulary):
     """A Hugging Face tokenizer.
 
     Args:
-        files: The content of `tokenizer.json` and of any `FILES_BESIDE_A_TOKENIZER`, by name.
+        files: The content of `tokenizer.json` and of the files beside it, by name.
 
     Attributes:
         configured_stops: The ids that the model's config ends a generation with.
@@ -49,7 +51,7 @@ class JsonTokenizer(Vocabulary):
         self.prefix, self._separator, self.suffix = self._tokens_around_texts()
         self._tokenizer.post_processor = None  # It would trim the spaces off each token's span.
 
-        self._config = self._merged(_TOKENIZER_CONFIGS)
+        self._config = _merged(files, _TOKENIZER_CONFIGS)
         bos = self._configured_ids("bos", self.prefix)[:1]
         self.configured_stops = self._configured_ids("eos", self.suffix)
         # The tokenizer's own end token is the one that its chat template ends a turn with.
@@ -61,7 +63,7 @@ class JsonTokenizer(Vocabulary):
             mask=self.id_of(MASK),
             other_stops=tuple(stops[1:]),
         )
-        self.chat_template = self._default_chat_template()
+        self.chat_templates = _chat_templates(files, self._config.get("chat_template"))
 
     @property
     def separator(self) -> Sequence[int]:
@@ -104,11 +106,6 @@ class JsonTokenizer(Vocabulary):
         start, end = of_text[0], of_text[-1] + 1
         return one.ids[:start], two.ids[end : two.sequence_ids.index(1)], one.ids[end:]
 
-    def _merged(self, names: Sequence[str]) -> dict[str, Any]:
-        """The settings that have a value in some of the side files."""
-        files = [json.loads(self._files.get(name, b"{}")) for name in names]
-        return {key: x for file in files for key, x in file.items() if x not in (None, [], "")}
-
     def _named_tokens(self) -> dict[str, str]:
         named = {key: token for key, token in self._config.items() if key.endswith("_token")}
         named = {key: x["content"] if isinstance(x, dict) else x for key, x in named.items()}
@@ -122,26 +119,49 @@ class JsonTokenizer(Vocabulary):
 
     def _configured_ids(self, role: str, added: Sequence[int]) -> list[int]:
         """The model's ids for a role, or else the tokenizer's, or else the last that it adds."""
-        found = self._merged(_MODEL_CONFIGS).get(f"{role}_token_id")
+        found = _merged(self._files, _MODEL_CONFIGS).get(f"{role}_token_id")
         if found is None:
             return self._named_id(role) or list(added[-1:])
         return found if isinstance(found, list) else [found]
 
-    def _default_chat_template(self) -> str | None:
-        if CHAT_TEMPLATE_FILE in self._files:
-            return self._files[CHAT_TEMPLATE_FILE].decode()
-        template = self._config.get("chat_template")
-        if isinstance(template, list):
-            return next((x["template"] for x in template if x["name"] == "default"), None)
-        return template
+
+def _merged(files: Mapping[str, bytes], names: Sequence[str]) -> dict[str, Any]:
+    """The settings that have a value in some of the side files."""
+    configs = [json.loads(files.get(name, b"{}")) for name in names]
+    return {key: x for config in configs for key, x in config.items() if x not in (None, [], "")}
+
+
+def template_file(name: str) -> str:
+    """Where transformers keeps the chat template of this name."""
+    is_default = name == DEFAULT_TEMPLATE
+    return CHAT_TEMPLATE_FILE if is_default else f"{NAMED_TEMPLATES_FOLDER}/{name}.jinja"
+
+
+def _chat_templates(files: Mapping[str, bytes], in_config: Any = None) -> dict[str, str]:
+    """The templates by name. Their own files win over the config's text, or its list."""
+    if not isinstance(in_config, list):
+        in_config = [{"name": DEFAULT_TEMPLATE, "template": in_config}] if in_config else []
+    templates = {entry["name"]: entry["template"] for entry in in_config}
+    for file, content in files.items():
+        name = DEFAULT_TEMPLATE if file == CHAT_TEMPLATE_FILE else epath.Path(file).stem
+        if file == template_file(name) and content:
+            templates[name] = content.decode("utf-8-sig").replace("\r\n", "\n")
+    # A name becomes a file's, so it must not lead out of the folder.
+    return {name: text for name, text in templates.items() if re.fullmatch(r"[\w.-]+", name)}
 
 
 def saved_files(vocabulary: Vocabulary) -> dict[str, bytes]:
-    """What a folder keeps of a vocabulary: its own files, and the chat template in use."""
-    files = dict(vocabulary.files())
-    if files and vocabulary.chat_template:
-        files[CHAT_TEMPLATE_FILE] = vocabulary.chat_template.encode()
-    return files
+    """What a folder keeps of a vocabulary: its own files, and the chat templates in use."""
+    files, templates = vocabulary.files(), vocabulary.chat_templates
+    return files and files | {template_file(x): text.encode() for x, text in templates.items()}
+
+
+def vocabulary_files_in(folder: epath.Path) -> list[str]:
+    """The names of the files that a vocabulary has there."""
+    names = [SENTENCEPIECE_FILE, TOKENIZER_FILE, *FILES_BESIDE_A_TOKENIZER]
+    if (named := folder / NAMED_TEMPLATES_FOLDER).is_dir():
+        names += sorted(template_file(x.stem) for x in named.iterdir() if x.suffix == ".jinja")
+    return [name for name in names if (folder / name).exists()]
 
 
 def pieces_of(vocabulary: Vocabulary) -> list[str]:
@@ -156,8 +176,15 @@ def pieces_of(vocabulary: Vocabulary) -> list[str]:
     return []
 
 
-def load_vocabulary(path: epath.Path) -> Vocabulary:
-    """Reads a `tokenizer.json`, a SentencePiece model, or a folder that holds either."""
+def load_vocabulary(
+    path: epath.Path, is_a_copy: bool = False, base: epath.Path | None = None
+) -> Vocabulary:
+    """Reads a `tokenizer.json`, a SentencePiece model, or a folder that holds either.
+
+    Args:
+        is_a_copy: Whether a run or a store saved it. Its `tokenizer.json` is then final.
+        base: A folder with the files that are not beside it, such as an adapter's base model.
+    """
     if path.is_dir():
         names = (SENTENCEPIECE_FILE, TOKENIZER_FILE, WORDPIECE_FILE)
         found = [path / name for name in names if (path / name).exists()]
@@ -168,15 +195,20 @@ def load_vocabulary(path: epath.Path) -> Vocabulary:
             )
         path = found[0]
     try:
-        beside = [path.parent / name for name in FILES_BESIDE_A_TOKENIZER]
-        files = {file.name: file.read_bytes() for file in beside if file.exists()}
-        if path.name == WORDPIECE_FILE:
-            return JsonTokenizer(files | {TOKENIZER_FILE: _from_wordpieces(path, files)})
-        if path.suffix == ".json":
-            return JsonTokenizer(files | {TOKENIZER_FILE: path.read_bytes()})
-        vocabulary = SentencePiece(path.read_bytes())
-        vocabulary.chat_template = files.get(CHAT_TEMPLATE_FILE, b"").decode() or None
-        return vocabulary
+        files = {
+            name: (folder / name).read_bytes()
+            for folder in filter(None, (base, path.parent))
+            for name in vocabulary_files_in(folder)
+            if name not in (SENTENCEPIECE_FILE, TOKENIZER_FILE)
+        }
+        if path.suffix != ".json" and path.name != WORDPIECE_FILE:
+            vocabulary = SentencePiece(path.read_bytes())
+            vocabulary.chat_templates = _chat_templates(files)
+            return vocabulary
+        content = path.read_bytes() if path.suffix == ".json" else _from_wordpieces(path, files)
+        if not is_a_copy:
+            content = as_configured(content, _merged(files, _TOKENIZER_CONFIGS))
+        return JsonTokenizer(files | {TOKENIZER_FILE: content})
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(f"cannot read {path} as a tokenizer: {error}") from error
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import datetime
 import functools
 import io
 import itertools
@@ -18,6 +19,8 @@ from meshtrain.language.features import TokenIds
 
 MASK = "[MASK]"
 SENTENCEPIECE_FILE = "sentencepiece.model"
+# Names of chat templates. As in transformers, a conversation with tools takes the second, if any.
+DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
 _WORD_START = "▁"  # How SentencePiece spells a space.
 _SAMPLED_LINES = 200_000  # What a vocabulary is trained on.
 _LONGEST_SAMPLE = 1000  # In characters. A longer line counts as several.
@@ -40,7 +43,8 @@ class Vocabulary(abc.ABC):
     prefix: Sequence[int] = ()
     suffix: Sequence[int] = ()
     ends_prompts = False  # Whether a prompt that is to be continued gets the suffix too.
-    chat_template: str | None = None  # In Jinja.
+    chat_templates: Mapping[str, str] = {}  # In Jinja, by name.
+    date = datetime.date.today()  # What they are told is today. A run sets its own.
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

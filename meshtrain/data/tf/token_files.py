@@ -1,7 +1,6 @@
 """TFRecord files of ids. Importing this imports TensorFlow."""
 
 import functools
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from typing import IO
@@ -13,6 +12,7 @@ from etils import epath
 from google.protobuf.message import DecodeError
 
 from meshtrain.data.files.file_types import open_bytes
+from meshtrain.data.files.findings import Finding, note
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
 from meshtrain.data.tf.errors import without_node_name
 from meshtrain.language.errors import UserError, abridge
@@ -24,8 +24,6 @@ _LENGTH_BYTES = 8
 _FRAME_BYTES = 16
 _FILES_CHECKED_FIRST = 64  # A corpus may have thousands, each a request to a bucket.
 _SEARCH_SECONDS = 30  # For the place of a fault, in files that may take hours to read.
-
-logger = logging.getLogger(__name__)
 
 
 def token_task(name: str, paths: Sequence[epath.Path], split: str) -> seqio.Task:
@@ -91,7 +89,7 @@ class _TokenFiles(seqio.FileDataSource):
         for path in paths[:_FILES_CHECKED_FIRST]:
             is_empty = next(self.checked_records(path), None) is None
             if is_empty:
-                logger.warning("%s holds no records.", path)
+                note({Finding.NO_ROWS: str(path)})
             elif not compression and _is_cut(path):
                 raise UserError(f"{path} is cut short inside a record. Copy or write it again.")
         super().__init__(

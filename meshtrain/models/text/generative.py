@@ -85,7 +85,28 @@ class GenerativeModel(TextModel):
             )
 
     def generate(self, prompt: Tokens, batch: Batch, memory: Memory | None = None) -> Tensor:
-        """Continues prompts that end at the end of their rows: `[batch, new_length]`.
+        """Continues prompts that end at the end of their rows: `[batch, new_length]`."""
+        return self.decoding(self._prefilled(prompt, batch, memory)[1])
+
+    def logits_with_and_without_the_cache(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Those after each row's last token of `targets`, which must fill the row.
+
+        They differ if a part mixes tokens other than by attention, as a step sees only one.
+        """
+        prompt = batch.tokens("targets")
+        hidden, decoder = self._prefilled(prompt, batch, self._memory(batch))
+        cached, _ = decoder.step(decoder.first, mt.constant(0), decoder.state)
+        last = mt.gather(hidden, mt.constant(prompt.length.size - 1), prompt.length)
+        return cached, self.logits(last, batch)
+
+    def _memory(self, batch: Batch) -> Memory | None:
+        """What the decoder's cross-attention reads, if it has any."""
+        return None
+
+    def _prefilled(
+        self, prompt: Tokens, batch: Batch, memory: Memory | None
+    ) -> tuple[Tensor, Decoder]:
+        """The prompts' hidden states, and the decoder that goes on from them.
 
         One forward pass over the prompts fills the KV cache (the prefill). Each step then reads
         one token. The first step reads the prompt's last token again, so that all steps are alike:
@@ -96,7 +117,7 @@ class GenerativeModel(TextModel):
             read by step                  0    1    2      which choose t0, t1 and t2
         """
         last_index = prompt.length.size - 1
-        _, prefill = self.decode(prompt, batch, memory)
+        prompt_hidden, prefill = self.decode(prompt, batch, memory)
         last_token = mt.gather(prompt.ids, mt.constant(last_index), prompt.length)  # [batch]
         last_position = mt.gather(prompt.positions, mt.constant(last_index), prompt.length)
 
@@ -121,7 +142,7 @@ class GenerativeModel(TextModel):
             }
             return self.logits(mt.reshape(hidden, hidden.shape - _STEP), batch), state
 
-        return self.decoding(Decoder(step, last_token, first_state, batch.vocabulary.stops))
+        return prompt_hidden, Decoder(step, last_token, first_state, batch.vocabulary.stops)
 
     def _token_losses(self, batch: Batch, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Each loss term, as `[batch, length]`."""

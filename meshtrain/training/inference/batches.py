@@ -33,6 +33,7 @@ class Inference:
         name: Of the function. The run keeps it compiled under that name, for each size of batch.
         build_outputs: Builds the outputs from a batch and `is_real`, a boolean for each row that is
             false where the row only pads the last batch.
+        activation_dtype: In place of the run's.
     """
 
     def __init__(
@@ -42,7 +43,9 @@ class Inference:
         build_outputs: Callable[[Batch, Tensor], Any],
         examples: Sequence[Example],
         features: Features,
+        activation_dtype: str | None = None,
     ) -> None:
+        self._activation_dtype = activation_dtype
         self._run, self._examples = run, examples
         self._batch_size = _batch_size(run, len(examples))
         self._build_outputs = build_outputs
@@ -54,7 +57,9 @@ class Inference:
         """It is looked up at each use, since a run that changes its kernels drops them all."""
         run = self._run
         if self._key not in run.compiled:
-            program = _compiled(run, self._build_outputs, self._wanted, self._batch_size)
+            program = _compiled(
+                run, self._build_outputs, self._wanted, self._batch_size, self._activation_dtype
+            )
             run.compiled[self._key] = program
         return run.compiled[self._key]
 
@@ -87,7 +92,11 @@ class Inference:
 
 
 def _compiled(
-    run: Run, build_outputs: Callable[[Batch, Tensor], Any], features: Features, batch_size: int
+    run: Run,
+    build_outputs: Callable[[Batch, Tensor], Any],
+    features: Features,
+    batch_size: int,
+    activation_dtype: str | None,
 ) -> tuple[Callable[..., Any], Features, dict[str, Any]]:
     """The jitted function, the features that it reads, and the sharding of each of their arrays."""
     graph, outputs = run.build(
@@ -95,6 +104,7 @@ def _compiled(
         features,
         batch_size,
         training=False,
+        activation_dtype=activation_dtype,
     )
     _check_variables_are_trained(graph, run.lowering.graph)
     lowering = run.lowering.with_graph(graph)
@@ -124,18 +134,22 @@ def _batch_size(run: Run, example_count: int) -> int:
 
 def _with_shortest_lengths(run: Run, features: Features, examples: Sequence[Example]) -> Features:
     """The features, each length cut to the least that holds the examples and suits the layout."""
-    layouts = [part.layout for part in run.lowering.parts]
-    splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
     shortened = dict(features)
     for name, feature in packing.token_features(features).items():
-        length = feature.length
-        # Models derive other dimensions from a length, and a rule may split any of them.
-        ways = math.lcm(*(split for split in splits if length.size % split == 0))
-        multiple = math.lcm(_LENGTH_MULTIPLE, run.lowering.length_multiple * ways)
         longest = max(packing.token_count(example, name, feature) for example in examples)
-        size = min(length.size, round_up(max(longest, 1), multiple))
-        shortened[name] = dataclasses.replace(feature, length=Dimension(length.name, size))
+        length = Dimension(feature.length.name, shortest_length(run, feature.length, longest))
+        shortened[name] = dataclasses.replace(feature, length=length)
     return shortened
+
+
+def shortest_length(run: Run, length: Dimension, tokens: int) -> int:
+    """The least size, up to that of `length`, that holds so many tokens and suits the layout."""
+    layouts = [part.layout for part in run.lowering.parts]
+    splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
+    # Models derive other dimensions from a length, and a rule may split any of them.
+    ways = math.lcm(*(split for split in splits if length.size % split == 0))
+    multiple = math.lcm(_LENGTH_MULTIPLE, run.lowering.length_multiple * ways)
+    return min(length.size, round_up(max(tokens, 1), multiple))
 
 
 def _check_variables_are_trained(graph: Graph, training_graph: Graph) -> None:

@@ -15,7 +15,7 @@ from meshtrain.training.inference.bits_per_byte import BitsPerByte
 from meshtrain.training.inference.task_metrics import TaskMetrics
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays
-from meshtrain.training.step.terms import Terms, scalars, terms_of
+from meshtrain.training.step.terms import Terms, has_a_loss, scalars, terms_of
 from meshtrain.training.storage.journal import Row
 
 logger = logging.getLogger(__name__)
@@ -49,8 +49,7 @@ class Evaluator:
             "task": self._set.name,
             "examples": len(self._set.examples),
             "truncated": self._truncated,
-            **means,
-            **self._run.model.metrics(means),
+            **(means | self._run.model.metrics(means) if has_a_loss(terms) else {"loss": None}),
             **(self._bits_per_byte(terms) if self._bits_per_byte else {}),
             **self._task_metrics(variables),
         }

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from meshtrain.data.files.formats import Example
+from meshtrain.data.text import chat
 from meshtrain.models.text.generative import EncoderDecoder, GenerativeModel, LanguageModel
 from meshtrain.training.inference.batches import Inference
+from meshtrain.training.inference.cache_check import check_cached_decoding
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays
 
@@ -49,11 +51,12 @@ class Predictor:
 
         `texts` are the prompts as written, for a prediction that repeats them, as BERT's does.
         """
+        check_cached_decoding(self._run, variables)
         objective, outputs = self._run.experiment.data.objective, self._inference.rows(variables)
         texts, self.unfinished = texts or itertools.repeat(""), 0
         for text, prompt, output in zip(texts, self._prompts, outputs, strict=False):
-            if self.new_tokens and (token_ids := self._run.corpus.token_ids):
-                self.unfinished += not np.isin(output, token_ids.stops).any()
+            if self.new_tokens:
+                self.unfinished += not chat.has_ended(output.tolist(), self._run.corpus.vocabulary)
             if objective:
                 yield objective.render(text, prompt, output, self._run.corpus.vocabulary)
             else:
@@ -90,7 +93,7 @@ def predictions(
         room = _LONGEST_REPLY
     elif isinstance(run.model, EncoderDecoder):
         room = min(run.model.length("targets").size, _LONGEST_REPLY)
-    elif isinstance(run.model, LanguageModel) and run.corpus.vocabulary.chat_template:
+    elif isinstance(run.model, LanguageModel) and run.corpus.vocabulary.chat_templates:
         logger.info(
             "These prompts are plain text, and are continued as they are. To put a question "
             "through the model's chat template, give it as a conversation's `messages`."

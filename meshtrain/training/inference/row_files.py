@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from etils import epath
 
-from meshtrain.data.files.formats import Example
+from meshtrain.data.files.formats import GIVEN, Example
 from meshtrain.data.files.paths import find_files
 from meshtrain.data.files.records import Records
 from meshtrain.data.text import packing
@@ -49,19 +49,25 @@ def _is_same_file(first: epath.Path, second: epath.Path) -> bool:
 def read(run: Run, pattern: str, with_targets: bool) -> tuple[Records, Records]:
     """Each row as the output repeats it, and as an example. One that would be cut is refused."""
     rows, examples = Records(), Records()
-    for path in find_files(pattern, "--input_file"):
-        for where, shown, example in run.experiment.data.files.prompts(path, with_targets):
-            with located(where):
-                examples.append(example_for(run, example, with_targets))
-            rows.append(shown)
+    with run.corpus.reading("--input_file"):
+        for path in find_files(pattern, "--input_file", tell=True):
+            for where, shown, example in run.experiment.data.files.prompts(path, with_targets):
+                examples.append(example_for(run, example, with_targets, where))
+                rows.append(shown)
     return rows, examples
 
 
-def example_for(run: Run, row: Example, with_targets: bool) -> Example:
+def example_for(run: Run, row: Example, with_targets: bool, where: str) -> Example:
     """A user's row as the model reads it, to predict from or, `with_targets`, to score."""
-    objective = run.experiment.data.objective  # A model of arrays has none.
-    example = objective.from_row(row, run.corpus.vocabulary, with_targets) if objective else row
-    check_fits(example, run.features if with_targets else run.model.prompt_features())
+    objective, example = run.experiment.data.objective, row  # A model of arrays has no objective.
+    if objective and "messages" in row:  # The chat template names the place of what it finds.
+        example = objective.from_row(row | {"place": where}, run.corpus.vocabulary, with_targets)
+    with located(where):
+        if objective and "messages" not in row:
+            example = objective.from_row(row, run.corpus.vocabulary, with_targets)
+        check_fits(example, run.features if with_targets else run.model.prompt_features())
+        if GIVEN in example and all(example[GIVEN][1:]):
+            raise UserError("the conversation has no reply to score")
     return example
 
 
@@ -76,10 +82,14 @@ def check_fits(example: Example, features: Features) -> None:
 
 
 def write(path: str | None, rows: Sequence[Example], name: str, results: Iterable[Any]) -> None:
-    """Writes each row with its result under `name`, as JSONL, to the path or standard output."""
+    """Writes each row with its result under `name`, as JSONL, to the path or standard output.
+
+    A column of the input's that has that name is kept as `input_<name>`.
+    """
     with _output(path) as output:
         for row, result in zip(rows, results, strict=True):
-            print(json_line(row | {name: result}), file=output, flush=True)
+            kept = {f"input_{key}" if key == name else key: value for key, value in row.items()}
+            print(json_line(kept | {name: result}), file=output, flush=True)
 
 
 @contextlib.contextmanager

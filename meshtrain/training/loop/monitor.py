@@ -13,6 +13,7 @@ from meshtrain.training.loop.prefetch import Prefetcher
 from meshtrain.training.loop.progress import Mark, Progress
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays, State
+from meshtrain.training.step.terms import HAS_A_LOSS
 from meshtrain.training.storage.journal import Row
 
 # The devices always have the next step waiting, and SIGTERM is still acted on within seconds.
@@ -39,9 +40,10 @@ class Outcomes:
             step, metrics = self._pending.popleft()
             row: Row = {"step": step, "split": "train"}
             row |= {name: float(value) for name, value in jax.device_get(metrics).items()}
+            has_a_loss = row.pop(HAS_A_LOSS)
             if math.isfinite(row["loss"] + row["gradient_norm"]):
                 self.skipped_in_a_row = 0
-                yield row
+                yield row if has_a_loss else row | {"loss": None}
             else:
                 yield row | {"skipped": True}
                 self._count_skipped(row)

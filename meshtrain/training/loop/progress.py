@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshtrain.language.errors import UserError, differences
-from meshtrain.training.loop.resuming import data_identity
+from meshtrain.language.errors import UserError
+from meshtrain.training.loop.resuming import changes_in_data
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.journal import Row
@@ -123,7 +123,7 @@ class Progress:
         elif self._segment_arrays:  # Format 1 kept no count.
             self._tokens = round(start * saved["data"]["BATCH_SIZE"] * self._tokens_per_row())
             logger.info("The count of tokens up to step %d is an estimate.", start)
-        if differences(saved["data"], data_identity(self._run)):
+        if changes_in_data(self._run):
             self.data_start = Mark(start, self._tokens)
 
     def _count_all_but(self, latest: int) -> None:

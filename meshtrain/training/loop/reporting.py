@@ -32,15 +32,31 @@ class Reporter:
         """Raises if a row could not be written. `record` does not, so all hosts stop together."""
 
 
+class EarlyLog(logging.handlers.BufferingHandler):
+    """Holds what is logged while the run is checked, before its folder may be written to."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=10_000)
+
+    def __enter__(self) -> "EarlyLog":
+        logging.getLogger("meshtrain").addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("meshtrain").removeHandler(self)
+
+
 @contextlib.contextmanager
-def reporter(run: Run, journal: Journal | None, config_text: str) -> Iterator[Reporter]:
+def reporter(
+    run: Run, journal: Journal | None, config_text: str, early_log: EarlyLog
+) -> Iterator[Reporter]:
     """Gives the run's reporter, and opens its log. Only a host with the journal reports."""
     if journal is None:
         yield Reporter()
         return
     start, total = run.checkpoints.latest_step, run.train_steps
     with (
-        _logging_to(journal.local.path / LOG_FILE),
+        _logging_to(journal.local.path / LOG_FILE, early_log),
         writers(run, journal, config_text) as opened,
         _progress_bar(start, total) as bar,
     ):
@@ -80,7 +96,10 @@ class _FirstHostReporter(Reporter):
             self._show_progress(row)
 
     def _show_progress(self, row: Row) -> None:
-        figures = [f"loss {row['loss']:.4f}", f"lr {row['learning_rate']:.3g}"]
+        figures = [
+            "nothing to learn" if row["loss"] is None else f"loss {row['loss']:.4f}",
+            f"lr {row['learning_rate']:.3g}",
+        ]
         if "tokens" in row:
             figures.append(f"{row['tokens']:,} tokens")
         if "epoch" in row:
@@ -102,10 +121,12 @@ class _FirstHostReporter(Reporter):
 
 
 @contextlib.contextmanager
-def _logging_to(path: epath.Path) -> Iterator[None]:
+def _logging_to(path: epath.Path, early_log: EarlyLog) -> Iterator[None]:
     # This kind of handler starts a new file if the old one is moved away.
     handler = logging.handlers.WatchedFileHandler(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    for record in early_log.buffer:
+        handler.handle(record)
     logging.getLogger("meshtrain").addHandler(handler)
     try:
         yield

@@ -5,8 +5,11 @@ import math
 from typing import Any
 
 import jax
+from etils import epath
 
+from meshtrain.data.files.paths import real_path
 from meshtrain.data.source import Source
+from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE
 from meshtrain.language.errors import UserError, abridge, differences
 from meshtrain.training import hosts
 from meshtrain.training.loop.prefetch import shard_readers
@@ -15,7 +18,7 @@ from meshtrain.training.run.run import Run
 from meshtrain.training.run.weights import initial_variables
 from meshtrain.training.step.interface import State
 from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS, LossScale
-from meshtrain.training.storage.checkpoints import Checkpoints, DamagedCheckpoint
+from meshtrain.training.storage.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint
 from meshtrain.training.storage.checksums import file_checksums
 
 _LEAST_SHARDS = 8
@@ -42,11 +45,23 @@ def check_folder_is_unchanged(run: Run) -> None:
         raise UserError(f"another process has just written to {run.folder.path}")
 
 
+def check_keeps_its_first_weights(run: Run) -> None:
+    """Refuses to start over from a checkpoint that starting over removes."""
+    if run.starts_over and run.experiment.initial_checkpoint_path:
+        source, folder = run.initial_checkpoint.path, real_path(run.folder.path)
+        if folder in (
+            real_path(source.parent.parent),
+            real_path(epath.Path(real_path(source)).parent.parent),
+        ):
+            raise UserError(
+                f"--start_over would remove {source}, which INITIAL_CHECKPOINT_PATH names, before "
+                "the new run has saved any weights. Give the new run another --model_dir."
+            )
+
+
 def warn_of_corrections(run: Run) -> None:
-    """Says, at the first resume of a format 1 run, what makes its batches differ from before."""
-    start = run.checkpoints.latest_step
-    is_format_1 = start and run.checkpoints[start].metadata["format_version"] == 1
-    if is_format_1 and (corrections := run.corpus.corrections_since_format_1()):
+    """Says, at the first resume of an earlier release's run, what makes its batches differ."""
+    if corrections := run.corpus.corrections():
         logger.warning(
             "This run began with an earlier release. From here on its batches are corrected: %s.",
             "; ".join(corrections),
@@ -64,17 +79,37 @@ def run_metadata(run: Run) -> dict[str, Any]:
             "Go back to that one, or start a new run from here with INITIAL_CHECKPOINT_PATH."
         )
     data = data_identity(run)
-    in_use = run.corpus.vocabulary_files()
-    hosts.agree("their data", data | file_checksums(in_use))
-    in_folder = run.folder.read_vocabulary() if start else {}  # A resume does not replace them.
+    vocabulary, history = file_checksums(vocabulary_files(run)), run.corpus.history
+    hosts.agree("their data", data | vocabulary)
     return {
         "model": run.identity(saved.get("model")),
         "variables": run.variable_shapes,
         "slots": slots,
         "data": data,
         "schedules": schedule_records(run.experiment.update),
-        "vocabulary": file_checksums(in_folder or in_use),
+        "vocabulary": vocabulary,
+        "began": {"format": history.first_format or FORMAT_VERSION, "date": str(history.date)},
     }
+
+
+def vocabulary_files(run: Run) -> dict[str, bytes]:
+    """What the run's folder is to hold. A resume may add a file, and replaces none."""
+    in_use = run.corpus.vocabulary_files()
+    in_folder = run.folder.read_vocabulary() if run.checkpoints.steps else {}
+    if in_folder.get(CHAT_TEMPLATE_FILE) not in (None, in_use.get(CHAT_TEMPLATE_FILE)):
+        raise UserError(
+            f"{run.folder.path} was trained with another chat template, which its checkpoints are "
+            "exported with. To change it, start a new run from here with INITIAL_CHECKPOINT_PATH."
+        )
+    return in_use | in_folder
+
+
+def changes_in_data(run: Run) -> str:
+    """How the data differs from the latest checkpoint's, other than by a correction of ours."""
+    saved, now = run.corpus.history.identity, data_identity(run)
+    if run.corpus.corrections_to_identity:
+        now["training data"] = saved["training data"]
+    return differences(saved, now)
 
 
 def data_identity(run: Run) -> dict[str, Any]:
@@ -113,19 +148,17 @@ def local_source(run: Run, identity: dict[str, Any]) -> tuple[Source, list[int]]
     readers = shard_readers(run.train_step.abstract_batch, shards)
     to_read = [shard for shard in range(shards) if host in readers[shard]]
     to_save = [shard for shard in to_read if host == min(readers[shard])]
-    positions = _saved_positions(run, start, identity, to_read) if start else None
+    positions = _saved_positions(run, start, to_read) if start else None
     source = run.corpus.stream(identity["BATCH_SIZE"], shards, to_read)
     if positions:
         source.restore(positions)
     return source, to_save
 
 
-def _saved_positions(
-    run: Run, start: int, identity: dict[str, Any], shards: list[int]
-) -> dict[int, bytes] | None:
+def _saved_positions(run: Run, start: int, shards: list[int]) -> dict[int, bytes] | None:
     """Where these shards stood, or None if the place is lost and `RESTART_DATA` allows that."""
     checkpoint, may_restart = run.checkpoints[start], run.experiment.restart_data
-    if changes := differences(checkpoint.metadata["data"], identity):
+    if changes := changes_in_data(run):
         if not may_restart:
             raise UserError(
                 f"the data has changed since step {start}, so the run has lost its place in it:\n"

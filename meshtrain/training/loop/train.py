@@ -37,7 +37,12 @@ class Trainer:
     """
 
     def __init__(
-        self, run: Run, progress: Progress, config_text: str, stack: contextlib.ExitStack
+        self,
+        run: Run,
+        progress: Progress,
+        config_text: str,
+        early_log: reporting.EarlyLog,
+        stack: contextlib.ExitStack,
     ) -> None:
         self._run, self._experiment, self._progress = run, run.experiment, progress
         self._last_step = run.train_steps
@@ -70,7 +75,9 @@ class Trainer:
         if journal:
             self._write_description(config_text)
             earlier_rows = journal.resume(last_step=self._step)
-        self._reporter = stack.enter_context(reporting.reporter(run, journal, config_text))
+        self._reporter = stack.enter_context(
+            reporting.reporter(run, journal, config_text, early_log)
+        )
         logger.info(summary(run, progress.rows_read(self._last_step)))
         if self._step == 0:
             run.corpus.warn_of_damage()
@@ -204,8 +211,7 @@ class Trainer:
         run = self._run
         if run.starts_over:
             run.folder.remove_run()
-        if self._step == 0 or not run.folder.read_vocabulary():
-            run.folder.write_vocabulary(run.corpus.vocabulary_files())
+        run.folder.write_vocabulary(resuming.vocabulary_files(run))
         run.folder.write(CONFIG_FILE, config_text)
         run.folder.write(MODEL_INFO_FILE, model_info(run))
 

@@ -1,8 +1,10 @@
 """First weights from another run's checkpoint, whose model may have fewer layers or tokens."""
 
+import functools
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from jax.sharding import PartitionSpec
 from meshtrain.language import Shape
 from meshtrain.language.errors import abridge, differences
 from meshtrain.language.graph import Variable
+from meshtrain.layers.lora import LoRA, factors_of, is_adapter
 from meshtrain.models.interface import architecture
 from meshtrain.pretrained.reading import Gap
 from meshtrain.training.run.run import Run
@@ -28,6 +31,8 @@ def from_other_run(run: Run) -> tuple[Callable[[Iterable[str]], Arrays], dict[st
     checkpoint, variables = run.initial_checkpoint, run.lowering.graph.variables
     abstract, saved = run.lowering.abstract_variables, checkpoint.metadata
     shapes = {name: _parsed(text) for name, text in saved["variables"].items()}
+    to_merge = _adapters_to_merge(run, shapes)
+    factor_shapes = {name: shapes.pop(name) for kernel in to_merge for name in factors_of(kernel)}
     pieces = {name: _pieces(variable, shapes) for name, variable in variables.items()}
     pieces |= dict.fromkeys(_moved_into_the_stack(pieces), ())
 
@@ -50,22 +55,59 @@ def from_other_run(run: Run) -> tuple[Callable[[Iterable[str]], Arrays], dict[st
     if changes := differences(before, architecture(run.model, before), limit=20):
         logger.warning("The checkpoint's model has other settings:\n%s", changes)
 
+    def restore(wanted: Mapping[str, jax.ShapeDtypeStruct], like: str | None = None) -> Arrays:
+        """The saved variables, each kernel with any adapter that the run does not go on with."""
+        arrays = checkpoint.restore("variables", wanted)
+        for name in arrays.keys() & to_merge:
+            whole = wanted[name].sharding.update(spec=PartitionSpec())
+            factors = {
+                factor: jax.ShapeDtypeStruct(factor_shapes[factor].sizes, "float32", sharding=whole)
+                for factor in factors_of(name)
+            }
+            a_and_b = checkpoint.restore("variables", factors)
+            merged = functools.partial(_saved_lora(saved).merged, variables[like or name])
+            merge = jax.jit(merged, out_shardings=wanted[name].sharding)
+            arrays[name] = merge(arrays[name], *map(a_and_b.get, factors)).astype(
+                wanted[name].dtype
+            )
+        return arrays
+
     def read_grown(name: str) -> jax.Array:
         """The saved pieces end to end, and then zeros."""
         wanted = abstract[name]
         # The saved size need not divide over the devices.
         unsplit = wanted.sharding.update(spec=PartitionSpec(None, *wanted.sharding.spec[1:]))
         as_saved = {x: wanted.update(shape=shapes[x].sizes, sharding=unsplit) for x in pieces[name]}
-        restored = checkpoint.restore("variables", as_saved)
+        restored = restore(as_saved, like=name)
         pad = jax.jit(_joined_and_padded, static_argnums=1, out_shardings=wanted.sharding)
         return pad([restored[piece] for piece in pieces[name]], wanted.shape[0])
 
     def read(names: Iterable[str]) -> Arrays:
         names = list(names)
-        whole = checkpoint.restore("variables", {x: abstract[x] for x in names if x not in gaps})
+        whole = restore({x: abstract[x] for x in names if x not in gaps})
         return whole | {name: read_grown(name) for name in names if name in gaps}
 
     return read, gaps
+
+
+def _saved_lora(metadata: Mapping[str, Any]) -> LoRA:
+    return LoRA(int(metadata["model"]["LORA_RANK"]), float(metadata["model"]["LORA_ALPHA"]))
+
+
+def _adapters_to_merge(run: Run, saved: Mapping[str, Shape]) -> list[str]:
+    """The saved kernels whose adapters the run cannot go on training as they are."""
+    if not any(map(is_adapter, saved)):
+        return []
+    old, new = _saved_lora(run.initial_checkpoint.metadata), run.experiment.lora
+    is_alike = new and (new.rank, new.alpha) == (old.rank, old.alpha)
+    kept = run.lowering.graph.variables if is_alike else {}
+    adapted = [name for name in saved if name.endswith("/kernel") and factors_of(name)[0] in saved]
+    to_merge = [
+        name for name in adapted if factors_of(name.replace("/remainder/", "/"))[0] not in kept
+    ]
+    if to_merge:
+        logger.info("The checkpoint's LoRA adapters are merged into %d kernel(s).", len(to_merge))
+    return to_merge
 
 
 def _parsed(text: str) -> Shape:

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +12,9 @@ from etils import epath
 
 from meshtrain.data.corpus import Corpus
 from meshtrain.data.files.buckets import is_in_bucket
-from meshtrain.data.text.tokenizer_files import load_vocabulary
+from meshtrain.data.files.paths import find_files
+from meshtrain.data.history import History
+from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE, load_vocabulary
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language import Graph, UserError, VariableDType
 from meshtrain.language.errors import differences, refuse
@@ -29,6 +33,8 @@ from meshtrain.training.storage.run_folder import RunFolder
 from meshtrain.training.storage.saved_vocabulary import check_same_vocabulary, saved_vocabulary
 
 _MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more than this.
+
+logger = logging.getLogger(__name__)
 
 
 class Setup:
@@ -53,8 +59,9 @@ class Setup:
             self._given_vocabulary(),
             experiment.seed,
             experiment.model_dir,
-            saved_identity=self._saved.get("data"),
-            may_restart=experiment.restart_data,
+            self._history(),
+            experiment.restart_data,
+            self._chat_template,
         )
         if self._own_checkpoint:
             check_same_vocabulary(self._own_checkpoint, self.corpus)
@@ -62,12 +69,21 @@ class Setup:
             self._check_tokenizer_fills_the_model()
 
     def build(
-        self, method: Callable[[Batch], Any], features: Features, size: int, training: bool
+        self,
+        method: Callable[[Batch], Any],
+        features: Features,
+        size: int,
+        training: bool,
+        activation_dtype: str | None = None,
     ) -> tuple[Graph, Any]:
         """A new graph on which `method` has built, and what it returned."""
-        graph, lora = Graph(self.dtype), self.experiment.lora
+        dtype = VariableDType(
+            self.dtype.master, self.dtype.slice, activation_dtype or self.dtype.activation
+        )
+        graph, lora = Graph(dtype), self.experiment.lora
+        token_ids = self.corpus.token_ids if training else self.corpus.token_ids_for_inference
         with graph, lora.applied_to(graph) if lora else contextlib.nullcontext():
-            return graph, method(Batch(features, size, training, self.corpus.token_ids))
+            return graph, method(Batch(features, size, training, token_ids))
 
     def checked_graph(self, device_count: int, training: bool) -> tuple[Graph, Layout]:
         """The graph of the loss on one microbatch, and its layout. Refuses all faults at once."""
@@ -122,17 +138,7 @@ class Setup:
 
     @functools.cached_property
     def initial_checkpoint(self) -> Checkpoint:
-        """`INITIAL_CHECKPOINT_PATH` is one checkpoint, a folder of them, or a run."""
-        path = epath.Path(self.experiment.initial_checkpoint_path or "")
-        if Checkpoint(path).exists():
-            return Checkpoint(path)
-        for checkpoints in map(Checkpoints, (RunFolder(path).checkpoints, path)):
-            if checkpoints.steps:
-                return checkpoints[checkpoints.steps[-1]]
-        raise UserError(
-            f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {path}. Name a run's folder "
-            "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
-        )
+        return checkpoint_in(epath.Path(self.experiment.initial_checkpoint_path or ""))
 
     @property
     def _own_checkpoint(self) -> Checkpoint | None:
@@ -156,6 +162,34 @@ class Setup:
                 "passing --model_dir with no --gin_file. To replace it, train with --start_over."
             )
 
+    def _history(self) -> History:
+        if not (checkpoint := self._own_checkpoint):
+            return History()
+        saved, version = checkpoint.metadata, checkpoint.metadata["format_version"]
+        if "began" not in saved:
+            return History(
+                saved["data"], version, version, datetime.date.fromtimestamp(checkpoint.saved_at)
+            )
+        date = datetime.date.fromisoformat(saved["began"]["date"])
+        return History(saved["data"], version, saved["began"]["format"], date)
+
+    def _chat_template(self) -> str | None:
+        """The text of `CHAT_TEMPLATE`, unless that is the file that the run has its own copy of."""
+        if not (name := self.experiment.data.chat_template):
+            return None
+        path, own_copy = epath.Path(name), self.folder.vocabulary / CHAT_TEMPLATE_FILE
+        config = self.folder.read_config() if self._own_checkpoint and own_copy.exists() else ""
+        if not path.exists() and path.name in config:
+            return None
+        text = find_files(name, "CHAT_TEMPLATE")[0].read_text(encoding="utf-8-sig")
+        if repr(name) not in config:
+            return text
+        if text != own_copy.read_text(encoding="utf-8"):
+            logger.warning(
+                "%s has changed since the run began, so its copy is used: %s", name, own_copy
+            )
+        return None
+
     def _given_vocabulary(self) -> Vocabulary | None:
         """The run's own vocabulary, else VOCABULARY, else that of its first weights, if any."""
         experiment = self.experiment
@@ -164,7 +198,7 @@ class Setup:
         if experiment.data.vocabulary:
             return load_vocabulary(epath.Path(experiment.data.vocabulary))
         if experiment.pretrained:
-            return load_vocabulary(self.public_checkpoint.folder)
+            return self.public_checkpoint.vocabulary()
         if experiment.initial_checkpoint_path and not self._own_checkpoint:
             return saved_vocabulary(self.initial_checkpoint)
         return None
@@ -177,6 +211,19 @@ class Setup:
                 f"the tokenizer has {size} tokens, but {self.experiment.pretrained} has a "
                 f"vocabulary of {rows}. Use the model's own tokenizer."
             )
+
+
+def checkpoint_in(path: epath.Path) -> Checkpoint:
+    """`INITIAL_CHECKPOINT_PATH` is one checkpoint, a folder of them, or a run."""
+    if Checkpoint(path).exists():
+        return Checkpoint(path)
+    for checkpoints in map(Checkpoints, (RunFolder(path).checkpoints, path)):
+        if checkpoints.steps:
+            return checkpoints[checkpoints.steps[-1]]
+    raise UserError(
+        f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {path}. Name a run's folder "
+        "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
+    )
 
 
 def _uneven_batch_fault(batch_size: int, microbatches: int, ways: int) -> str:

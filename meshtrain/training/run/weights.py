@@ -41,7 +41,7 @@ def initial_variables(run: Run, training: bool = True) -> Arrays:
 def _starting_weights(run: Run, training: bool) -> Read:
     """The weights that a run starts from, with what they lack initialised."""
     experiment = run.experiment
-    read, gaps = _from_public_checkpoint(run) if experiment.pretrained else from_other_run(run)
+    read, gaps = from_public_checkpoint(run) if experiment.pretrained else from_other_run(run)
     _check_gaps(run, {name: gap for name, gap in gaps.items() if not is_adapter(name)}, training)
     class_order = order_of_classes(run)
 
@@ -163,7 +163,7 @@ def _best_step(run: Run) -> int:
     )
 
 
-def _from_public_checkpoint(run: Run) -> tuple[Read, dict[str, Gap]]:
+def from_public_checkpoint(run: Run) -> tuple[Read, dict[str, Gap]]:
     """The weights of `PRETRAINED`, and what it lacks."""
     checkpoint, variables = run.public_checkpoint, run.lowering.graph.all_variables
     # The hosts pool what they read. A download's folder is named after its commit.

@@ -20,6 +20,8 @@ from meshtrain.language.graph import BATCH, Term
 # A row of the metrics has these already.
 _RESERVED_NAMES = {"step", "split", "task", "loss", "examples", "learning_rate"}
 
+HAS_A_LOSS = "has a loss"  # Among a step's metrics. It is not logged.
+
 # What a training loss is divided by. A number is a fixed denominator.
 Reduction = Literal["weighted_mean", "nonzero_mean", "batch_mean", "sum"] | PositiveFloat
 
@@ -108,6 +110,11 @@ def scalars(terms: Terms) -> dict[str, Any]:
     if len(losses) > 1:
         logged |= losses
     return logged | summaries
+
+
+def has_a_loss(terms: Terms) -> Any:
+    """Whether any term has weight. If none has, as with no token to predict, 0 is not a loss."""
+    return sum((weight != 0).sum() for weight in jax.tree.leaves(divisors(terms))) > 0
 
 
 def divisors(terms: Terms) -> dict[str, list[Any]]:

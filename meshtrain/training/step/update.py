@@ -16,7 +16,7 @@ from meshtrain.training.step.interface import Arrays, State
 from meshtrain.training.step.loss_scale import LossScale
 from meshtrain.training.step.optimizers import Optimizer, Pattern, assign_optimizers
 from meshtrain.training.step.slots import SlottedOptimizer
-from meshtrain.training.step.terms import Reduction, Terms, scalars
+from meshtrain.training.step.terms import HAS_A_LOSS, Reduction, Terms, has_a_loss, scalars
 
 
 @gin.register
@@ -115,6 +115,7 @@ class Updater:
         metrics = scalars(terms) | self.loss_scale.metrics(slots)
         metrics["learning_rate"] = self._update.optimizer.schedule(step)
         metrics["gradient_norm"] = gradient_norm
+        metrics[HAS_A_LOSS] = has_a_loss(terms)
         next_step = step + 1
         is_finite = jnp.isfinite(metrics["loss"] + gradient_norm)
         return next_step, self.loss_scale.next_slots(slots, is_finite), metrics

@@ -6,7 +6,7 @@
                        metadata/metadata   JSON: the model, the scores, the checksums
     frozen/1/                              a checkpoint of the weights that LoRA leaves as they are
 
-Format 1 has the same files, and no checksums.
+Format 2 does not say when its run began. Format 1 also has no checksums.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ from meshtrain.language.errors import UserError, abridge
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checksums import array_checksums, json_checksum
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FROZEN_FOLDER, FROZEN_STEP = "frozen", 1
 
 # How much of a device's memory is read at once. A CPU's arrays are copied, so it reads less.

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from meshtrain.data.files.buckets import is_in_bucket
@@ -114,11 +115,20 @@ def _published_in_the_background(journal: Journal) -> Iterator[None]:
 
 def json_line(row: Row) -> str:
     """The row as JSON, which has no NaN or infinity: those become null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in row.items()
-    }
-    return json.dumps(finite, ensure_ascii=False)
+    return json.dumps(_as_json(row), ensure_ascii=False)
+
+
+def _as_json(value: Any) -> Any:
+    """A table's cell may also be a float32, a date or bytes."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, float | np.floating):
+        return float(str(value)) if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, str | int | None) else str(value)
 
 
 def _parsed(line: bytes) -> Row | None:

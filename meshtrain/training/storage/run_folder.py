@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from etils import epath
 
 from meshtrain.data.files.buckets import is_bucket_error, is_in_bucket
-from meshtrain.data.text.tokenizer_files import VOCABULARY_FILES
+from meshtrain.data.text.tokenizer_files import vocabulary_files_in
 from meshtrain.language.errors import UserError
 from meshtrain.training.storage.checkpoints import FROZEN_FOLDER, Checkpoints, names_in
 
@@ -57,16 +57,21 @@ class RunFolder:
                 partial.replace(self.path / name)
 
     def read_vocabulary(self) -> dict[str, bytes]:
-        names = [name for name in names_in(self.vocabulary) if name in VOCABULARY_FILES]
+        names = vocabulary_files_in(self.vocabulary)
         return {name: (self.vocabulary / name).read_bytes() for name in names}
 
     def write_vocabulary(self, files: Mapping[str, bytes]) -> None:
-        for name in VOCABULARY_FILES:
-            if name in files:
-                self.vocabulary.mkdir(exist_ok=True)
-                (self.vocabulary / name).write_bytes(files[name])
-            else:
-                (self.vocabulary / name).unlink(missing_ok=True)
+        """Makes the folder hold just these. A file that is there already is not touched."""
+        present = self.read_vocabulary()
+        for name in present.keys() - files.keys():
+            (self.vocabulary / name).unlink()
+        for name, content in files.items() - present.items():
+            (self.vocabulary / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.vocabulary / name).write_bytes(content)
+
+    def read_config(self) -> str:
+        config = self.path / CONFIG_FILE
+        return config.read_bytes().decode(errors="replace") if config.exists() else ""
 
     def check_is_ours(self) -> None:
         config, header = self.path / CONFIG_FILE, SAVED_HEADER.encode()

@@ -1,7 +1,7 @@
 """Keeps a checkpoint's weights with the vocabulary that they were trained on."""
 
 from meshtrain.data.corpus import Corpus
-from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE, load_vocabulary, pieces_of
+from meshtrain.data.text.tokenizer_files import load_vocabulary, pieces_of
 from meshtrain.data.text.vocabulary import SentencePiece, Vocabulary
 from meshtrain.language.errors import UserError
 from meshtrain.training.storage.checkpoints import Checkpoint
@@ -27,7 +27,7 @@ def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
                 f"{folder / name} is missing, cut short or changed: it does not match the "
                 f"checksum in {checkpoint.path}. {_ADVICE}"
             )
-    vocabulary = load_vocabulary(folder)
+    vocabulary = load_vocabulary(folder, is_a_copy=True)
     # Format 1 has no checksums, and a SentencePiece model that is cut between two pieces loads.
     if not recorded and isinstance(vocabulary, SentencePiece) and not vocabulary.is_whole:
         raise UserError(f"the SentencePiece model in {folder} is cut short. {_ADVICE}")
@@ -66,7 +66,8 @@ def _matches_the_checksums(checkpoint: Checkpoint, corpus: Corpus) -> bool:
     if recorded is None:
         return True
     found = file_checksums(corpus.vocabulary_files())
-    names = found.keys() & recorded.keys() - {CHAT_TEMPLATE_FILE}  # That gives no id a meaning.
+    # A chat template gives no id a meaning.
+    names = [name for name in found.keys() & recorded.keys() if not name.endswith(".jinja")]
     return bool(found) and all(found[name] == recorded[name] for name in names)
 
 

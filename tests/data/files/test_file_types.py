@@ -179,7 +179,7 @@ def test_the_types_of_a_parquet_column(tmp_path, column, expected):
         ({"inputs": ["a", "b"], "targets": ["c", None]}, ", row 2: 'targets' must be .* not null"),
         ({"text": [[5, 17]]}, r", row 1: 'text' must be text or a number, not \[5, 17\]"),
         ({"text": [b"\xff"]}, ", row 1: 'text' must be text, but is not valid Unicode"),
-        ({"content": ["a"]}, ": no field named .*'text' among 'content'.*TEXT_COLUMN"),
+        ({"content": ["a"]}, ": no field named .*'text' or .* among 'content'.*TEXT_COLUMN"),
     ],
 )
 def test_a_fault_in_parquet_is_refused_with_its_row(tmp_path, columns, message):
@@ -193,3 +193,28 @@ def test_a_table_gives_its_values_as_they_are(tmp_path):
     for name, content in files.items():
         choices = [{"text": "text"}, {field: field for field in row}]
         assert list(read_table(write(tmp_path, name, content), choices, "utf-8")) == [(1, row)]
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+@pytest.mark.parametrize("place", [0, 40])
+def test_a_damaged_later_stream_is_refused(tmp_path, suffix, place):
+    first, second = (COMPRESSORS[suffix](json_lines(rows)) for rows in (ROWS[:300], ROWS[300:]))
+    second = bytearray(second)
+    second[place] ^= 16
+    with pytest.raises(UserError):
+        texts(write(tmp_path, f"a.jsonl{suffix}", first + bytes(second)))
+
+
+@pytest.mark.parametrize("padding", [4, 2**17])
+def test_zeros_may_pad_the_streams_of_an_xz_file(tmp_path, padding):
+    streams = [lzma.compress(json_lines(rows)) + bytes(padding) for rows in (ROWS[:9], ROWS[9:])]
+    assert texts(write(tmp_path, "a.jsonl.xz", b"".join(streams))) == TEXTS
+
+
+@pytest.mark.parametrize("save", [parquet, lambda table: arrow(table, pa.ipc.new_stream)])
+def test_a_cell_over_the_limit_is_refused(tmp_path, save):
+    name, half = "a.parquet" if save is parquet else "a.arrow", "a" * 2**23
+    chats = [[{"role": "assistant", "content": half}] * count for count in (1, 2)]
+    for column, cells in {"text": ["é" * 2**24, f"{half}{half}."], "messages": chats}.items():
+        with pytest.raises(UserError, match=f"row 2: '{column}' is over the limit of 16,777,216"):
+            texts(write(tmp_path, name, save(pa.table({column: cells}))))

@@ -5,6 +5,7 @@ from etils import epath
 
 from meshtrain import UserError
 from meshtrain.data.files.paths import find_files
+from meshtrain.data.files.splits import check_splits
 
 PAPERWORK = ["README.md", ".gitattributes", "dataset_infos.json", ".git/lfs/a.parquet", "LICENSE"]
 
@@ -16,7 +17,10 @@ def found(folder, names, setting="TRAIN_FILE", pattern=""):
         if not str(folder).startswith("gs://"):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("")
-    return [str(path.relative_to(folder)) for path in find_files(str(folder / pattern), setting)]
+    files = find_files(str(folder / pattern), setting, tell=True)
+    if setting != "--input_file":
+        check_splits(folder / pattern, files, setting)
+    return [str(path.relative_to(folder)) for path in files]
 
 
 @pytest.mark.parametrize(
@@ -58,13 +62,47 @@ def test_a_folder_with_no_splits_is_read_whole_through_links(tmp_path):
     assert found(tmp_path / "links", []) == ["a/latest.parquet"]
 
 
-def test_documents_and_globs_that_mix_splits_are_read_with_a_warning(tmp_path, caplog):
-    code = ["a.py", "b/c.h", "test_a.py"]
-    assert found(tmp_path / "code", [*code, *PAPERWORK]) == code
-    assert "different splits, such as a.py, test_a.py" in caplog.text
-    shards = ["test.jsonl", "train.jsonl"]
-    assert found(tmp_path / "hub", [*shards, *PAPERWORK], pattern="*") == shards
-    assert "different splits, such as test.jsonl, train.jsonl" in caplog.text
+CHAT_SHARDS = [f"{x}_{y}-00000-of-00001.jsonl" for x in ("test", "train") for y in ("gen", "sft")]
+BOOKS = ["a.txt", "b.txt", "the_last_test.txt"]
+
+
+@pytest.mark.parametrize(
+    ("names", "setting", "pattern", "message"),
+    [
+        (CHAT_SHARDS, "TRAIN_FILE", "*_sft-*", "test_sft-00000-of-00001.jsonl, of the test split"),
+        (CHAT_SHARDS, "EVAL_FILE", "*_sft-*", "of the train split"),
+        (CHAT_SHARDS, "TRAIN_FILE", "", r"train_gen, train_sft\. .*/train_sft-\*\.jsonl"),
+        (CHAT_SHARDS, "TRAIN_FILE", "train*", "several splits: train_gen, train_sft"),
+        (CHAT_SHARDS, "EVAL_FILE", "", "several splits: test_gen, test_sft"),
+        (["train/0.csv", "val/0.csv"], "TRAIN_FILE", "*/0.csv", "of the validation split"),
+        ([*BOOKS, "c.txt", "test.txt"], "TRAIN_FILE", "*.txt", "takes test.txt, of the test"),
+        ([*BOOKS, "c.txt", "dev/a.txt"], "TRAIN_FILE", "", "takes dev/a.txt, of the validation"),
+    ],
+)
+def test_a_split_that_is_not_named_is_refused(tmp_path, names, setting, pattern, message):
+    with pytest.raises(UserError, match=message):
+        found(tmp_path, names, setting, pattern)
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern", "taken"),
+    [
+        (CHAT_SHARDS, "test_sft-*", CHAT_SHARDS[1:2]),
+        (CHAT_SHARDS, CHAT_SHARDS[0], CHAT_SHARDS[:1]),
+        (BOOKS, "", BOOKS),
+        (BOOKS, "*.txt", BOOKS),
+        (["train_books.txt", "train_web.txt"], "train_*", ["train_books.txt", "train_web.txt"]),
+    ],
+)
+def test_a_named_split_and_documents_are_read(tmp_path, names, pattern, taken):
+    assert found(tmp_path, names, pattern=pattern) == taken
+
+
+def test_a_file_that_is_named_twice_is_read_once(tmp_path):
+    found(tmp_path, ["a.txt", "b.txt"])
+    (tmp_path / "link").symlink_to(tmp_path / "b.txt")
+    names = [str(tmp_path / name) for name in ("b.txt", "*.txt", "link")]
+    assert [path.name for path in find_files(names, "TRAIN_FILE")] == ["b.txt", "a.txt"]
 
 
 def test_a_glob_reads_no_readme_and_no_script_in_silence(tmp_path, caplog):

@@ -123,7 +123,7 @@ def test_a_run_with_every_input_in_such_a_folder(cli, tmp_path, monkeypatch):
     (model,) = train_sentencepiece(sentences(50), 60).files().values()
     pathlib.Path(f"{EVERY_CHARACTER}.model").write_bytes(model)
     run = f"--model_dir={tmp_path / 'run'}"
-    data = {"TRAIN_FILE": "*.txt", "EVAL_FILE": text, "VOCABULARY": f"{EVERY_CHARACTER}.model"}
+    data = {"TRAIN_FILE": text, "EVAL_FILE": text, "VOCABULARY": f"{EVERY_CHARACTER}.model"}
     cli("--gin_file=configs/lm.gin", run, **TINY, **data, TRAIN_STEPS=1)
     assert "Resuming from step 1" in cli(run, TRAIN_STEPS=2).err
     assert len(cli(run, "--mode=predict", f"--input_file={folder}/*.txt").rows) == 50

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from meshtrain import UserError
 from meshtrain.data import TextFiles
-from meshtrain.data.files import lines
+from meshtrain.data.files import findings, lines
 
 CLEAN = [{"inputs": 'naïve "猫", 1', "targets": "yes"}, {"inputs": "b", "targets": "0"}]
 
@@ -19,7 +19,10 @@ def read(tmp_path, name, content, **options):
     content = content.encode() if isinstance(content, str) else content
     path = epath.Path(tmp_path) / name
     path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    return list(TextFiles(**options).examples(path, True, True))
+    with findings.collecting() as found:
+        examples = list(TextFiles(**options).examples(path, True, True))
+    found.warn()
+    return examples
 
 
 @pytest.mark.parametrize(
@@ -187,7 +190,8 @@ def test_unnamed_columns_are_columns_and_text_in_them_is_reported(tmp_path, capl
     content = 'v1,v2,,,\nham,hello,,,\nham,"first"," second",,\nspam,a prize\n'
     found = read(tmp_path, "a.csv", content, inputs_column="v2", targets_column="v1")
     assert [row["inputs"] for row in found] == ["hello", "first", "a prize"]
-    assert "1 row(s), the first on line 3, have text in the unnamed columns" in caplog.text
+    assert "1 of 3 rows have text in the unnamed columns" in caplog.text
+    assert caplog.text.endswith("a.csv:3.\n")
 
 
 def test_empty_values_are_counted(tmp_path, caplog):
@@ -200,7 +204,7 @@ def test_empty_values_are_counted(tmp_path, caplog):
         f"2 of 4 rows have empty inputs, and are kept. The first is at {tmp_path}/a.csv:3.",
         f"1 of 4 rows have empty targets, and are kept. The first is at {tmp_path}/a.csv:4.",
         f"2 of 3 rows have empty text, and are skipped. The first is at {tmp_path}/b.jsonl:2.",
-        f"{tmp_path}/c.jsonl holds no rows.",
+        f"1 file(s) hold no rows. The first is at {tmp_path}/c.jsonl.",
     ]
 
 
@@ -209,7 +213,7 @@ def test_a_text_column_is_found_unless_pairs_are_there_or_are_asked_for(tmp_path
     assert read(tmp_path, "a.csv", content) == [{"text": "a"}]
     (prompt,) = TextFiles().prompts(epath.Path(tmp_path / "a.csv"), with_targets=True)
     assert prompt.example == {"inputs": "", "targets": "a"}
-    with pytest.raises(UserError, match="no field named 'inputs' or 'answer' among"):
+    with pytest.raises(UserError, match="no field named 'inputs' or 'answer' or 'prompt' among"):
         read(tmp_path, "a.csv", content, targets_column="answer")
     both = "text,inputs,targets\na,b,c\n"
     assert read(tmp_path, "a.csv", both) == [{"inputs": "b", "targets": "c"}]
@@ -245,3 +249,31 @@ def test_a_setting_must_suit_some_file(options, unsuited, suited, macro):
     files.check_settings([epath.Path(unsuited), epath.Path(suited)])
     with pytest.raises(UserError, match=f"{macro} = .* has no effect on {unsuited}"):
         files.check_settings([epath.Path(unsuited)])
+
+
+FLAGS = (
+    "{{ q }}{% if flag %} F{% endif %}{% if n %} N{% endif %}{% if n == 2 %}!{% endif %} {{ flag }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "a.jsonl",
+            '{"q": "0", "flag": false, "n": 0, "targets": "t"}\n'
+            '{"q": "b", "flag": true, "n": 2.0, "targets": "t"}',
+        ),
+        ("a.csv", "q,flag,n,targets\n0,false,0,t\nb,true,2.0,t"),
+    ],
+)
+def test_false_and_zero_are_false_in_a_template_and_a_text_is_true(tmp_path, name, content):
+    rows = read(tmp_path, name, content, inputs_template="{% if q %}Q{% endif %}" + FLAGS)
+    assert [row["inputs"] for row in rows] == ["Q0 false", "Qb F N! true"]
+
+
+def test_trls_texts_are_a_pair_and_a_prompt_beside_a_text_is_not(tmp_path, caplog):
+    rows = read(tmp_path, "a.csv", "prompt,completion,system\na,b,\nc,d,be kind")
+    assert rows == [{"inputs": "a", "targets": "b"}, {"inputs": "c", "targets": "d"}]
+    assert "1 of 2 rows have `system` or `tools`" in caplog.text
+    assert read(tmp_path, "b.csv", "prompt,text\na,b") == [{"text": "b"}]

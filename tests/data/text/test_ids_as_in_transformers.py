@@ -24,37 +24,6 @@ from tests.data.text import tokenizer_kinds as kinds
 PIECES = ["the", " cat", "s", "at", " ", "\n", "\n\n", "Answer:", "yes", "2+2=", "4", " red", "é"]
 texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)
 
-# The forms that Llama 3, Qwen, Gemma and Llama 2 use, and what each has the model learn of a turn.
-TEMPLATES = {
-    "llama_3": (
-        "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}<|header|>\n\n"
-        "{{ m.content | trim }}<|eot|>{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>assistant<|header|>{{ '\\n\\n' }}{% endif %}",
-        lambda content: f"{content.strip()}<|eot|>",
-    ),
-    "qwen": (
-        "{% if messages[0].role != 'system' %}<|start|>system\nthe cat<|eot|>\n{% endif %}"
-        "{% for m in messages %}<|start|>{{ m.role }}\n{% generation %}{{ m.content }}"
-        "{% endgeneration %}<|eot|>{{ '\\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}",
-        lambda content: f"{content}<|eot|>",
-    ),
-    "gemma": (
-        "{{ bos_token }}{% for m in messages %}"
-        "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
-        "{{ raise_exception('Roles must alternate') }}{% endif %}"
-        "<|start|>{{ 'model' if m.role == 'assistant' else m.role }}\n"
-        "{{ m.content | trim }}<|eot|>{{ '\\n' }}{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>model\n{% endif %}",
-        lambda content: f"{content.strip()}<|eot|>",
-    ),
-    "llama_2": (
-        "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[{{ m.content }}]"
-        "{% else %}{{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}",
-        lambda content: f"{content.strip()} </s>",
-    ),
-}
-
 
 @functools.cache
 def both(kind):
@@ -112,45 +81,33 @@ def test_targets_end_with_the_tokenizers_end_token_and_stop_at_the_configs_too()
     assert exported["eos_token_id"] == [5, 2]
 
 
-@pytest.mark.parametrize("form", TEMPLATES)
-@settings(max_examples=25)
-@given(turns=st.lists(st.tuples(texts, texts), min_size=1, max_size=3))
-def test_a_conversation_has_their_ids_and_trains_the_assistants_turns(form, turns):
-    (ours, theirs), (template, learned) = both("byte_level"), TEMPLATES[form]
-    ours.chat_template = template
-    # A space at a reply's edge may share a token with the template's own.
-    turns = [(user, f"no{reply}s") for user, reply in turns]
-    roles = "user", "assistant"
-    messages = [
-        {"role": r, "content": x} for turn in turns for r, x in zip(roles, turn, strict=True)
-    ]
-    row = {"messages": json.dumps(messages)}
-    (example,) = Continuation().from_conversations([row], ours)
-
-    apply = functools.partial(theirs.apply_chat_template, chat_template=template, return_dict=False)
-    assert example["targets"] == apply(messages)
-    trained = np.array(example["targets"])[np.equal(example["is_given"], 0)]
-    assert theirs.decode(trained) == "".join(learned(reply) for _, reply in turns)
-    prompt = Continuation().from_row(row, ours, with_targets=False)
-    assert prompt["inputs"] == apply(messages[:-1], add_generation_prompt=True)
+LISTED = {"content": "<call>", "special": False, "normalized": False}
 
 
 @pytest.mark.parametrize(
-    ("template", "message"),
+    "config",
     [
-        (TEMPLATES["gemma"][0], "a.jsonl:7: the chat template fails: Roles must alternate"),
-        ("{% for %}", "fails on its line 1"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ messages | length }}", "leaves out message 1"),
-        (None, "CHAT_TEMPLATE"),
+        {"added_tokens_decoder": {"90": LISTED, "91": LISTED | {"content": "go", "lstrip": True}}},
+        {"additional_special_tokens": ["<call>"]},
+        {"tokenizer_class": "LlamaTokenizer", "legacy": False},
+        {"tokenizer_class": "LlamaTokenizer", "legacy": True},
     ],
 )
-def test_a_template_that_cannot_write_a_conversation_is_refused(template, message):
-    ours, _ = both("byte_level")
-    ours.chat_template = template
-    row = {"messages": json.dumps([{"role": "assistant", "content": "a"}]), "place": "a.jsonl:7"}
-    with pytest.raises(mt.UserError, match=message):
-        Continuation().from_conversations([row], ours)
+def test_the_tokenizers_config_changes_the_ids_as_in_transformers(tmp_path, config):
+    content = json.loads(kinds.llama_2().backend_tokenizer.to_str())
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    steps = [{"type": "Prepend", "prepend": "▁"}, spaces]  # As in Llama 2's own file.
+    content |= {"pre_tokenizer": None, "normalizer": {"type": "Sequence", "normalizers": steps}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"} | config
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+
+    samples = ["the<|eot|>cat sat</s> on", " the cat"]
+    samples += [] if "legacy" in config else ["the <call> go<call>cat"]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = theirs(samples, add_special_tokens=False)["input_ids"]
+    assert load_vocabulary(epath.Path(tmp_path)).encode(samples) == expected
+    assert load_vocabulary(epath.Path(tmp_path), is_a_copy=True).encode(samples) != expected
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])

@@ -16,28 +16,47 @@ from collections.abc import Sequence
 from etils import epath
 
 from meshtrain.data.files.file_types import COLUMNAR_TYPES, DELIMITED_TYPES, file_type
-from meshtrain.data.files.tables.columns import Columns, NumberedFields, as_text, is_null
+from meshtrain.data.files.tables.columns import (
+    OTHERS,
+    Columns,
+    NameTest,
+    NumberedFields,
+    as_text,
+    is_null,
+)
 from meshtrain.data.files.tables.delimited import read_delimited
 from meshtrain.data.files.tables.json_rows import read_json
 
-__all__ = ["Columns", "NumberedFields", "as_text", "is_null", "place_of", "read_table"]
+__all__ = [
+    "OTHERS",
+    "Columns",
+    "NameTest",
+    "NumberedFields",
+    "as_text",
+    "is_null",
+    "place_of",
+    "read_table",
+]
 
 
-def read_table(path: epath.Path, choices: Sequence[Columns], encoding: str) -> NumberedFields:
+def read_table(
+    path: epath.Path, choices: Sequence[Columns], encoding: str, others: NameTest = None
+) -> NumberedFields:
     """Each row's number and its `{field: value}`.
 
     Args:
         choices: The sets of columns that would do, best first. One set serves the whole file: the
             first of which it has any column. It must then have them all.
+        others: Picks further columns by name, which a row need not have. They come as `OTHERS`.
     """
     if file_type(path) in DELIMITED_TYPES:
-        return read_delimited(path, choices, encoding)
+        return read_delimited(path, choices, encoding, others=others)
     if file_type(path) in COLUMNAR_TYPES:
         # Only a run that needs pyarrow pays for its import.
         from meshtrain.data.files.tables.columnar import read_columnar
 
-        return read_columnar(path, choices)
-    return read_json(path, choices, encoding)
+        return read_columnar(path, choices, others)
+    return read_json(path, choices, encoding, others)
 
 
 def place_of(path: epath.Path, number: int) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from meshtrain.language.errors import UserError, abridge
@@ -13,6 +13,10 @@ Column = str | int  # A name in the header, or a place counted from 0 in a file 
 Columns = Mapping[str, Column]  # The column that holds each wanted field.
 # For each entry of a file, the number of its first line or of its row, and its `{field: value}`.
 NumberedFields = Iterator[tuple[int, dict[str, Any]]]
+
+# A reader that is given a test of names adds this field: `{name: value}` for the columns that pass.
+OTHERS = "other columns"
+NameTest = Callable[[str], bool] | None
 
 
 def choose_columns(names: Sequence[str], choices: Sequence[Columns], where: str) -> Columns:

@@ -13,17 +13,19 @@ second kind if all its quotes are where such a writer would put them.
 import csv
 import functools
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from meshtrain.data.files.file_types import file_type
+from meshtrain.data.files.findings import Finding, note
 from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, NumberedLine, read_lines
 from meshtrain.data.files.tables.columns import (
+    OTHERS,
     Columns,
+    NameTest,
     NumberedFields,
     choose_columns,
     column_indices,
@@ -42,8 +44,6 @@ _QUOTED_CELL = re.compile(f'{_UNCLOSED}"')
 _WRITERS_CELL = rf'(?:{_UNCLOSED}"|[^"\t]*+)'
 _WRITERS_ROW = re.compile(rf"{_WRITERS_CELL}(?:\t{_WRITERS_CELL})*")
 
-logger = logging.getLogger(__name__)
-
 
 class _Header(NamedTuple):
     line_number: int  # 0 if the file has no header.
@@ -58,7 +58,11 @@ class _Header(NamedTuple):
 
 
 def read_delimited(
-    path: epath.Path, choices: Sequence[Columns], encoding: str, usual_header: Sequence[str] = ()
+    path: epath.Path,
+    choices: Sequence[Columns],
+    encoding: str,
+    usual_header: Sequence[str] = (),
+    others: NameTest = None,
 ) -> NumberedFields:
     """As `read_table`, for a file that is split at tabs unless it is named as a CSV.
 
@@ -82,7 +86,7 @@ def read_delimited(
     else:
         is_quoted = functools.cache(lambda: _is_quoted_by_a_writer(path, encoding, header))
         rows = _split_tsv(path, body, is_quoted, is_padded)
-    yield from _wanted_fields(path, rows, header)
+    yield from _wanted_fields(path, rows, header, others)
 
 
 # The header.
@@ -149,7 +153,9 @@ def _is_padded(header_text: str, delimiter: str) -> bool:
 # The rows.
 
 
-def _wanted_fields(path: epath.Path, rows: _NumberedCells, header: _Header) -> NumberedFields:
+def _wanted_fields(
+    path: epath.Path, rows: _NumberedCells, header: _Header, others: NameTest
+) -> NumberedFields:
     """Checks each row's width, and picks out its fields.
 
     A blank row is skipped. In a table of one column it is an empty value, unless only blank rows
@@ -157,14 +163,21 @@ def _wanted_fields(path: epath.Path, rows: _NumberedCells, header: _Header) -> N
     """
     least, most = header.named_width, len(header.names)
     pending_blanks: list[int] = []  # Their line numbers.
-    overflowing, first_overflowing = 0, 0
+
+    def fields_of(cells: Sequence[str]) -> dict[str, Any]:
+        fields: dict[str, Any] = {field: cells[index] for field, index in header.indices.items()}
+        if others:
+            names = [name.strip() for name in header.names] or map(str, range(len(cells)))
+            fields[OTHERS] = {x: y for x, y in zip(names, cells, strict=False) if x and others(x)}
+        return fields
+
     for number, cells in rows:
         if not _has_text(cells):
             if least == 1 and len(cells) == 1:
                 pending_blanks.append(number)
             continue
         for blank_number in pending_blanks:
-            yield blank_number, dict.fromkeys(header.indices, "")
+            yield blank_number, fields_of([""])
         pending_blanks.clear()
 
         if not least:
@@ -175,15 +188,8 @@ def _wanted_fields(path: epath.Path, rows: _NumberedCells, header: _Header) -> N
                 f"look for a missing or stray {header.delimiter!r} or quote"
             )
         if _has_text(cells[least:]):
-            overflowing += 1
-            first_overflowing = first_overflowing or number
-        yield number, {field: cells[index] for field, index in header.indices.items()}
-    if overflowing:
-        logger.warning(
-            f"{path}: {overflowing:,} row(s), the first on line {first_overflowing}, have text in "
-            "the unnamed columns at the end, which are not read. It may be the rest of a cell "
-            f"that holds a {header.delimiter!r} and lacks its quotes."
-        )
+            note({Finding.UNNAMED_COLUMNS: f"{path}:{number}"})
+        yield number, fields_of(cells)
 
 
 def _has_text(cells: Sequence[str]) -> bool:
@@ -269,10 +275,7 @@ def _is_quoted_by_a_writer(path: epath.Path, encoding: str, header: _Header) -> 
     except _BadQuoting:
         return False
     if not telling_rows and width > 1:
-        logger.warning(
-            f"{path}: text in quotes is read as one cell, across line breaks and tabs, as pandas "
-            "writes it. If each line is a row and the quotes are text, save the table as a CSV."
-        )
+        note({Finding.QUOTED_LINES: str(path)})
     return True
 
 

@@ -12,7 +12,9 @@ from etils import epath
 
 from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, read_blocks, read_lines
 from meshtrain.data.files.tables.columns import (
+    OTHERS,
     Columns,
+    NameTest,
     NumberedFields,
     choose_columns,
     column_names,
@@ -36,7 +38,9 @@ class _Float(float):
 _DECODER = json.JSONDecoder(parse_float=_Float)
 
 
-def read_json(path: epath.Path, choices: Sequence[Columns], encoding: str) -> NumberedFields:
+def read_json(
+    path: epath.Path, choices: Sequence[Columns], encoding: str, others: NameTest
+) -> NumberedFields:
     """As `read_table`. The first row chooses the columns, and every row must have them."""
     is_array = _Cursor(path, encoding).next_character() == "["
     rows = _array_items(path, encoding) if is_array else _line_values(path, encoding)
@@ -49,7 +53,10 @@ def read_json(path: epath.Path, choices: Sequence[Columns], encoding: str) -> Nu
             known_keys = row.keys()
             names = column_names(list(row), choices, f"{path}:{number}")
             choices = [choose_columns(list(row), choices, f"{path}:{number}")]
-        yield number, {field: row[name] for field, name in names.items()}
+        fields = {field: row[name] for field, name in names.items()}
+        if others:
+            fields[OTHERS] = {name: value for name, value in row.items() if others(name)}
+        yield number, fields
 
 
 def _line_values(path: epath.Path, encoding: str) -> Iterator[tuple[int, Any]]:

@@ -1,0 +1,113 @@
+"""From a conversation to its ids, and to which of them the model is to learn.
+
+The ids are those of the chat template's text for the whole conversation, as in transformers. The
+model learns all that it must write after each generation prompt, through the token that ends the
+turn. To read the code, start at `turns.py`.
+"""
+
+import bisect
+import contextlib
+from collections.abc import Sequence
+
+from meshtrain.data.files.conversations import ASSISTANT, Conversation
+from meshtrain.data.files.findings import FAULTS, note
+from meshtrain.data.files.formats import GIVEN, Example
+from meshtrain.data.text.chat.rendering import ChatTemplate
+from meshtrain.data.text.chat.transcript import Transcript, transcript_of
+from meshtrain.data.text.chat.turns import Span, learned_spans, turn_ends
+from meshtrain.data.text.vocabulary import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Located, Vocabulary
+from meshtrain.language.errors import UserError, located
+
+
+def encode_conversations(rows: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
+    """Each conversation's `targets`, and for each whether it is only given, and not learned."""
+    texts, spans = [], []
+    for row in rows:
+        with _at_its_place(row):
+            transcript = _transcript(Conversation.from_json(row["messages"]), vocabulary)
+            spans.append(learned_spans(transcript))
+        texts.append(transcript.text)
+        _note_findings(transcript, row)
+    return [
+        {"targets": tokens.ids, GIVEN: _is_given(tokens, learned)}
+        for tokens, learned in zip(vocabulary.locate(texts), spans, strict=True)
+    ]
+
+
+def encode_for_a_reply(row: Example, vocabulary: Vocabulary) -> list[int]:
+    """The ids that prompt the assistant's next turn. A last turn of its own is written anew."""
+    conversation = Conversation.from_json(row["messages"])
+    if conversation.messages and conversation.messages[-1]["role"] == ASSISTANT:
+        conversation.messages.pop()
+    with _at_its_place(row):
+        transcript = _transcript(conversation, vocabulary, is_a_prompt=True)
+    transcript.findings = {x: at for x, at in transcript.findings.items() if x in FAULTS}
+    _note_findings(transcript, row)
+    return vocabulary.encode([transcript.text])[0]
+
+
+def stop_ids(vocabulary: Vocabulary) -> tuple[int, ...]:
+    """The ids that end a generated text: the tokenizer's own, and any that end a turn."""
+    ends = [token for token in map(vocabulary.id_of, _turn_ends(vocabulary)) if token is not None]
+    return tuple(dict.fromkeys([*vocabulary.token_ids.stops, *ends]))
+
+
+def stop_texts(vocabulary: Vocabulary) -> list[str]:
+    """What ends a turn and takes several tokens, as ChatML's `<|im_end|>` does for GPT-2."""
+    return [end for end in _turn_ends(vocabulary) if vocabulary.id_of(end) is None]
+
+
+def has_ended(ids: Sequence[int], vocabulary: Vocabulary) -> bool:
+    """Whether a generated text has reached one of the two."""
+    if not set(ids).isdisjoint(stop_ids(vocabulary)):
+        return True
+    text = vocabulary.decode([token for token in ids if token >= 0], keep_special=True)
+    return any(stop in text for stop in stop_texts(vocabulary))
+
+
+def _turn_ends(vocabulary: Vocabulary) -> list[str]:
+    names = vocabulary.chat_templates.keys() & {DEFAULT_TEMPLATE, TOOL_TEMPLATE}
+    return [end for name in sorted(names) for end in turn_ends(_template(name, vocabulary))]
+
+
+def _transcript(
+    conversation: Conversation, vocabulary: Vocabulary, is_a_prompt: bool = False
+) -> Transcript:
+    templates = vocabulary.chat_templates
+    name = TOOL_TEMPLATE if conversation.tools and TOOL_TEMPLATE in templates else DEFAULT_TEMPLATE
+    if name not in templates:
+        raise UserError(
+            "this is a conversation, and the tokenizer has no chat template. Name a Jinja file "
+            "with CHAT_TEMPLATE, or use the model's instruction-tuned version."
+        )
+    return transcript_of(_template(name, vocabulary), conversation, is_a_prompt)
+
+
+def _template(name: str, vocabulary: Vocabulary) -> ChatTemplate:
+    stops = (vocabulary.decode([token], keep_special=True) for token in vocabulary.token_ids.stops)
+    special_tokens = tuple(vocabulary.special_tokens.items())
+    source = vocabulary.chat_templates[name]
+    return ChatTemplate(source, special_tokens, tuple(filter(str.strip, stops)), vocabulary.date)
+
+
+def _at_its_place(row: Example) -> contextlib.AbstractContextManager[None]:
+    return located(row["place"]) if "place" in row else contextlib.nullcontext()
+
+
+def _note_findings(transcript: Transcript, row: Example) -> None:
+    def place(index: int) -> str:
+        where, messages = row.get("place", "a conversation"), transcript.marked.messages
+        return f"{where}, message {index + 1} ({messages[index]['role']})" if index >= 0 else where
+
+    note({finding: place(index) for finding, index in transcript.findings.items()})
+
+
+def _is_given(tokens: Located, learned: Sequence[Span]) -> list[int]:
+    """0 for each token that has a character of a span, and 1 for the rest."""
+    given = [1] * len(tokens.ids)
+    starts, ends = [start for start, _ in tokens.spans], [end for _, end in tokens.spans]
+    for start, end in learned:
+        if start < end:
+            first, last = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
+            given[first:last] = [0] * (last - first)
+    return given
