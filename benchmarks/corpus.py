@@ -26,7 +26,7 @@ from etils import epath
 from settings import experiment_of
 
 from meshtrain.cli.environment import prepare_process
-from meshtrain.data.store.stream import position_after
+from meshtrain.data.rows.stream import position_after
 from meshtrain.data.text.tokenizer_files import load_vocabulary
 from meshtrain.training.run.setup import Setup
 
@@ -84,7 +84,7 @@ def read(path: str, tokenizer: str) -> None:
 def fill(path: str, tokenizer: str) -> None:
     import seqio
 
-    from meshtrain.data.tf.seqio_tasks import example_task
+    from meshtrain.data.seqio.tasks import example_task
 
     vocabulary, rng = load_vocabulary(epath.Path(tokenizer)), np.random.default_rng(0)
     ids = np.concatenate(vocabulary.encode(read_texts(path)[:1000]))[:4_000_000]

@@ -14,8 +14,8 @@ from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import parse_flags
 from meshtrain.cli.settings.config import load_experiment
 from meshtrain.training.inference.prediction import Predictor
+from meshtrain.training.model.weights import trained_variables
 from meshtrain.training.run.run import Run
-from meshtrain.training.run.weights import trained_variables
 
 MODEL, PROMPT, NEW_TOKENS, ROUNDS = (
     "openai-community/gpt2",

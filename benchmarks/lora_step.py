@@ -25,8 +25,8 @@ def ours() -> Step:
     from settings import experiment_of, first_batch, timed_steps
 
     from meshtrain.cli.environment import prepare_process
+    from meshtrain.training.model.weights import initial_variables
     from meshtrain.training.run.run import Run
-    from meshtrain.training.run.weights import initial_variables
 
     prepare_process(cpu_devices=None)
     sizes = f"BATCH_SIZE={BATCH_SIZE} TASK_FEATURE_LENGTHS={{'targets':{LENGTH}}}"

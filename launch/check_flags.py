@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
-from meshtrain.data.files.buckets import is_in_bucket
-from meshtrain.data.files.paths import find_files
 from meshtrain.data.store.sources import is_prepared
 from meshtrain.language.errors import UserError
+from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.paths.names import find_files
 
 if TYPE_CHECKING:
     from meshtrain.training.run.experiment import Experiment

@@ -3,7 +3,7 @@
 `example_task` makes a task of your own from a list of examples.
 """
 
-from meshtrain.data.tf.seqio_tasks import example_task
+from meshtrain.data.seqio.tasks import example_task
 from meshtrain_tasks import c4, glue, images, python_reference, spheres, wmt
 
 __all__ = ["c4", "example_task", "glue", "images", "python_reference", "spheres", "wmt"]

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import seqio
 
-from meshtrain.data.tf.seqio_tasks import example_task
+from meshtrain.data.seqio.tasks import example_task
 
 _HELD_OUT_ONE_IN = 10
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import seqio
 
-from meshtrain.data.tf.seqio_tasks import example_task
+from meshtrain.data.seqio.tasks import example_task
 
 _SIZE = 16
 

@@ -15,7 +15,7 @@ import numpy as np
 from meshtrain import UserError
 from meshtrain.training.inference.evaluation import Evaluator
 from meshtrain.training.inference.prediction import Predictor
-from meshtrain.training.run.weights import initial_variables
+from meshtrain.training.model.weights import initial_variables
 from tests.helpers import TENSOR_PARALLEL, TINY, make_run, synthetic_batches
 from tests.pretrained.random_models import save_model
 

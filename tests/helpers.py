@@ -9,8 +9,8 @@ from etils import epath
 
 from meshtrain.cli.flags import parse_flags
 from meshtrain.cli.settings.config import load_experiment
-from meshtrain.data.files.paths import absolute
 from meshtrain.lowering.collectives import collectives as read_collectives
+from meshtrain.paths.names import absolute
 from meshtrain.training.run.run import Run
 
 TINY = {"NUM_LAYERS": 2, "D_MODEL": 16, "NUM_HEADS": 4, "D_FF": 32, "BATCH_SIZE": 8}

@@ -22,7 +22,7 @@ from tests.processes import free_port
 
 # Each start is forked from a process that has done the imports, which are most of its time.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["meshtrain.training.loop.train", "meshtrain.data.tf.seqio_tasks"])
+CONTEXT.set_forkserver_preload(["meshtrain.training.loop.train", "meshtrain.data.seqio.tasks"])
 
 # The number of hosts, each one's devices, and the mesh.
 ONE_DEVICE = (1, 1, "batch:1")

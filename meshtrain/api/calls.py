@@ -15,7 +15,7 @@ from meshtrain.cli.environment import DEFAULT_VARIABLES
 from meshtrain.cli.logs import ScreenHandler
 from meshtrain.cli.settings.registry import with_an_empty_config
 from meshtrain.cli.tensorflow_log import QuietTensorFlow
-from meshtrain.data.files.buckets import disable_listing_cache, explained_bucket_errors
+from meshtrain.paths.buckets import disable_listing_cache, explained_bucket_errors
 from meshtrain.training.device_errors import explained_device_errors
 
 

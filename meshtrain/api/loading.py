@@ -17,10 +17,10 @@ from meshtrain.cli.settings.pretrained_bindings import config_for
 from meshtrain.language import UserError
 from meshtrain.models.text.text_model import TextModel
 from meshtrain.pretrained.reading import PublicCheckpoint, resolve_name
+from meshtrain.training.model.weights import trained_variables
 from meshtrain.training.run.experiment import Experiment, Parallelism
 from meshtrain.training.run.run import Run
 from meshtrain.training.run.solving import solved_run
-from meshtrain.training.run.weights import trained_variables
 from meshtrain.training.storage.checkpoints import Checkpoint
 from meshtrain.training.storage.run_folder import CONFIG_FILE
 

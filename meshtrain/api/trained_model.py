@@ -11,9 +11,9 @@ import numpy as np
 
 from meshtrain.api.calls import as_the_command
 from meshtrain.data.files.conversations import as_messages, conversation_of
-from meshtrain.data.files.findings import count_row
 from meshtrain.data.files.formats import SECOND_INPUTS, Example
-from meshtrain.data.text.packing import token_features
+from meshtrain.data.findings import count_row
+from meshtrain.data.rows.packing import token_features
 from meshtrain.language.errors import UserError
 from meshtrain.models import Classifier, EncoderDecoder
 from meshtrain.models.text.text_model import TextModel

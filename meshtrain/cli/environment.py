@@ -11,7 +11,7 @@ import sys
 import jax
 
 from meshtrain.cli.tensorflow_log import QuietTensorFlow
-from meshtrain.data.files.buckets import disable_listing_cache
+from meshtrain.paths.buckets import disable_listing_cache
 from meshtrain.planning.hardware.chips import GPU_MEMORY_FRACTION
 
 DEFAULT_VARIABLES = {

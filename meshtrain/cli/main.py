@@ -19,9 +19,9 @@ from meshtrain.cli.backend import start_backend
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags, setting_flags
 from meshtrain.cli.logs import configure_logging
-from meshtrain.data.files.buckets import explained_bucket_errors
 from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.modes import MODES
+from meshtrain.paths.buckets import explained_bucket_errors
 from meshtrain.training.device_errors import explained_device_errors
 from meshtrain.training.failures import Terminated
 

@@ -21,27 +21,27 @@ from meshtrain.data import format_1, format_2
 from meshtrain.data.eval_sets import EvalSet, check_has_targets, file_eval_set
 from meshtrain.data.file_checks import check_held_out_stays_so, check_settings_are_used, listed
 from meshtrain.data.files.example_files import example_files
-from meshtrain.data.files.findings import collecting
 from meshtrain.data.files.formats import Example
-from meshtrain.data.files.paths import find_files
+from meshtrain.data.findings import collecting
 from meshtrain.data.history import History
 from meshtrain.data.measuring import longest_examples, warn_of_joined_tokens
 from meshtrain.data.origins import FileOrigin, NoOrigin, Origin, SyntheticOrigin, TaskOrigin
+from meshtrain.data.rows.packing import Rows, token_features
+from meshtrain.data.rows.synthetic import SYNTHETIC
 from meshtrain.data.settings import Data
 from meshtrain.data.source import Source, SourceSize, Team
 from meshtrain.data.store.origin import StoreOrigin, suits_a_store
 from meshtrain.data.store.sources import is_prepared
-from meshtrain.data.synthetic import SYNTHETIC
 from meshtrain.data.text import chat
 from meshtrain.data.text.damage import warn_of
 from meshtrain.data.text.encoding import Encoder, word_features
 from meshtrain.data.text.objectives import Continuation
-from meshtrain.data.text.packing import Rows, token_features
 from meshtrain.data.text.run_vocabulary import RunVocabulary
 from meshtrain.data.text.tokenizer_files import saved_files
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import Features, TokenIds, row_arrays
+from meshtrain.paths.names import find_files
 
 logger = logging.getLogger(__name__)
 

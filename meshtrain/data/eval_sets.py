@@ -48,7 +48,7 @@ def read_eval_sets(
     tasks: Mapping[str, Any], data: Data, encoder: Encoder, seed: int
 ) -> list[EvalSet]:
     """Reads and encodes the evaluation split of each `seqio.Task`, into the temporary folder."""
-    from meshtrain.data.tf.seqio_tasks import examples_of
+    from meshtrain.data.seqio.tasks import examples_of
 
     rng = np.random.default_rng(seed)
     eval_sets = []

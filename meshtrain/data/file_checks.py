@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from etils import epath
 
 from meshtrain.data.files.example_files import names_ids
-from meshtrain.data.files.paths import find_files, real_path
 from meshtrain.data.files.splits import check_splits, splits_named
 from meshtrain.data.settings import Data
 from meshtrain.data.store.sources import is_prepared, prepared_from
 from meshtrain.language.errors import UserError, abridge
+from meshtrain.paths.names import find_files, real_path
 
 logger = logging.getLogger(__name__)
 

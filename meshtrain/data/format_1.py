@@ -17,12 +17,12 @@ from meshtrain.data.files.file_types import TABLE_TYPES, file_type
 from meshtrain.data.files.formats import Example
 from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.origins import DATA_FORMAT, FileOrigin, Origin, TaskOrigin
+from meshtrain.data.rows.packing import is_truncated
 from meshtrain.data.settings import Data
 from meshtrain.data.store.origin import StoreOrigin
 from meshtrain.data.store.sources import is_prepared
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import Continuation
-from meshtrain.data.text.packing import is_truncated
 from meshtrain.data.text.tokenizer_files import JsonTokenizer
 
 _CHUNKS_TO_CHECK = 8

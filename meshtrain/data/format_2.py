@@ -12,10 +12,10 @@ from meshtrain.data.files.conversations import ASSISTANT, Conversation
 from meshtrain.data.files.example_files import batched, example_files
 from meshtrain.data.files.file_types import compression
 from meshtrain.data.files.formats import GIVEN, Example
-from meshtrain.data.files.paths import find_files
 from meshtrain.data.settings import Data
 from meshtrain.data.store.sources import is_prepared
 from meshtrain.data.text.encoding import Encoder
+from meshtrain.paths.names import find_files
 
 _CHUNK_SIZE = 100
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from meshtrain.data.files.example_files import batched, example_files
 from meshtrain.data.files.formats import Example
+from meshtrain.data.rows.packing import token_count
 from meshtrain.data.settings import Data
 from meshtrain.data.store.sources import is_prepared
 from meshtrain.data.text.encoding import Encoder
-from meshtrain.data.text.packing import token_count
 
 _CHUNK_SIZE = 100
 

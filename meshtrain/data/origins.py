@@ -11,24 +11,26 @@ import abc
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from meshtrain.data.eval_sets import EvalSet, read_eval_sets
 from meshtrain.data.files.example_files import example_files
-from meshtrain.data.files.findings import Findings
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
+from meshtrain.data.findings import Findings
+from meshtrain.data.rows.packing import Rows
+from meshtrain.data.rows.synthetic import SYNTHETIC, SyntheticReader
 from meshtrain.data.settings import Data
 from meshtrain.data.source import Source, SourceSize, Team
-from meshtrain.data.stream import Reader, Shard, Stream
-from meshtrain.data.synthetic import SYNTHETIC, SyntheticReader
 from meshtrain.data.text.damage import Damage, damage_to
 from meshtrain.data.text.encoding import Encoder, word_features
-from meshtrain.data.text.packing import Rows
 from meshtrain.data.text.run_vocabulary import DEFAULT_VOCAB_SIZE, train_vocabulary
 from meshtrain.data.text.vocabulary import Numerals, Vocabulary
 from meshtrain.language.errors import UserError
+
+if TYPE_CHECKING:
+    from meshtrain.data.seqio.shards import Reader
 
 # In the identity of text that is not batched as format 1 batched it. See `format_1.py`.
 DATA_FORMAT = {"data format": 2}
@@ -114,10 +116,12 @@ class _ReaderOrigin(Origin):
     fills_rows = False  # Whether a shard holds examples until they fill their rows.
 
     @abc.abstractmethod
-    def reader(self, rows_per_shard: int, shards: int, index: int) -> Reader:
+    def reader(self, rows_per_shard: int, shards: int, index: int) -> "Reader":
         """The examples of shard `index` out of `shards`, before they are encoded."""
 
     def source(self, rows_per_shard: int, shards: int, wanted: Iterable[int]) -> Source:
+        from meshtrain.data.seqio.shards import Shard, Stream
+
         by_index = {}
         for index in wanted:
             reader = self.reader(rows_per_shard, shards, index)
@@ -143,7 +147,7 @@ class _ReaderOrigin(Origin):
 class SyntheticOrigin(_ReaderOrigin):
     """Random examples for any model."""
 
-    def reader(self, rows_per_shard: int, shards: int, index: int) -> Reader:
+    def reader(self, rows_per_shard: int, shards: int, index: int) -> "Reader":
         return SyntheticReader(self.encoder.features, self.encoder.token_ids, rows_per_shard)
 
     def vocabulary(self, supplied: Vocabulary | None) -> Vocabulary:
@@ -167,14 +171,14 @@ class _SeqioOrigin(_ReaderOrigin):
     def _provider(self) -> Any:
         """The `seqio.Task` or `seqio.Mixture`. The first use imports TensorFlow."""
 
-    def reader(self, rows_per_shard: int, shards: int, index: int) -> Reader:
+    def reader(self, rows_per_shard: int, shards: int, index: int) -> "Reader":
         fields: Sequence[str]
         if self._leaves_text_untokenised():
             fields = TEXT_FIELDS
         else:
             fields = sorted({*self.encoder.features, *word_features(self.encoder.features)})
         provider = self._provider  # Bad files are refused before the slow import.
-        from meshtrain.data.tf.seqio_tasks import TaskReader
+        from meshtrain.data.seqio.tasks import TaskReader
 
         split, lengths, shard = self.data.train_split, self.encoder.lengths, (index, shards)
         return TaskReader(provider, split, fields, lengths, self.seed, shard, self.tfds_may_cache)
@@ -200,7 +204,7 @@ class TaskOrigin(_SeqioOrigin):
 
     @functools.cached_property
     def _provider(self) -> Any:
-        from meshtrain.data.tf.seqio_tasks import find_task
+        from meshtrain.data.seqio.tasks import find_task
 
         data = self.data
         assert data.task_name
@@ -210,7 +214,7 @@ class TaskOrigin(_SeqioOrigin):
         """A task of arrays has a row for each example, if it has no preprocessor that drops any."""
         if self.encoder.token_features:
             return []
-        from meshtrain.data.tf.seqio_tasks import example_count
+        from meshtrain.data.seqio.tasks import example_count
 
         count = example_count(self._provider, self.data.train_split)
         return [SourceSize(self._provider.name, count, rows=count, tokens=0)] if count else []
@@ -222,7 +226,7 @@ class TaskOrigin(_SeqioOrigin):
             return supplied
         if self.data.vocabulary:
             raise UserError(f"the task {self.data.task} has a vocabulary; unset VOCABULARY")
-        from meshtrain.data.tf.task_vocabulary import TaskVocabulary
+        from meshtrain.data.seqio.task_vocabulary import TaskVocabulary
 
         return TaskVocabulary(self._provider, word_features(self.encoder.features))
 
@@ -230,7 +234,7 @@ class TaskOrigin(_SeqioOrigin):
         return train_vocabulary(self._examples_for_vocabulary(), size, symbols)
 
     def _examples_for_vocabulary(self) -> Iterator[Example]:
-        from meshtrain.data.tf.seqio_tasks import examples_of, tasks_with
+        from meshtrain.data.seqio.tasks import examples_of, tasks_with
 
         split, lengths = self.data.train_split, self.encoder.lengths
         for task in tasks_with(self._provider, split):
@@ -238,7 +242,7 @@ class TaskOrigin(_SeqioOrigin):
             yield from itertools.islice(examples, _MAX_VOCABULARY_EXAMPLES)
 
     def eval_sets(self) -> list[EvalSet]:
-        from meshtrain.data.tf.seqio_tasks import tasks_with
+        from meshtrain.data.seqio.tasks import tasks_with
 
         tasks = {task.name: task for task in tasks_with(self._provider, self.data.eval_split)}
         return read_eval_sets(tasks, self.data, self.encoder, self.seed)

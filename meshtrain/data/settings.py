@@ -9,10 +9,10 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from meshtrain.data.files.array_files import ArrayFiles
 from meshtrain.data.files.formats import FileFormat
-from meshtrain.data.files.paths import Location, Locations
-from meshtrain.data.synthetic import SYNTHETIC
+from meshtrain.data.rows.synthetic import SYNTHETIC
 from meshtrain.data.text.objectives import Continuation, Objective
 from meshtrain.language.errors import UserError
+from meshtrain.paths.names import Location, Locations
 
 # Each source of a mixture, and its share of the tokens.
 Weights = Annotated[Mapping[Location, PositiveFloat], Field(min_length=1)]

@@ -16,7 +16,7 @@ the step, so the step is its position. `stream.Stream` is for tasks, arrays and 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from meshtrain.data.text.packing import Rows
+from meshtrain.data.rows.packing import Rows
 
 
 class Team(NamedTuple):

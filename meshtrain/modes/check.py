@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from rich import filesize
 
-from meshtrain.data.text.packing import Rows, join_rows
+from meshtrain.data.rows.packing import Rows, join_rows
 from meshtrain.language.errors import TrainingFailed, abridge
 from meshtrain.lowering.collectives import collectives
 from meshtrain.modes.job import Job
 from meshtrain.training import hosts
+from meshtrain.training.model.weights import initial_variables
 from meshtrain.training.run.experiment import Parallelism
 from meshtrain.training.run.run import Run
-from meshtrain.training.run.weights import initial_variables
 from meshtrain.training.step.terms import scalars
 
 _TOLERANCE = 1e-3

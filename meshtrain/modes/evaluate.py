@@ -3,13 +3,13 @@
 import logging
 import math
 
-from meshtrain.data.files.buckets import explained_bucket_errors
 from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.modes.job import Job
+from meshtrain.paths.buckets import explained_bucket_errors
 from meshtrain.training import hosts
 from meshtrain.training.inference.evaluation import Evaluator, describe_evaluation
+from meshtrain.training.model.weights import chosen_variables
 from meshtrain.training.run.run import Run
-from meshtrain.training.run.weights import chosen_variables
 from meshtrain.training.storage.journal import Row, json_line, open_journal
 
 logger = logging.getLogger(__name__)

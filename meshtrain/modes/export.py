@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.language import UserError
 from meshtrain.layers.lora import factors_of, is_adapter
 from meshtrain.modes.job import Job
+from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.pretrained.adapter_export import AdapterExport
 from meshtrain.pretrained.reading import CONFIG_FILE
 from meshtrain.pretrained.writing import Export
 from meshtrain.training import hosts
+from meshtrain.training.model.weights import Read, from_public_checkpoint, trained_weights
 from meshtrain.training.run.run import Run
-from meshtrain.training.run.weights import Read, from_public_checkpoint, trained_weights
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checkpoints import names_in
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshtrain.data.files.formats import Example
-from meshtrain.data.text import packing
-from meshtrain.data.text.trimming import trimmed
+from meshtrain.data.rows import packing
+from meshtrain.data.rows.trimming import trimmed
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.modes.job import Job
 from meshtrain.training.run.run import Run

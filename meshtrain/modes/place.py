@@ -15,8 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshtrain.data.synthetic import SyntheticReader
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
+from meshtrain.data.rows.synthetic import SyntheticReader
 from meshtrain.language import UserError
 from meshtrain.modes.job import Job
 from meshtrain.placement.learning import Controller, Learner

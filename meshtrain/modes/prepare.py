@@ -4,10 +4,10 @@ import logging
 
 from etils import epath
 
-from meshtrain.data.files.buckets import is_bucket_error
-from meshtrain.data.files.paths import absolute
 from meshtrain.language import UserError
 from meshtrain.modes.job import Job
+from meshtrain.paths.buckets import is_bucket_error
+from meshtrain.paths.names import absolute
 from meshtrain.training import hosts
 from meshtrain.training.run.setup import Setup
 

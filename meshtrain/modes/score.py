@@ -3,7 +3,7 @@
 from meshtrain.modes.job import Job
 from meshtrain.training.inference import row_files
 from meshtrain.training.inference.prediction import Scorer
-from meshtrain.training.run.weights import trained_variables
+from meshtrain.training.model.weights import trained_variables
 
 
 def main(job: Job) -> None:

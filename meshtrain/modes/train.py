@@ -4,10 +4,10 @@ import contextlib
 import logging
 
 from meshtrain.data.file_checks import listed
-from meshtrain.data.files.buckets import is_bucket_error
-from meshtrain.data.files.paths import matches_anything
 from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.modes.job import Job
+from meshtrain.paths.buckets import is_bucket_error
+from meshtrain.paths.names import matches_anything
 from meshtrain.training import hosts
 from meshtrain.training.failures import CannotSave
 from meshtrain.training.loop.progress import Progress

@@ -12,8 +12,6 @@ import jax
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.buckets import is_in_bucket
-from meshtrain.data.files.paths import absolute
 from meshtrain.data.text.tokenizer_files import (
     FILES_BESIDE_A_TOKENIZER,
     NAMED_TEMPLATES_FOLDER,
@@ -24,6 +22,8 @@ from meshtrain.data.text.tokenizer_files import (
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError, abridge, located
 from meshtrain.language.graph import Variable
+from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.paths.names import absolute
 from meshtrain.pretrained import hub, naming
 from meshtrain.pretrained.adapter_import import (
     ADAPTER_CONFIG_FILE,

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import transformers
 
-from meshtrain.data.text.packing import make_rows
-from meshtrain.training.run.weights import trained_variables
+from meshtrain.data.rows.packing import make_rows
+from meshtrain.training.model.weights import trained_variables
 from tests.helpers import make_run, teacher_forced
 
 AUTO_CLASSES = {

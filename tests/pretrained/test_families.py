@@ -10,8 +10,8 @@ import safetensors.numpy
 import torch
 import transformers
 
-from meshtrain.data.text.packing import make_rows
-from meshtrain.training.run.weights import initial_variables
+from meshtrain.data.rows.packing import make_rows
+from meshtrain.training.model.weights import initial_variables
 from tests.helpers import make_run, sentences, slow_except, write_lines
 from tests.pretrained.comparison import load, our_logits, relative_error, their_greedy, their_logits
 from tests.pretrained.random_models import DECODERS, LINEAR, LLAMA_3, SHORT, save_model

@@ -4,7 +4,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from meshtrain import UserError
-from meshtrain.data.tf.seqio_tasks import examples_of, find_task
+from meshtrain.data.seqio.tasks import examples_of, find_task
 from meshtrain_tasks import glue
 
 

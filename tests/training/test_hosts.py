@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 TOY = "--gin_file=configs/toy.gin"
 MIXTURE = """
 import seqio
-from meshtrain.data.tf.seqio_tasks import example_task
+from meshtrain.data.seqio.tasks import example_task
 
 for name in ("first", "second"):
     texts = [{"text": line} for line in open(f"{name}.txt")]
@@ -35,7 +35,7 @@ seqio.MixtureRegistry.add("both", [("first", 3), ("second", 1)])
 """
 FAILING = """
 import itertools, jax, meshtrain as mt
-from meshtrain.data.synthetic import SyntheticReader
+from meshtrain.data.rows.synthetic import SyntheticReader
 
 def read(self, rng, real=SyntheticReader.read, reads=itertools.count()):
     # The host reads its four shards for each step, and the evaluation set once.

@@ -13,10 +13,10 @@ from gin import config_parser
 
 from meshtrain.cli.settings.bindings import Binding, Bindings, Key, Macro, Reference
 from meshtrain.cli.settings.imports import Imports
-from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.lines import read_lines
-from meshtrain.data.files.paths import rejoined, split_list
 from meshtrain.language.errors import UserError, located, suggest
+from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.paths.names import rejoined, split_list
 from meshtrain.training.storage.run_folder import SAVED_HEADER
 
 MAX_INCLUDE_DEPTH = 32

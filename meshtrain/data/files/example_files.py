@@ -8,14 +8,14 @@ from typing import Any
 
 from etils import epath
 
-from meshtrain.data.files.findings import Findings, collecting
 from meshtrain.data.files.formats import Example
-from meshtrain.data.files.paths import find_files
 from meshtrain.data.files.records import Records
+from meshtrain.data.findings import Findings, collecting
+from meshtrain.data.rows.packing import make_rows, token_features
 from meshtrain.data.settings import Data
-from meshtrain.data.text.packing import make_rows, token_features
 from meshtrain.language.errors import UserError, located
 from meshtrain.language.features import Features
+from meshtrain.paths.names import find_files
 
 _EXAMPLES_CHECKED_AT_ONCE = 64
 
@@ -72,11 +72,11 @@ class ExampleFiles:
         """
         if self.hold_ids:
             paths = self.paths()
-            from meshtrain.data.tf.token_files import token_task
+            from meshtrain.data.seqio.tfrecords import token_task
 
             return token_task(self._setting, paths, split)
         records = self.records
-        from meshtrain.data.tf.seqio_tasks import example_task
+        from meshtrain.data.seqio.tasks import example_task
 
         return example_task(self._setting, {split: lambda: records})
 
@@ -99,7 +99,7 @@ class ExampleFiles:
     def examples(self, paths: Sequence[epath.Path]) -> Iterator[Example]:
         """The examples of some of the files, in order. They must be alike, and suit the model."""
         if self.hold_ids:
-            from meshtrain.data.tf.token_files import token_examples
+            from meshtrain.data.seqio.tfrecords import token_examples
 
             yield from token_examples(self._setting, paths)
             return

@@ -19,10 +19,10 @@ from typing import Any, NoReturn
 
 from etils import epath
 
-from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.file_types import TABLE_TYPES, compression, file_type
 from meshtrain.data.files.splits import SPLITS, WANTED_SPLITS, splits_named
 from meshtrain.language.errors import UserError, abridge
+from meshtrain.paths.buckets import is_in_bucket
 
 # Files that describe a data set. `datasets` leaves the results of `map` in cache-*.arrow.
 _PAPERWORK = re.compile(

@@ -10,9 +10,8 @@ import gin
 from etils import epath
 from pydantic import NonNegativeInt
 
-from meshtrain.data.files import conversations
+from meshtrain.data.files import conversations, templates
 from meshtrain.data.files.file_types import COLUMNAR_TYPES, DELIMITED_TYPES, TABLE_TYPES, file_type
-from meshtrain.data.files.findings import Finding, count_row, note
 from meshtrain.data.files.formats import SECOND_INPUTS, Example, FileFormat, Prompt
 from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, NumberedLine, read_lines
 from meshtrain.data.files.tables import (
@@ -25,7 +24,7 @@ from meshtrain.data.files.tables import (
     place_of,
     read_table,
 )
-from meshtrain.data.text import templates
+from meshtrain.data.findings import Finding, count_row, note
 from meshtrain.language.errors import UserError, refuse
 
 _Column = str | NonNegativeInt

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import fsspec
 from etils import epath
 
-from meshtrain.data.files.buckets import is_bucket_error, is_in_bucket
-from meshtrain.data.files.paths import absolute
 from meshtrain.data.store.storage import make_private_folder
 from meshtrain.data.text.tokenizer_files import TOKENIZER_FILE
 from meshtrain.data.text.vocabulary import SENTENCEPIECE_FILE, Vocabulary
 from meshtrain.language.errors import UserError
+from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
+from meshtrain.paths.names import absolute
 
 CACHE_VARIABLE = "MESHTRAIN_STORES"
 

@@ -8,27 +8,28 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.example_files import names_ids
-from meshtrain.data.files.findings import Findings
 from meshtrain.data.files.formats import Example
 from meshtrain.data.files.text_files import TextFiles
+from meshtrain.data.findings import Findings
 from meshtrain.data.origins import DATA_FORMAT, Origin, vocabulary_of_ids
+from meshtrain.data.rows import packed
+from meshtrain.data.rows.packing import Rows, join_rows
+from meshtrain.data.rows.stream import Mixture, RowSet, StoreStream
+from meshtrain.data.rows.windows import Windows
 from meshtrain.data.settings import Data
 from meshtrain.data.source import Source, SourceSize, Team
-from meshtrain.data.store import cache, packed
+from meshtrain.data.store import cache
 from meshtrain.data.store.sources import PreparedFolder, RawFiles, is_prepared
 from meshtrain.data.store.storage import write_bytes
-from meshtrain.data.store.stream import Mixture, RowSet, StoreStream
 from meshtrain.data.store.tokens import STORE_VERSION, TokenStore
-from meshtrain.data.store.windows import Windows
 from meshtrain.data.text.damage import Damage
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import Objective
-from meshtrain.data.text.packing import Rows, join_rows
 from meshtrain.data.text.run_vocabulary import train_vocabulary
 from meshtrain.data.text.vocabulary import SENTENCEPIECE_FILE, SentencePiece, Vocabulary
 from meshtrain.language.errors import UserError
+from meshtrain.paths.buckets import is_in_bucket
 
 _PACKINGS_FOLDER = "packings"
 

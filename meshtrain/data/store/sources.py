@@ -13,7 +13,6 @@ from etils import epath
 
 from meshtrain.data.files.example_files import example_files
 from meshtrain.data.files.formats import GIVEN, Example
-from meshtrain.data.files.paths import real_path
 from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.settings import Data
 from meshtrain.data.source import Team
@@ -32,6 +31,7 @@ from meshtrain.data.text.objectives import framed_text
 from meshtrain.data.text.tokenizer_files import load_vocabulary, saved_files
 from meshtrain.data.text.vocabulary import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Numerals, Vocabulary
 from meshtrain.language.errors import UserError, differences
+from meshtrain.paths.names import real_path
 
 RECIPE_FILE = "meshtrain-recipe.json"  # The first file that `--mode=prepare` writes.
 _SOURCES_FILE = "meshtrain-sources.json"  # The real path of each file that it read.

@@ -17,8 +17,8 @@ from typing import IO, Any, NamedTuple
 import fsspec
 from etils import epath
 
-from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.language.errors import UserError
+from meshtrain.paths.buckets import is_in_bucket
 
 _BLOCK_BYTES = 4096
 _CRC_BYTES = 4

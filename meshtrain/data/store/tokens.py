@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.findings import Findings
+from meshtrain.data.findings import Findings
 from meshtrain.data.store.storage import ByteRange, damaged, read_json, read_ranges
 from meshtrain.language.errors import UserError
 

@@ -24,8 +24,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.findings import Findings, collecting
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
+from meshtrain.data.findings import Findings, collecting
 from meshtrain.data.source import Team
 from meshtrain.data.store.storage import file_with_crcs, read_json, write_json
 from meshtrain.data.store.tokens import (

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from meshtrain.data.files.formats import Example
+from meshtrain.data.rows.packing import is_truncated
+from meshtrain.data.rows.trimming import which_end_goes
 from meshtrain.data.text.encoding import Encoder, word_features
-from meshtrain.data.text.packing import is_truncated
-from meshtrain.data.text.trimming import which_end_goes
 
 logger = logging.getLogger(__name__)
 

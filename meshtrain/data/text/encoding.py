@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
+from meshtrain.data.rows.packing import Rows, can_pack, make_rows, token_features
 from meshtrain.data.text.objectives import Lengths, Objective
-from meshtrain.data.text.packing import Rows, can_pack, make_rows, token_features
 from meshtrain.data.text.run_vocabulary import RunVocabulary
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from meshtrain.data.files.formats import Example
-from meshtrain.data.text import packing
+from meshtrain.data.rows import packing
 from meshtrain.language import Dimension, Graph, Tensor, UserError, placeholder
 from meshtrain.language.features import Feature, Features
 from meshtrain.language.graph import ancestors

@@ -8,7 +8,7 @@ import numpy as np
 from meshtrain.data.eval_sets import EvalSet
 from meshtrain.data.files.example_files import batched
 from meshtrain.data.files.formats import Example
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
 from meshtrain.data.text.vocabulary import Numerals, Vocabulary
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.terms import Terms

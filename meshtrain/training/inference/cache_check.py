@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from meshtrain.data.text.packing import token_features
+from meshtrain.data.rows.packing import token_features
 from meshtrain.language import Dimension, UserError
 from meshtrain.models.text.generative import GenerativeModel
 from meshtrain.training.inference.batches import Inference, shortest_length

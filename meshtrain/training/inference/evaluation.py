@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from meshtrain.data.eval_sets import EvalSet
-from meshtrain.data.text.packing import is_truncated
+from meshtrain.data.rows.packing import is_truncated
 from meshtrain.language import Tensor
 from meshtrain.models import Batch, LanguageModel
 from meshtrain.training.inference.batches import Inference

@@ -9,12 +9,12 @@ from typing import IO, Any
 from etils import epath
 
 from meshtrain.data.files.formats import GIVEN, Example
-from meshtrain.data.files.paths import find_files
 from meshtrain.data.files.records import Records
-from meshtrain.data.text import packing
+from meshtrain.data.rows import packing
 from meshtrain.language import UserError
 from meshtrain.language.errors import located
 from meshtrain.language.features import Features
+from meshtrain.paths.names import find_files
 from meshtrain.training import hosts
 from meshtrain.training.run.run import Run
 from meshtrain.training.storage.journal import json_line

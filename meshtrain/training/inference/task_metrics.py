@@ -8,9 +8,9 @@ import numpy as np
 
 from meshtrain.data.eval_sets import EvalSet
 from meshtrain.data.files.formats import Example
+from meshtrain.data.rows.packing import is_truncated
 from meshtrain.data.text.encoding import feature_lengths
 from meshtrain.data.text.objectives import Continuation
-from meshtrain.data.text.packing import is_truncated
 from meshtrain.language import UserError
 from meshtrain.training.inference.prediction import Predictor, Scorer
 from meshtrain.training.run.run import Run

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from meshtrain.data.rows.packing import Rows
 from meshtrain.data.source import Source
-from meshtrain.data.text.packing import Rows
 from meshtrain.training.step.interface import Arrays
 
 _BATCHES_AHEAD = 4

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 from etils import epath
 
-from meshtrain.data.files.paths import real_path
 from meshtrain.data.source import Source
 from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE
 from meshtrain.language.errors import UserError, abridge, differences
+from meshtrain.paths.names import real_path
 from meshtrain.training import hosts
 from meshtrain.training.loop.prefetch import shard_readers
 from meshtrain.training.loop.rate_jumps import schedule_records
+from meshtrain.training.model.weights import initial_variables
 from meshtrain.training.run.run import Run
-from meshtrain.training.run.weights import initial_variables
 from meshtrain.training.step.interface import State
 from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS, LossScale
 from meshtrain.training.storage.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint

@@ -8,14 +8,14 @@ import gin
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from meshtrain.data import Data
-from meshtrain.data.files.buckets import is_in_bucket
-from meshtrain.data.files.paths import Location
 from meshtrain.language import UserError
 from meshtrain.layers.lora import LoRA
 from meshtrain.lowering.compiler_options import Option
 from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.kernels.experts.kernels import ExpertKernelName
 from meshtrain.models import Model
+from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.paths.names import Location
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
 from meshtrain.planning.search.plans import Choices, PlanObjective

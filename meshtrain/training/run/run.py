@@ -10,7 +10,6 @@ from meshtrain.lowering import Lowering, Mesh
 from meshtrain.lowering.multi_mesh import MeshLayout, MultiMeshLowering
 from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.lowering.sharding.mesh import is_stand_in
-from meshtrain.placement.segmented_step import SegmentedStep
 from meshtrain.placement.submeshes import Placement, numbered, with_submeshes
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.hardware.chips import chip_of
@@ -19,6 +18,7 @@ from meshtrain.training.run.kernel_trial import try_kernels
 from meshtrain.training.run.setup import Setup
 from meshtrain.training.run.stepping_down import Names, stepping_down
 from meshtrain.training.step.interface import Step
+from meshtrain.training.step.segmented_step import SegmentedStep
 from meshtrain.training.step.train_step import TrainStep
 
 Compiled = TypeVar("Compiled")

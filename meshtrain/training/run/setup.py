@@ -11,8 +11,6 @@ from typing import Any
 from etils import epath
 
 from meshtrain.data.corpus import Corpus
-from meshtrain.data.files.buckets import is_in_bucket
-from meshtrain.data.files.paths import find_files
 from meshtrain.data.history import History
 from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE, load_vocabulary
 from meshtrain.data.text.vocabulary import Vocabulary
@@ -26,6 +24,8 @@ from meshtrain.lowering.sharding.layout import Layout
 from meshtrain.lowering.sharding.mesh import device_count_faults, parse_mesh_shape
 from meshtrain.models import Batch
 from meshtrain.models.interface import architecture
+from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.paths.names import find_files
 from meshtrain.pretrained.reading import PublicCheckpoint
 from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.storage.checkpoints import Checkpoint, Checkpoints

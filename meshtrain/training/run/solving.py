@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from meshtrain.data.text.packing import token_features
+from meshtrain.data.rows.packing import token_features
 from meshtrain.language import Graph, UserError
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.offload import OFFLOADS

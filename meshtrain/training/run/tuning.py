@@ -22,7 +22,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshtrain.data.text.packing import Rows
+from meshtrain.data.rows.packing import Rows
 from meshtrain.language import UserError
 from meshtrain.lowering.kernels.attention import ATTENTION_KERNELS
 from meshtrain.lowering.kernels.experts.kernels import EXPERT_KERNELS

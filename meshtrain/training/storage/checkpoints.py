@@ -27,8 +27,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 from etils.epath.gpath import PosixGPath
 
-from meshtrain.data.files.buckets import is_bucket_error, is_in_bucket
 from meshtrain.language.errors import UserError, abridge
+from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checksums import array_checksums, json_checksum
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.buckets import is_in_bucket
+from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.training.failures import CannotSave
 from meshtrain.training.storage import locks
 from meshtrain.training.storage.run_folder import LOG_FILE, METRICS_FILE, RunFolder

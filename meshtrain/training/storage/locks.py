@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 
 from etils import epath
 
-from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.language.errors import UserError
+from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.training.failures import CannotSave
 
 LOCK_FILE = "lock"

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 
 from etils import epath
 
-from meshtrain.data.files.buckets import is_bucket_error, is_in_bucket
 from meshtrain.data.text.tokenizer_files import vocabulary_files_in
 from meshtrain.language.errors import UserError
+from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
 from meshtrain.training.storage.checkpoints import FROZEN_FOLDER, Checkpoints, names_in
 
 CONFIG_FILE, MODEL_INFO_FILE = "config.gin", "model-info.txt"

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import meshtrain as mt
 from meshtrain.data import ArrayFiles, CriteoFiles
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
 from tests.helpers import write_lines
 
 IMAGES, LABELS = np.arange(24, dtype=np.uint8).reshape(4, 2, 3), np.uint8([3, 1, 0, 2])

@@ -14,9 +14,9 @@ from meshtrain import UserError
 from meshtrain.cli.flags import parse_flags
 from meshtrain.cli.settings import gin_reader
 from meshtrain.cli.settings.config import load_experiment
-from meshtrain.data.files.paths import find_files
+from meshtrain.data.seqio.tasks import examples_of, find_task
 from meshtrain.data.text.vocabulary import train_sentencepiece
-from meshtrain.data.tf.seqio_tasks import examples_of, find_task
+from meshtrain.paths.names import find_files
 from tests.helpers import TINY, make_experiment, sentences, write_lines
 
 # As a pattern, each of the first three would match the folder `a1`.

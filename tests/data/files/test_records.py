@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from meshtrain.data.tf.seqio_tasks import TaskReader, example_task
+from meshtrain.data.seqio.tasks import TaskReader, example_task
 from tests.helpers import TINY, sentences, write_lines
 
 

@@ -17,7 +17,7 @@ SMALL = TINY | {
 
 TASK = """
 import seqio
-from meshtrain.data.tf.seqio_tasks import example_task
+from meshtrain.data.seqio.tasks import example_task
 
 def shout(text, example, is_target):
     return (text.strip().upper(), example["inputs"])

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshtrain import UserError
-from meshtrain.data import TextFiles
-from meshtrain.data.files import findings, lines
+from meshtrain.data import TextFiles, findings
+from meshtrain.data.files import lines
 
 CLEAN = [{"inputs": 'naïve "猫", 1', "targets": "yes"}, {"inputs": "b", "targets": "0"}]
 

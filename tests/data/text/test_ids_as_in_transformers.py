@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import meshtrain as mt
 from meshtrain.data import Classification, Continuation, TextToText
+from meshtrain.data.rows.packing import make_rows
 from meshtrain.data.text.objectives import framed_text
-from meshtrain.data.text.packing import make_rows
 from meshtrain.data.text.tokenizer_files import JsonTokenizer, load_vocabulary
 from meshtrain.data.text.vocabulary import train_sentencepiece
 from meshtrain.pretrained.tokenizer_export import tokenizer_files

@@ -15,7 +15,7 @@ import transformers
 
 from meshtrain import UserError
 from meshtrain.data.files import conversations
-from meshtrain.data.files.findings import collecting
+from meshtrain.data.findings import collecting
 from meshtrain.data.text import chat
 from meshtrain.data.text.tokenizer_files import JsonTokenizer
 from tests.data.text.tokenizer_kinds import byte_level

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import meshtrain as mt
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
 from meshtrain.models.text.bert import pooled_output
 from tests.helpers import TINY, make_run
 

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import meshtrain as mt
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
 from meshtrain.models.text.decoding import Decoding
 from meshtrain.models.text.stepping import Decoder
 from tests.helpers import TINY, make_run, slow, teacher_forced

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax, logsumexp
 
 import meshtrain as mt
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
 from meshtrain.training.step.terms import scalars, terms_of
 from tests.helpers import TINY, make_run, slow, teacher_forced
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import meshtrain as mt
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
 from meshtrain.models import Attention, Experts, FeedForward, Rotary, Transformer, TransformerBlock
 from meshtrain.models.interface import Tokens, architecture
 from meshtrain.pretrained.matching import matching_family

@@ -8,7 +8,7 @@ import sys
 import jax
 import pytest
 
-from meshtrain.data.store.stream import Mixture
+from meshtrain.data.rows.stream import Mixture
 from meshtrain.language import UserError
 from meshtrain.training.inference.evaluation import Evaluator
 from meshtrain.training.loop.monitor import Outcomes

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from meshtrain.data.text.packing import make_rows, select_rows
+from meshtrain.data.rows.packing import make_rows, select_rows
 from tests.helpers import TENSOR_PARALLEL, TINY, collectives, make_run, slow, train_steps
 
 BERT = TINY | {

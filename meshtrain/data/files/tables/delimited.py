@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from meshtrain.data.files.file_types import file_type
-from meshtrain.data.files.findings import Finding, note
 from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, NumberedLine, read_lines
 from meshtrain.data.files.tables.columns import (
     OTHERS,
@@ -32,6 +31,7 @@ from meshtrain.data.files.tables.columns import (
     column_names,
     missing_columns_error,
 )
+from meshtrain.data.findings import Finding, note
 from meshtrain.language.errors import UserError
 
 _NumberedCells = Iterator[tuple[int, list[str]]]

@@ -10,8 +10,8 @@ import contextlib
 from collections.abc import Sequence
 
 from meshtrain.data.files.conversations import ASSISTANT, Conversation
-from meshtrain.data.files.findings import FAULTS, note
 from meshtrain.data.files.formats import GIVEN, Example
+from meshtrain.data.findings import FAULTS, note
 from meshtrain.data.text.chat.rendering import ChatTemplate
 from meshtrain.data.text.chat.transcript import Transcript, transcript_of
 from meshtrain.data.text.chat.turns import Span, learned_spans, turn_ends

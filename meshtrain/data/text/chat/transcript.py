@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 
 from meshtrain.data.files.conversations import ASSISTANT, USER, Conversation
-from meshtrain.data.files.findings import FAULTS, Finding
+from meshtrain.data.findings import FAULTS, Finding
 from meshtrain.data.text.chat.forms import forms_of, writes_python
 from meshtrain.data.text.chat.marks import Part, unmarked, with_marks
 from meshtrain.data.text.chat.rendering import ChatTemplate, TemplateFailed

@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshtrain.data.files.conversations import ASSISTANT, USER, Conversation, Message, is_learned
-from meshtrain.data.files.findings import FAULTS, Finding
+from meshtrain.data.findings import FAULTS, Finding
 from meshtrain.data.text.chat.marks import TAG, unmarked
 from meshtrain.data.text.chat.rendering import ChatTemplate, TemplateFailed
 from meshtrain.data.text.chat.transcript import Transcript, transcript_of

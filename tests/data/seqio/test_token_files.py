@@ -7,7 +7,7 @@ import seqio
 import tensorflow as tf
 
 from meshtrain import UserError
-from meshtrain.data.tf import token_files
+from meshtrain.data.seqio import tfrecords as token_files
 from tests.helpers import make_run
 
 

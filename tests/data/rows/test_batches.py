@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshtrain.data.store.shuffle import hashed, shuffled, turns_taken
-from meshtrain.data.store.stream import position_after
-from meshtrain.data.text.packing import join_rows, select_rows
+from meshtrain.data.rows.packing import join_rows, select_rows
+from meshtrain.data.rows.shuffle import hashed, shuffled, turns_taken
+from meshtrain.data.rows.stream import position_after
 from tests.data.store.corpora import (
     END,
     corpus_of,

@@ -9,8 +9,8 @@ from numpy.testing import assert_equal
 import meshtrain as mt
 from meshtrain.data import Data, FillMask, TextFiles
 from meshtrain.data.corpus import Corpus
+from meshtrain.data.seqio.tasks import example_task
 from meshtrain.data.text.vocabulary import Numerals
-from meshtrain.data.tf.seqio_tasks import example_task
 from meshtrain_tasks.python_reference import paragraphs
 from tests.helpers import write_lines
 

@@ -17,8 +17,8 @@ at a random place, so it cuts the texts elsewhere. Only an epoch's last row has 
 import numpy as np
 
 from meshtrain.data.files.formats import Example
+from meshtrain.data.rows.packing import Rows, check_range
 from meshtrain.data.store.tokens import STARTS_EXAMPLE, WORD, TokenStore, ids_of
-from meshtrain.data.text.packing import Rows, check_range
 from meshtrain.language.features import TokenFeature, TokenIds
 
 

@@ -7,7 +7,7 @@ import seqio
 import tensorflow as tf
 
 from meshtrain.data import TextFiles
-from meshtrain.data.tf.seqio_tasks import TaskReader, example_task
+from meshtrain.data.seqio.tasks import TaskReader, example_task
 
 FORMAT_1 = pathlib.Path(__file__).parents[2] / "format_1"
 

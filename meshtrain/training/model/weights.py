@@ -13,8 +13,8 @@ from meshtrain.language.errors import abridge
 from meshtrain.layers.lora import is_adapter
 from meshtrain.pretrained.reading import Gap
 from meshtrain.training import hosts
-from meshtrain.training.run.labels import in_order, order_of_classes
-from meshtrain.training.run.other_run import from_other_run
+from meshtrain.training.model.labels import in_order, order_of_classes
+from meshtrain.training.model.other_run import from_other_run
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checkpoints import Checkpoint, RemovedCheckpoint

@@ -54,9 +54,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from meshtrain.data.files.formats import Example
-from meshtrain.data.text import packing
+from meshtrain.data.rows import packing
+from meshtrain.data.rows.packing import Rows, join_rows, row_count, select_rows
 from meshtrain.data.text.encoding import Encoder
-from meshtrain.data.text.packing import Rows, join_rows, row_count, select_rows
 from meshtrain.language.errors import UserError
 
 # After this many chunks in succession that give no examples, the data is taken to have none.

@@ -24,7 +24,14 @@ import numpy as np
 from etils import epath
 
 from meshtrain.data.files.formats import GIVEN, Example
-from meshtrain.data.store.shuffle import hashed, shuffled
+from meshtrain.data.rows.packing import (
+    Rows,
+    check_has_features,
+    first_fit_rows,
+    row_capacity,
+    rows_of_groups,
+)
+from meshtrain.data.rows.shuffle import hashed, shuffled
 from meshtrain.data.store.storage import (
     ByteRange,
     file_with_crcs,
@@ -36,13 +43,6 @@ from meshtrain.data.store.tokens import TokenStore, ids_of, numbers_of
 from meshtrain.data.text.damage import nothing_to_learn
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import text_frame
-from meshtrain.data.text.packing import (
-    Rows,
-    check_has_features,
-    first_fit_rows,
-    row_capacity,
-    rows_of_groups,
-)
 from meshtrain.language.errors import UserError
 
 SUMMARY_FILE = "packing.json"  # Written last.

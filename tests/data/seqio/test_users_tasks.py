@@ -6,7 +6,7 @@ import seqio
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from meshtrain.data.tf.seqio_tasks import TaskReader
+from meshtrain.data.seqio.tasks import TaskReader
 from tests.helpers import TINY, metrics, sentences, write_lines
 
 MODULE = """

@@ -25,10 +25,10 @@ import seqio
 import tensorflow as tf
 
 from meshtrain.data.files.formats import Example
+from meshtrain.data.seqio.downloads import ensure_prepared
+from meshtrain.data.seqio.errors import reading
+from meshtrain.data.seqio.raw_examples import EvenlySharded, IndexedExamples
 from meshtrain.data.text.objectives import Lengths
-from meshtrain.data.tf.downloads import ensure_prepared
-from meshtrain.data.tf.errors import reading
-from meshtrain.data.tf.raw_examples import EvenlySharded, IndexedExamples
 from meshtrain.language.errors import UserError, suggest
 
 Provider: TypeAlias = seqio.Task | seqio.Mixture

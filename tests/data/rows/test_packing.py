@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import meshtrain as mt
-from meshtrain.data.text.packing import make_rows
+from meshtrain.data.rows.packing import make_rows
 from meshtrain.language.features import TokenIds
 
 IDS = TokenIds(10, eos=1)

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshtrain.data.files.formats import Example
-from meshtrain.data.text.trimming import Trimmed, trimmed
+from meshtrain.data.rows.trimming import Trimmed, trimmed
 from meshtrain.language.errors import UserError, suggest
 from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds
 from meshtrain.language.shapes import Shape

@@ -13,9 +13,9 @@ from typing import Annotated, Any
 from etils import epath
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from meshtrain.data.files.buckets import is_in_bucket
 from meshtrain.data.files.folders import files_in_folder, files_of_glob
 from meshtrain.language.errors import UserError, suggest
+from meshtrain.paths.buckets import is_in_bucket
 
 _MAX_COMMAS_IN_A_NAME = 16  # Keeps the reading of a long list from taking quadratic time.
 

@@ -22,8 +22,8 @@ from typing import Protocol
 import numpy as np
 
 from meshtrain.data.files.formats import Example
-from meshtrain.data.store.shuffle import hashed, shuffled, turns_taken
-from meshtrain.data.text.packing import Rows, join_rows, select_rows
+from meshtrain.data.rows.packing import Rows, join_rows, select_rows
+from meshtrain.data.rows.shuffle import hashed, shuffled, turns_taken
 
 
 class RowSet(Protocol):

@@ -12,9 +12,9 @@ from etils import epath
 from google.protobuf.message import DecodeError
 
 from meshtrain.data.files.file_types import open_bytes
-from meshtrain.data.files.findings import Finding, note
 from meshtrain.data.files.formats import TEXT_FIELDS, Example
-from meshtrain.data.tf.errors import without_node_name
+from meshtrain.data.findings import Finding, note
+from meshtrain.data.seqio.errors import without_node_name
 from meshtrain.language.errors import UserError, abridge
 
 _MAX_ID = tf.int32.max

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 import seqio
 
+from meshtrain.data.seqio.errors import reading
+from meshtrain.data.seqio.tasks import Provider
 from meshtrain.data.text.vocabulary import MASK, SentencePiece, TokenisedApart
-from meshtrain.data.tf.errors import reading
-from meshtrain.data.tf.seqio_tasks import Provider
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import TokenIds
 

@@ -1,0 +1,1 @@
+"""Numbered rows, and the stream that reads them."""
