@@ -23,7 +23,7 @@ def main() -> None:
     run = Run(experiment, training=True, devices=jax.devices()[:1])
     steps = {"meshtrain": stepper(run)}
 
-    sizes, vocab = experiment.model.transformer, run.corpus.token_ids.size
+    sizes, vocab = experiment.model.transformer, run.corpus.encoder.token_ids.size
     for name, unroll in (("hand-written, scanned", False), ("hand-written, unrolled", True)):
         params = handwritten_bert.initial_params(
             sizes.num_layers, sizes.d_model, sizes.num_heads, sizes.d_ff, vocab

@@ -12,7 +12,8 @@ import transformers
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import parse_flags
-from meshtrain.cli.settings.config import load_experiment
+from meshtrain.cli.settings.config import load_config
+from meshtrain.data.text.documents import Pair
 from meshtrain.training.inference.prediction import Predictor
 from meshtrain.training.model.weights import trained_variables
 from meshtrain.training.run.run import Run
@@ -32,17 +33,17 @@ def main() -> None:
         f"--gin.MAX_DECODE_LENGTH={NEW_TOKENS}",
         "--model_dir=runs/none",
     ]
-    experiment, _ = load_experiment(
+    experiment, _, _ = load_config(
         parse_flags(["--gin_file=configs/lm.gin", *settings, *sys.argv[1:]])
     )
     run = Run(experiment, training=False)
-    _, variables = trained_variables(run)
-    prompt = experiment.data.objective.prompt(PROMPT, run.corpus.vocabulary)
+    _, variables = trained_variables(run.loaded)
+    prompt = experiment.data.objective.prompt(Pair(PROMPT), run.corpus.encoder.tokenizer)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
 
     for rows in (1, 8):
         ours, ids = (
-            Predictor(run, [prompt] * rows),
+            Predictor(run.loaded, [prompt] * rows),
             torch.tensor([prompt["inputs"]] * rows),
         )
         rates: dict[str, list[float]] = {"meshtrain": [], "transformers": []}
@@ -56,7 +57,7 @@ def main() -> None:
             rates["transformers"].append(rows * NEW_TOKENS / (time.perf_counter() - middle))
             rates["meshtrain"].append(rows * NEW_TOKENS / (middle - start))
             new = theirs[0, ids.shape[1] :].tolist()
-            if len(new) != NEW_TOKENS or texts[0] != run.corpus.vocabulary.decode(new):
+            if len(new) != NEW_TOKENS or texts[0] != run.corpus.encoder.tokenizer.decode(new):
                 sys.exit("the two did not write the same text")
         ours_rate, their_rate = (statistics.median(turns[1:]) for turns in rates.values())
         print(

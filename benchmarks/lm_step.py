@@ -46,13 +46,13 @@ def meshtrain_run() -> Any:
 
     from meshtrain.cli.environment import prepare_process
     from meshtrain.cli.flags import parse_flags
-    from meshtrain.cli.settings.config import load_experiment
+    from meshtrain.cli.settings.config import load_config
     from meshtrain.training.run.run import Run
 
     prepare_process(parse_flags(sys.argv[1:]).cpu_devices)
     large = ["--gin_file=models/lm/benchmark_1b.gin"] * (jax.default_backend() != "cpu")
     flags = parse_flags(["--gin_file=configs/benchmark_lm.gin", *large, *sys.argv[1:]])
-    return Run(load_experiment(flags)[0], training=True)
+    return Run(load_config(flags)[0], training=True)
 
 
 def case_of(run: Any) -> Case:
@@ -60,8 +60,14 @@ def case_of(run: Any) -> Case:
 
     stack, graph, layout = run.model.transformer, run.lowering.graph, run.lowering.layout
     return Case(
-        *(stack.num_layers, stack.d_model, stack.num_heads, stack.d_ff, run.corpus.token_ids.size),
-        *(run.experiment.batch_size, run.features["targets"].length.size),
+        *(
+            stack.num_layers,
+            stack.d_model,
+            stack.num_heads,
+            stack.d_ff,
+            run.corpus.encoder.token_ids.size,
+        ),
+        *(run.experiment.batch_size, run.model.features()["targets"].length.size),
         mesh=(layout.ways_of("batch"), layout.ways_of("heads")),
         platform=run.lowering.mesh.platform,
         parameters=sum(variable.shape.size for variable in graph.all_variables),

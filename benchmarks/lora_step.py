@@ -25,13 +25,12 @@ def ours() -> Step:
     from settings import experiment_of, first_batch, timed_steps
 
     from meshtrain.cli.environment import prepare_process
-    from meshtrain.training.model.weights import initial_variables
     from meshtrain.training.run.run import Run
 
     prepare_process(cpu_devices=None)
     sizes = f"BATCH_SIZE={BATCH_SIZE} TASK_FEATURE_LENGTHS={{'targets':{LENGTH}}}"
     run = Run(experiment_of(f"configs/lm.gin PRETRAINED={MODEL} LORA_RANK={RANK} {sizes}"), True)
-    state = run.train_step.initial_state(initial_variables(run))
+    state = run.train_step.initial_state(run.initial_variables())
     return timed_steps(run.train_step.executable(), state, first_batch(run)).__next__
 
 

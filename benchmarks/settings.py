@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from meshtrain.cli.flags import parse_flags
-from meshtrain.cli.settings.config import load_experiment
+from meshtrain.cli.settings.config import load_config
 from meshtrain.training import hosts
 from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.run.run import Run
@@ -20,7 +20,7 @@ def flags_of(line: str) -> list[str]:
 
 
 def experiment_of(line: str) -> Experiment:
-    return load_experiment(parse_flags(flags_of(line)))[0]
+    return load_config(parse_flags(flags_of(line)))[0]
 
 
 def first_batch(run: Run) -> Arrays:

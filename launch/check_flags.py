@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
-from meshtrain.data.store.sources import is_prepared
+from meshtrain.data.files.folders import find_files
+from meshtrain.data.sources.prepared import is_prepared
 from meshtrain.language.errors import UserError
 from meshtrain.paths.buckets import is_in_bucket
-from meshtrain.paths.names import find_files
 
 if TYPE_CHECKING:
     from meshtrain.training.run.experiment import Experiment
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def check(hardware: str, arguments: Sequence[str]) -> str:
     """Raises a `UserError`, or returns the run's folder if gin files are given."""
     # Imported here, since `prepare_process` must come before TensorFlow's import.
-    from meshtrain.cli.settings.config import load_experiment
+    from meshtrain.cli.settings.config import load_config
 
     flags = parse_flags(["--multihost", *arguments])
     if flags.input_file:
@@ -40,12 +40,12 @@ def check(hardware: str, arguments: Sequence[str]) -> str:
             _check_is_copied("--gin_file", name)
     # The run's bucket is not read here, so this machine needs no gcsfs for it.
     given, flags.model_dir = flags.model_dir, "unused" if flags.model_dir else None
-    experiment, _ = load_experiment(flags)
+    experiment = load_config(flags).experiment
     check_mode_settings(flags.mode, vars(experiment))
     if flags.mode in ("train", "check"):
-        for macro in ("TRAIN_FILE", "EVAL_FILE"):
-            paths = getattr(experiment.data, macro.lower()) or ()
-            for path in [paths] if isinstance(paths, str) else paths:
+        data = experiment.data
+        for macro, paths in ("TRAIN_FILE", data.train_patterns), ("EVAL_FILE", data.eval_patterns):
+            for path in paths:
                 _check_is_copied(macro, _as_written(path))
         if hardware:
             _check_plan(experiment, hardware)

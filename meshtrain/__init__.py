@@ -12,6 +12,7 @@ from meshtrain.api import load, train
 from meshtrain.language import *  # noqa: F403
 from meshtrain.language import __all__ as _language_names
 from meshtrain.lowering import LayoutRules, Lowering, Mesh, MultiMeshLowering, evaluate
+from meshtrain.methods import Method
 from meshtrain.models import Batch, Model, adjustable
 from meshtrain.planning import Chip, LayoutOptimizer, MemoryEstimator, layout, layout_and_mesh_shape
 
@@ -23,6 +24,7 @@ __all__ = [
     "Lowering",
     "MemoryEstimator",
     "Mesh",
+    "Method",
     "Model",
     "MultiMeshLowering",
     "adjustable",

@@ -13,9 +13,8 @@ import jax
 import numpy as np
 
 from meshtrain import UserError
-from meshtrain.training.inference.evaluation import Evaluator
+from meshtrain.data.text.documents import Pair
 from meshtrain.training.inference.prediction import Predictor
-from meshtrain.training.model.weights import initial_variables
 from tests.helpers import TENSOR_PARALLEL, TINY, make_run, synthetic_batches
 from tests.pretrained.random_models import save_model
 
@@ -91,12 +90,14 @@ def draw_layout(rng, files):
 
 def results(run, mode):
     """The losses and gradient norms of two steps, and what `mode` gives before them."""
-    variables, found = initial_variables(run), {}
+    variables, found = run.initial_variables(), {}
     if mode == "eval":
-        found["eval"] = Evaluator(run, run.corpus.eval_sets()[0])(variables, 0)["loss"]
+        found["eval"] = run.evaluators()[0](variables, 0)["loss"]
     if mode == "predict":
-        prompts = [run.experiment.data.objective.prompt("the cat", run.corpus.vocabulary)]
-        found["predict"] = list(Predictor(run, prompts)(variables))
+        prompts = [
+            run.experiment.data.objective.prompt(Pair("the cat"), run.corpus.encoder.tokenizer)
+        ]
+        found["predict"] = list(Predictor(run.loaded, prompts)(variables))
     step, state = run.train_step.executable(), run.train_step.initial_state(variables)
     shardings = {name: x.sharding for name, x in run.train_step.abstract_batch.items()}
     for number, batch in enumerate(synthetic_batches(run, 2)):
@@ -134,7 +135,6 @@ if __name__ == "__main__":
     from meshtrain.cli.environment import prepare_process
 
     prepare_process(cpu_devices=8)
-    jax.config.update("jax_disable_most_optimizations", True)
     failures = 0
     for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
         with tempfile.TemporaryDirectory() as scratch:

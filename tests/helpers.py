@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 from meshtrain.cli.flags import parse_flags
-from meshtrain.cli.settings.config import load_experiment
+from meshtrain.cli.settings.config import load_config
 from meshtrain.lowering.collectives import collectives as read_collectives
 from meshtrain.paths.names import absolute
 from meshtrain.training.run.run import Run
@@ -71,7 +71,7 @@ def make_experiment(*gin_files, **settings):
     settings = {"MIXTURE_OR_TASK_NAME": "synthetic", "MODEL_DIR": "never_written"} | settings
     flags = [f"--gin_file={name}" for name in gin_files]
     flags += [f"--gin.{name}={value}" for name, value in settings.items()]
-    return load_experiment(parse_flags(flags))[0]
+    return load_config(parse_flags(flags))[0]
 
 
 def make_run(*gin_files, devices=1, **settings):
@@ -94,7 +94,7 @@ def train_steps(run, batches):
 def teacher_forced(model, batch):
     """The logits of a whole pass, with their labels and which of those count."""
     hidden, labels, counts = model.teacher_forced(batch)
-    return model.logits(hidden, batch), labels, counts
+    return model.head(hidden, batch), labels, counts
 
 
 def synthetic_batches(run, count):

@@ -1,4 +1,4 @@
-"""Writes the tables of settings in docs/configuration.md, from the gin files and the docstrings.
+"""Writes the tables of docs/settings.md, from the gin files and the docstrings.
 
 Usage: python -m tests.settings_page
 """
@@ -12,13 +12,13 @@ from meshtrain.cli.settings import registry
 from meshtrain.cli.settings.bindings import Key, Macro
 from meshtrain.cli.settings.gin_reader import GinReader, shipped_folder
 
-PAGE = pathlib.Path(__file__).parents[1] / "docs" / "configuration.md"
+PAGE = pathlib.Path(__file__).parents[1] / "docs" / "settings.md"
 MARK = "<!-- `python -m tests.settings_page` writes all that follows. -->\n"
 # The files whose values are the defaults. A config sets the macros that these leave out.
 SHARED = ["base.gin", "tasks/pairs.gin", "models/transformer.gin", "models/decoding.gin"]
 FIRST = ["Experiment", "Parallelism", "Update", "Optimizer", "Schedule", "Retention", "Data"]
 FIRST += ["TextFiles", "Transformer", "Experts", "Decoding", "LanguageModel"]
-NOT_SETTINGS = ("targets", "predictions")  # Evaluation gives these to a metric.
+NOT_SETTINGS = ("targets", "predictions", "find_model")  # meshtrain itself gives these.
 
 
 def bindings_of(*files):
@@ -78,7 +78,7 @@ def tables():
         new = [x for x in rows(selectors[name], shared, configs) if x[:2] not in seen]
         seen.update(row[:2] for row in new)
         summary = inspect.getdoc(registry.configurable(selectors[name])).partition("\n")[0]
-        text += f"\n### {name}\n\n{summary}\n"
+        text += f"\n## {name}\n\n{summary}\n"
         if new:
             text += "\n| Setting | Default | Meaning |\n|---|---|---|\n"
             text += "".join(f"| {' | '.join(row)} |\n" for row in new)

@@ -23,7 +23,8 @@ MEMBERS = {
     mt.LayoutOptimizer: "evaluate_layout solve",
     mt.Lowering: LOWERING,
     mt.MemoryEstimator: "estimate",
-    mt.Model: "features loss metrics predict prompt_features score",
+    mt.Method: "added_features features frozen_models loss metrics prepare",
+    mt.Model: "features logits loss metrics predict prompt_features score",
     mt.MultiMeshLowering: LOWERING,
     mt.Shape: "dims names size sizes",
     mt.Tensor: "dtype graph name shape",
@@ -40,7 +41,7 @@ def arguments(function):
         default = parameter.default
         is_plain = default is parameter.empty or re.fullmatch(r"[^<]{,40}", repr(default))
         plain = parameter.replace(annotation=parameter.empty, default=default if is_plain else ...)
-        parameters += [plain] * (parameter.name != "self")
+        parameters += [plain] * (parameter.name not in ("self", "find_model"))
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
 
 

@@ -64,8 +64,8 @@ def test_every_link_leads_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-def test_every_macro_and_flag_is_in_the_configuration_page():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
+def test_every_macro_and_flag_is_in_the_manual():
+    manual = "".join((ROOT / "docs" / x).read_text() for x in ("configuration.md", "settings.md"))
     gin_files = "".join(path.read_text() for path in ROOT.glob("gin/**/*.gin"))
     names = set(re.findall(r"^([A-Z][A-Z0-9_]+) =", gin_files, re.MULTILINE))
     names |= set(re.findall(r'"(--[a-z_]+)"', (ROOT / "meshtrain/cli/flags.py").read_text()))

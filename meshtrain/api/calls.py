@@ -1,15 +1,12 @@
 """Runs a call from Python as the command would, and then leaves the process as it found it."""
 
-import argparse
 import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import fsspec.config
-import numpy as np
 
 from meshtrain.cli.environment import DEFAULT_VARIABLES
 from meshtrain.cli.logs import ScreenHandler
@@ -17,32 +14,6 @@ from meshtrain.cli.settings.registry import with_an_empty_config
 from meshtrain.cli.tensorflow_log import QuietTensorFlow
 from meshtrain.paths.buckets import disable_listing_cache, explained_bucket_errors
 from meshtrain.training.device_errors import explained_device_errors
-
-
-def as_flags(
-    gin_files: Sequence[str], model_dir: str | None, macros: Mapping[str, Any], **others: Any
-) -> argparse.Namespace:
-    """What the command's parser would give. That is not used, since absl's flags are global."""
-    flags: dict[str, Any] = {"mode": "train", "gin_file": list(gin_files), "model_dir": model_dir}
-    flags |= {name: [] for name in ("gin_bindings", "gin_search_paths", "module_import")}
-    flags |= dict.fromkeys(("tfds_data_dir", "start_over", "input_file"))
-    overrides = [(name, _as_text(_plain(value))) for name, value in macros.items()]
-    return argparse.Namespace(**flags | others, overrides=overrides)
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else repr(value)
-
-
-def _plain(value: Any) -> Any:
-    """The value with paths and NumPy's numbers as what gin can read."""
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | np.ndarray):
-        return [_plain(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value.item() if isinstance(value, np.generic) else value
 
 
 @contextlib.contextmanager

@@ -5,22 +5,22 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import gin
 import jax
 import numpy as np
 
 from meshtrain.api.calls import as_the_command
+from meshtrain.cli.settings.config import in_config
+from meshtrain.data import TextFiles
+from meshtrain.data.corpus import Corpus
 from meshtrain.data.files.conversations import as_messages, conversation_of
-from meshtrain.data.files.formats import SECOND_INPUTS, Example
 from meshtrain.data.findings import count_row
-from meshtrain.data.rows.packing import token_features
+from meshtrain.data.text.documents import Example, Pair, Record
 from meshtrain.language.errors import UserError
-from meshtrain.models import Classifier, EncoderDecoder
-from meshtrain.models.text.text_model import TextModel
+from meshtrain.language.features import token_features
 from meshtrain.training.inference.batches import Inference
 from meshtrain.training.inference.prediction import Scorer, predictions
 from meshtrain.training.inference.row_files import check_fits, example_for
-from meshtrain.training.run.run import Run
+from meshtrain.training.model.loaded import LoadedModel
 
 
 class TrainedModel:
@@ -32,10 +32,15 @@ class TrainedModel:
     """
 
     def __init__(
-        self, run: Run, step: int, variables: dict[str, jax.Array], config_text: str
+        self,
+        model: LoadedModel,
+        corpus: Corpus,
+        step: int,
+        variables: dict[str, jax.Array],
+        config_text: str,
     ) -> None:
         self.step, self.variables = step, variables
-        self._run, self._config_text = run, config_text
+        self._model, self._corpus, self._config_text = model, corpus, config_text
 
     def predict(self, inputs: Sequence[Any]) -> list[Any]:
         """A prediction for each input, as `--mode=predict` gives it.
@@ -47,7 +52,7 @@ class TrainedModel:
         with self._in_its_config():
             rows = self._rows(inputs)
             prompts = self._examples(rows, with_targets=False)
-            return list(predictions(self._run, self.variables, rows, prompts))
+            return list(predictions(self._model, self.variables, rows, prompts))
 
     def score(self, inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> list[float]:
         """The log-likelihood of each target after its input. Conversations need no targets."""
@@ -56,11 +61,14 @@ class TrainedModel:
             if targets is not None:
                 if isinstance(targets, str) or len(targets) != len(rows):
                     raise UserError(f"give a list of {len(rows)} target(s), one for each input")
-                rows = [x | {"targets": str(y)} for x, y in zip(rows, targets, strict=True)]
-            if any("inputs" in row and "targets" not in row for row in rows):
+                rows = [
+                    x._replace(targets=str(y)) if isinstance(x, Pair) else x
+                    for x, y in zip(rows, targets, strict=True)
+                ]
+            if any(isinstance(row, Pair) and row.targets is None for row in rows):
                 raise UserError("score takes a list of inputs, and a list of their targets")
             examples = self._examples(rows, with_targets=True)
-            return list(Scorer(self._run, examples)(self.variables)) if rows else []
+            return list(Scorer(self._model, examples)(self.variables)) if rows else []
 
     def logits(
         self, ids: Sequence[Sequence[int]], targets: Sequence[Sequence[int]] | None = None
@@ -73,20 +81,18 @@ class TrainedModel:
         Args:
             targets: For an encoder-decoder, whose encoder reads `ids`: the tokens to predict.
         """
-        run, model = self._run, self._run.model
-        if not isinstance(model, TextModel) or not run.corpus.token_ids:
-            raise UserError(
-                f"logits is for the shipped models of text, and {type(model).__name__} is not one. "
-                "Use predict or score, which call its own methods of those names."
-            )
-        if (targets is not None) != isinstance(model, EncoderDecoder):
+        model, token_ids = self._model.definition.model, self._model.encoder.token_ids
+        features = model.features()
+        if not token_ids:
+            raise UserError(f"logits takes ids, and {type(model).__name__} reads none")
+        first, *others = token_features(features)
+        if (targets is not None) != any(token_features(features)[x].holds_words for x in others):
             raise UserError("logits takes `targets` for an encoder-decoder, and for no other model")
         if not len(ids) or any(
             np.ndim(row) != 1 or not len(row) for row in [*ids, *(targets or ())]
         ):
             raise UserError("logits takes a list of rows of ids, as in [[5, 17, 3]]")
 
-        first, *others = token_features(run.features)
         seconds = [[]] * len(ids) if targets is None else targets
         examples = [
             {first: row, **dict.fromkeys(others, second)}
@@ -94,50 +100,48 @@ class TrainedModel:
         ]
         with self._in_its_config():
             for example in examples:
-                check_fits(example, run.features)
+                check_fits(example, features)
             inference = Inference(
-                run, "logits", lambda x, _: model.all_logits(x), examples, run.features
+                self._model, "logits", lambda x, _: model.logits(x), examples, features
             )
             logits = np.stack(list(inference.rows(self.variables)))
-        if isinstance(model, Classifier):
+        if logits.ndim == 2:  # A classifier's.
             return logits
         lengths = np.array([len(row) for row in (ids if targets is None else targets)])
         is_real = np.arange(lengths.max()) < lengths[:, None]
-        return logits[:, : lengths.max(), : run.corpus.token_ids.size] * is_real[..., None]
+        return logits[:, : lengths.max(), : token_ids.size] * is_real[..., None]
 
     @contextlib.contextmanager
     def _in_its_config(self) -> Iterator[None]:
-        """A user's model may call functions that gin configures, as it builds a graph."""
-        with as_the_command():
-            gin.parse_config(self._config_text)
+        with as_the_command(), in_config(self._config_text):
             yield
 
-    def _rows(self, inputs: Sequence[Any]) -> list[Example]:
+    def _rows(self, inputs: Sequence[Any]) -> list[Record]:
         if isinstance(inputs, str | Mapping):
             raise UserError("give a list of inputs, even if there is only one")
-        return [_row(value, has_text=bool(self._run.experiment.data.objective)) for value in inputs]
+        has_text = bool(self._model.encoder.objective)
+        return [_record(value, has_text, f"input {index}") for index, value in enumerate(inputs)]
 
-    def _examples(self, rows: Sequence[Example], with_targets: bool) -> list[Example]:
-        prefix, examples = getattr(self._run.experiment.data.files, "inputs_prefix", ""), []
-        with self._run.corpus.reading("the inputs"):
+    def _examples(self, rows: Sequence[Record], with_targets: bool) -> list[Example]:
+        files, definition, examples = self._corpus.data.files, self._model.definition, []
+        with self._corpus.reading("the inputs"):
             for index, row in enumerate(rows):
                 count_row()
-                if prefix and "inputs" in row:
-                    row = row | {"inputs": prefix + row["inputs"]}
-                examples.append(example_for(self._run, row, with_targets, f"input {index}"))
+                if isinstance(files, TextFiles) and isinstance(row, Pair):
+                    row = files.prefixed(row)
+                examples.append(example_for(definition, row, with_targets, f"input {index}"))
         return examples
 
 
-def _row(value: Any, has_text: bool) -> Example:
+def _record(value: Any, has_text: bool, place: str) -> Record:
     """One input as a row of a file would be."""
     if not has_text:
         if isinstance(value, Mapping):
             return {name: np.asarray(array) for name, array in value.items()}
         raise UserError("this model reads arrays, so each input is a dict of its features")
     if isinstance(value, str):
-        return {"inputs": value}
+        return Pair(value)
     if isinstance(value, tuple | list) and [type(x) for x in value] == [str, str]:
-        return {"inputs": value[0], SECOND_INPUTS: value[1]}
+        return Pair(value[0], second_inputs=value[1])
     columns = value if isinstance(value, Mapping) and "messages" in value else {"messages": value}
-    messages = as_messages(copy.deepcopy(columns["messages"]))
-    return {"messages": conversation_of(messages, columns).to_json()}
+    return conversation_of(as_messages(copy.deepcopy(columns["messages"])), columns, place)

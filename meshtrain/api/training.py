@@ -9,10 +9,9 @@ from typing import Any
 import jax
 from etils import epath
 
-from meshtrain.api.calls import as_flags
 from meshtrain.cli.backend import start_backend
-from meshtrain.cli.flags import check_mode_settings
-from meshtrain.cli.settings.config import changes_since_saved, load_experiment
+from meshtrain.cli.flags import as_flags, check_mode_settings
+from meshtrain.cli.settings.config import changes_since_saved, fitted_to_the_data, load_config
 from meshtrain.modes import train as train_mode
 from meshtrain.modes.job import Job
 from meshtrain.training import hosts
@@ -25,9 +24,10 @@ def train(
     gin_files: Sequence[str], model_dir: str | None, start_over: bool, macros: Mapping[str, Any]
 ) -> Row:
     flags = as_flags(gin_files, model_dir, macros, start_over=start_over)
-    experiment, config_text = load_experiment(flags)
-    check_mode_settings("train", vars(experiment))
+    config = load_config(flags)
+    check_mode_settings("train", vars(config.experiment))
     start_backend()
+    experiment, config_text, _ = fitted_to_the_data(config, flags)
     changes = functools.partial(changes_since_saved, flags, config_text)
     try:
         train_mode.main(

@@ -3,7 +3,9 @@
 import argparse
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from absl import flags as absl_flags
 from absl.flags import argparse_flags
 
@@ -151,3 +153,29 @@ def _check_cluster(flags: argparse.Namespace) -> None:
         raise UserError(
             "--host_timeout is a positive number of seconds, for a run on several hosts"
         )
+
+
+def as_flags(
+    gin_files: Sequence[str], model_dir: str | None, macros: Mapping[str, Any], **others: Any
+) -> argparse.Namespace:
+    """What the command's parser would give. That is not used, since absl's flags are global."""
+    flags: dict[str, Any] = {"mode": "train", "gin_file": list(gin_files), "model_dir": model_dir}
+    flags |= {name: [] for name in ("gin_bindings", "gin_search_paths", "module_import")}
+    flags |= dict.fromkeys(("tfds_data_dir", "start_over", "input_file"))
+    overrides = [(name, _as_text(_plain(value))) for name, value in macros.items()]
+    return argparse.Namespace(**flags | others, overrides=overrides)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else repr(value)
+
+
+def _plain(value: Any) -> Any:
+    """The value with paths and NumPy's numbers as what gin can read."""
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value

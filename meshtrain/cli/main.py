@@ -57,18 +57,21 @@ def main(arguments: Sequence[str]) -> int:
 @explained_bucket_errors()
 @explained_device_errors()
 def _run_mode(flags: argparse.Namespace) -> None:
-    from meshtrain.cli.settings.config import changes_since_saved, load_experiment
+    from meshtrain.cli.settings.config import changes_since_saved, fitted_to_the_data, load_config
     from meshtrain.modes.job import Job
     from meshtrain.training import hosts
 
     mode = MODES[flags.mode]
-    experiment, config_text = load_experiment(flags)
-    check_mode_settings(flags.mode, vars(experiment))
-    if experiment.hardware:  # Stand-ins need only a compiler, so no accelerator is looked for.
+    config = load_config(flags)
+    check_mode_settings(flags.mode, vars(config.experiment))
+    if (
+        config.experiment.hardware
+    ):  # Stand-ins need only a compiler, so no accelerator is looked for.
         jax.config.update("jax_platforms", "cpu")
     if not flags.multihost:  # Several hosts have started theirs as they joined.
         start_backend(needs_accelerator=MODES[flags.mode].needs_the_accelerator)
     devices = jax.devices() if flags.multihost else jax.devices()[: flags.cpu_devices]
+    experiment, config_text, _ = fitted_to_the_data(config, flags) if mode.uses_rows else config
 
     settings = dict(line.split(" = ", 1) for line in config_text.splitlines() if " = " in line)
     settings |= {name.upper(): getattr(experiment, name) for name in _UNSAVED_SETTINGS}

@@ -4,7 +4,7 @@
 Its `objective` turns text into a model's features: `Continuation`, `FillMask`, `TextToText` or
 `Classification`. `metrics` has functions to evaluate with.
 
-To read the code, start at `corpus.py`. TensorFlow is imported only for a task, arrays or TFRecords.
+To read the code, start at `corpus.py`. TensorFlow is imported only for a task or TFRecords.
 """
 
 from meshtrain.data import metrics

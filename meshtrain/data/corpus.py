@@ -1,62 +1,36 @@
-"""A run's data, joined to its model's features and its vocabulary.
-
-`Corpus` is what the other rooms see of the data. It wires together four parts:
-
-    origins.py, store/       each kind of training data, and the `Source` that reads it
-    text/encoding.py         from examples to token ids, and from those to rows
-    text/run_vocabulary.py   which vocabulary the run uses
-    eval_sets.py             the examples and metrics to evaluate on
-"""
+"""A run's data, joined to its model's features and its vocabulary. The other rooms see this."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
+import numpy as np
 from etils import epath
 
-from meshtrain.data import format_1, format_2
-from meshtrain.data.eval_sets import EvalSet, check_has_targets, file_eval_set
-from meshtrain.data.file_checks import check_held_out_stays_so, check_settings_are_used, listed
-from meshtrain.data.files.example_files import example_files
-from meshtrain.data.files.formats import Example
+from meshtrain.data import older_runs
+from meshtrain.data.dataset import Dataset, SourceSize, Stream
+from meshtrain.data.eval_sets import EvalSet, check_has_targets, read_eval_set, with_metrics
+from meshtrain.data.files.folders import find_files
 from meshtrain.data.findings import collecting
-from meshtrain.data.history import History
-from meshtrain.data.measuring import longest_examples, warn_of_joined_tokens
-from meshtrain.data.origins import FileOrigin, NoOrigin, Origin, SyntheticOrigin, TaskOrigin
-from meshtrain.data.rows.packing import Rows, token_features
-from meshtrain.data.rows.synthetic import SYNTHETIC
-from meshtrain.data.settings import Data
-from meshtrain.data.source import Source, SourceSize, Team
-from meshtrain.data.store.origin import StoreOrigin, suits_a_store
-from meshtrain.data.store.sources import is_prepared
+from meshtrain.data.identity import FIRST_STRICT_FORMAT, DataIdentity, History
+from meshtrain.data.settings import SYNTHETIC, Data
+from meshtrain.data.sources.checks import check_held_out_stays_so, check_settings_are_used
+from meshtrain.data.sources.dataset import FileDataset, SyntheticDataset
+from meshtrain.data.sources.file_set import FileSet
+from meshtrain.data.sources.measuring import longest_examples
+from meshtrain.data.sources.prepared import is_prepared
+from meshtrain.data.store.hosts import Hosts
+from meshtrain.data.task_dataset import TaskDataset
 from meshtrain.data.text import chat
-from meshtrain.data.text.damage import warn_of
-from meshtrain.data.text.encoding import Encoder, word_features
+from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import Continuation
 from meshtrain.data.text.run_vocabulary import RunVocabulary
-from meshtrain.data.text.tokenizer_files import saved_files
 from meshtrain.data.text.vocabulary import Vocabulary
-from meshtrain.language.errors import UserError
-from meshtrain.language.features import Features, TokenIds, row_arrays
-from meshtrain.paths.names import find_files
+from meshtrain.language.errors import UserError, differences
+from meshtrain.language.features import Features, row_arrays
 
 logger = logging.getLogger(__name__)
-
-
-def choose_origin(
-    data: Data, encoder: Encoder, seed: int, model_dir: str, is_strict: bool
-) -> Origin:
-    """The training data that the settings name. Nothing is read yet."""
-    if data.train_file and suits_a_store(data, encoder):
-        return StoreOrigin(data, encoder, seed, model_dir, is_strict)
-    if data.train_file:
-        return FileOrigin(data, encoder, seed)
-    if data.task_name == SYNTHETIC:
-        return SyntheticOrigin(data, encoder, seed)
-    return TaskOrigin(data, encoder, seed) if data.task_name else NoOrigin(data, encoder, seed)
 
 
 class Corpus:
@@ -84,41 +58,90 @@ class Corpus:
         may_restart: bool = False,
         find_template: Callable[[], str | None] = lambda: None,
     ) -> None:
-        self.data = data
-        self.features = features
-        self.seed = seed
-        self.history = history = history or History()
-        self._reads_tokens = bool(token_features(features))
-        self._run_vocabulary: RunVocabulary = RunVocabulary(
-            find_existing=lambda: self._origin.vocabulary(vocabulary),
-            train=lambda size, symbols: self._origin.train_vocabulary(size, symbols),
+        self.data, self.history = data, history or History()
+        self._seed, self._model_dir, self._may_restart = seed, model_dir, may_restart
+        run_vocabulary = RunVocabulary(
+            find_existing=lambda: self.dataset.vocabulary(vocabulary),
+            train=lambda size, symbols: self.dataset.train_vocabulary(size, symbols),
             size=data.vocab_size,
             symbols=data.objective.symbols if data.objective else (),
             find_template=find_template,
-            date=history.date,
+            date=self.history.date,
         )
-        self._encoder = Encoder(features, data.objective, self._run_vocabulary, data.pack)
-        usual = choose_origin(data, self._encoder, seed, model_dir, history.is_strict)
-        self._origin = format_1.origin_to_go_on_with(usual, history.identity, may_restart)
-        self._eval_files = None
-        if data.eval_file:
-            self._eval_files = example_files(data.eval_file, "EVAL_FILE", data, features)
+        self.encoder: Encoder = Encoder(features, data.objective, run_vocabulary, data.pack)
 
-    # Training and evaluation.
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        """The training data that the settings name."""
+        arguments = self.data, self.encoder, self._seed
+        if self.data.task_name == SYNTHETIC:
+            return SyntheticDataset(*arguments)
+        dataset: Dataset = TaskDataset(*arguments)
+        if not self.data.task_name:
+            dataset = FileDataset(*arguments, self._model_dir, self.history.is_strict)
+        if saved := self.history.identity:
+            return older_runs.dataset_as_it_began(
+                dataset, saved.content, *arguments, self._may_restart
+            )
+        return dataset
+
+    def stream(self, batch_size: int, shards: int, wanted: Iterable[int] | None = None) -> Stream:
+        """The training batches, cut into `shards` shards: all of them, or the `wanted` ones."""
+        return self.dataset.stream(batch_size, shards, range(shards) if wanted is None else wanted)
+
+    def eval_sets(self) -> list[EvalSet]:
+        """One set for `EVAL_FILE`, or else for each task that has the evaluation split."""
+        data, encoder = self.data, self.encoder
+        if not data.eval_file:
+            return self.dataset.eval_sets()
+        files = FileSet(data.eval_patterns, "EVAL_FILE", data.files, encoder)
+        name = ",".join(path.name for path in files.paths[:3])
+        if len(files.paths) > 3:
+            name += f" and {len(files.paths) - 3:,} more"
+        with self.reading("EVAL_FILE"):
+            rng = np.random.default_rng(self._seed)
+            eval_set = read_eval_set(name, files.records(), data, encoder, rng)
+        check_has_targets(eval_set, encoder, self.history.is_strict)
+        return [eval_set if files.hold_ids else with_metrics(eval_set, data.metrics)]
+
+    def prepare(self, folder: epath.Path, hosts: Hosts) -> SourceSize:
+        """Tokenises `TRAIN_FILE` into a folder that it can then name. Every host calls this."""
+        if not (self.data.train_file and isinstance(self.dataset, FileDataset)):
+            raise UserError(
+                "--mode=prepare tokenises the text or ids of TRAIN_FILE, and this run has none. "
+                "Tasks and arrays need no preparing."
+            )
+        self.check_files(training=True)
+        return self.dataset.prepare(folder, hosts)
+
+    def longest_examples(self) -> dict[str, int]:
+        """Each feature's most tokens in the first pairs or conversations of the run's files."""
+        names = {"TRAIN_FILE": self.data.train_patterns, "EVAL_FILE": self.data.eval_patterns}
+        file_sets = (
+            FileSet([name], setting, self.data.files, self.encoder)
+            for setting, patterns in names.items()
+            for name in patterns
+            if not is_prepared(name)
+        )
+        return longest_examples(file_sets, self.encoder)
+
+    # Checks and warnings.
 
     def check_files(self, training: bool) -> None:
         """Refuses what the names of `EVAL_FILE`, and in training `TRAIN_FILE`, show to be wrong."""
+        data = self.data
         if training:
-            self._origin.check_files()
-            raw_names = [name for name in listed(self.data.train_file) if not is_prepared(name)]
-            find_files(raw_names, "TRAIN_FILE", tell=True)
-        for folder in filter(is_prepared, listed(self.data.eval_file)):
+            self.dataset.check()
+            find_files(
+                [x for x in data.train_patterns if not is_prepared(x)], "TRAIN_FILE", tell=True
+            )
+        for folder in filter(is_prepared, data.eval_patterns):
             raise UserError(f"EVAL_FILE names the prepared folder {folder}; name files of text")
-        find_files(listed(self.data.eval_file), "EVAL_FILE", tell=True)
-        if not self.history.identity and (training or not self.data.train_file):
-            check_settings_are_used(self.data)
+        find_files(data.eval_patterns, "EVAL_FILE", tell=True)
+        if not self.history.identity and (training or not data.train_file):
+            check_settings_are_used(data)
         if self.history.is_strict:
-            check_held_out_stays_so(self.data, training)
+            check_held_out_stays_so(data, training)
 
     @contextlib.contextmanager
     def reading(self, source: str) -> Iterator[None]:
@@ -129,125 +152,59 @@ class Corpus:
             findings.check(source)
         findings.warn()
 
-    def make_ready(self, team: Team) -> None:
-        """Tokenises `TRAIN_FILE`, if that is yet to be done. Every host of the team calls this."""
-        self._origin.make_ready(team)
-
-    def prepare(self, folder: epath.Path, team: Team) -> SourceSize:
-        """Tokenises `TRAIN_FILE` into a folder that it can then name. Every host calls this."""
-        if not isinstance(self._origin, StoreOrigin):
-            raise UserError(
-                "--mode=prepare tokenises the text or ids of TRAIN_FILE, and this run has none. "
-                "Tasks and arrays need no preparing."
-            )
-        self.check_files(training=True)
-        return self._origin.prepare(folder, team)
-
-    def stream(self, batch_size: int, shards: int, wanted: Iterable[int] | None = None) -> Source:
-        """The training batches, cut into `shards` shards: all of them, or the `wanted` ones."""
-        if wanted is None:
-            wanted = range(shards)
-        return self._origin.source(batch_size // shards, shards, wanted)
-
-    def sample(self, least_examples: int, batch_size: int) -> tuple[list[Example], Rows]:
-        """The first tokenised examples, and the first rows."""
-        return self._origin.sample(least_examples, batch_size)
-
-    def sizes(self) -> list[SourceSize]:
-        """The size of each source of the training data, or nothing if that is not known."""
-        return self._origin.sizes()
-
-    def warn_of_damage(self) -> None:
+    def warn(self) -> None:
         """Says what of the training data does not reach the model, or not as it was written."""
-        for findings in self._origin.findings():
-            findings.warn()
-        for damage in self._origin.damage():
-            warn_of(damage, self._encoder)
+        self.dataset.warn()
         if not isinstance(self.data.objective, Continuation):
             return
-        if isinstance(self._origin, StoreOrigin) and self._origin.holds_pairs:
-            warn_of_joined_tokens(self.data, self._encoder)
-        if self.vocabulary.token_ids.eos is None:
+        if self.encoder.tokenizer.token_ids.eos is None:
             logger.warning(
                 "The tokenizer names no end token, so texts get none and the model will not learn "
                 "to stop. Name one as `eos_token` in a tokenizer_config.json beside it."
             )
-        if self.data.chat_template and (texts := chat.stop_texts(self.vocabulary)):
+        if self.data.chat_template and (texts := chat.stop_texts(self.encoder.tokenizer)):
             logger.warning(
                 f"CHAT_TEMPLATE ends a turn with {texts[0]}, which is not one token of this "
                 "tokenizer. `predict` stops there, but another program must be told to."
             )
 
-    @functools.cached_property
-    def corrections_to_identity(self) -> list[str]:
-        """The corrections that explain why the data's identity is not that of the checkpoint."""
-        saved = self.history.identity.get("training data")
-        if not self.history.awaits_corrections or saved == self.identity()["training data"]:
-            return []
-        return list(format_2.corrections(self.data, self._encoder))
+    # Resuming.
+
+    def identity(self, batch_size: int, shards: int) -> DataIdentity:
+        features, arrays = self.encoder.features, row_arrays(self.encoder.features)
+        return DataIdentity(
+            content=self.dataset.content(),
+            batch_size=batch_size,
+            shards=shards,
+            seed=self._seed,
+            packing=self.data.pack,
+            features={name: str(arrays[name][0]) for name in features},
+        )
+
+    def changes(self, now: DataIdentity) -> str:
+        """How the data differs from the checkpoint's, other than by a correction of ours."""
+        if (saved := self.history.identity) is None:
+            return ""
+        if self._corrections_to_tokens:
+            now = now.model_copy(update={"content": saved.content})
+        return differences(saved.described(), now.described())
 
     def corrections(self) -> list[str]:
         """How the batches now differ from those of the release that saved the checkpoint."""
-        if not self.history.awaits_corrections:
+        if not self._awaits_corrections:
             return []
-        found = format_1.corrections(self._origin) if self.history.saved_format == 1 else []
-        if isinstance(self._origin, StoreOrigin) and any(
-            x.unlearnable for x in self._origin.damage()
-        ):
-            found.append("a conversation with nothing left to learn is left out")
-        return found + self.corrections_to_identity
-
-    def longest_examples(self) -> dict[str, int]:
-        """Each feature's most tokens in the first pairs or conversations of the run's files."""
-        return longest_examples(self.data, self._encoder)
-
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for a saved position in the data to mean the same."""
-        identity = {**self._origin.identity(), "packing": self.data.pack, "RANDOM_SEED": self.seed}
-        arrays = row_arrays(self.features)
-        for name in self.features:
-            shape, _ = arrays[name]
-            identity[f"feature {name}"] = str(shape)
-        return identity
-
-    def eval_sets(self) -> list[EvalSet]:
-        """One set for `EVAL_FILE`, or else for each task that has the evaluation split."""
-        if not self._eval_files:
-            return self._origin.eval_sets()
-        with self.reading("EVAL_FILE"):
-            eval_set = file_eval_set(self._eval_files, self.data, self._encoder, self.seed)
-        check_has_targets(eval_set, self._encoder, self.history.is_strict)
-        return [eval_set]
-
-    # The vocabulary.
+        found = [*older_runs.corrections_to_rows(self.dataset), *self._corrections_to_tokens]
+        if self.history.saved_format == 1:
+            found += older_runs.corrections_since_format_1(self.dataset, self.encoder)
+        return list(dict.fromkeys(found))
 
     @property
-    def token_ids(self) -> TokenIds | None:
-        """What the model is told of the vocabulary, or None if it reads no tokens."""
-        return self._encoder.token_ids
+    def _awaits_corrections(self) -> bool:
+        return (self.history.saved_format or FIRST_STRICT_FORMAT) < FIRST_STRICT_FORMAT
 
-    @property
-    def token_ids_for_inference(self) -> TokenIds | None:
-        """The same, where a token that ends a turn of the chat template also ends a text."""
-        if (token_ids := self.token_ids) and (stops := chat.stop_ids(self.vocabulary)):
-            return dataclasses.replace(token_ids, eos=stops[0], other_stops=stops[1:])
-        return token_ids
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        """The run's tokenizer. If nothing gives one, the first use trains it."""
-        return self._run_vocabulary.tokenizer
-
-    @property
-    def trains_vocabulary(self) -> bool:
-        """Whether the model reads tokens, and nothing gives a vocabulary for them."""
-        return self._reads_tokens and self._run_vocabulary.existing is None
-
-    def vocabulary_files(self) -> dict[str, bytes]:
-        """What a run's folder keeps of the vocabulary: each file's name and content."""
-        return saved_files(self.vocabulary) if self._reads_tokens else {}
-
-    @property
-    def word_features(self) -> list[str]:
-        """The features whose ids are the vocabulary's."""
-        return word_features(self.features)
+    @functools.cached_property
+    def _corrections_to_tokens(self) -> list[str]:
+        saved = self.history.identity
+        if not (saved and self._awaits_corrections) or saved.content == self.dataset.content():
+            return []
+        return list(older_runs.corrections_to_tokens(self.dataset, self.data, self.encoder))

@@ -4,21 +4,24 @@ import dataclasses
 import inspect
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from meshtrain.data.files.example_files import ExampleFiles, batched
-from meshtrain.data.files.formats import GIVEN, Example
 from meshtrain.data.files.records import Records
+from meshtrain.data.rows.truncation import nothing_to_learn
 from meshtrain.data.settings import Data
-from meshtrain.data.text.damage import nothing_to_learn
+from meshtrain.data.text.documents import GIVEN, Conversation, Example, Pair, Record, Text, batched
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.sliding_windows import encode_in_windows
 from meshtrain.language.errors import UserError
+from meshtrain.language.features import word_features
 
-_EXAMPLES_ENCODED_AT_ONCE = 128
+Metric = Callable[..., Any]
+
+_RECORDS_ENCODED_AT_ONCE = 128
+_TARGET_FIELDS = ("targets_pretokenized", "targets", "label")  # The first that is there counts.
 
 logger = logging.getLogger(__name__)
 
@@ -29,64 +32,88 @@ class EvalSet:
 
     Attributes:
         name: What the results are reported under.
-        originals: The examples as the task gave them.
-        examples: The examples as the model reads them. A long text has become several.
+        originals: What the task or the files gave.
+        examples: What the model reads. A long text has become several.
         predict_metrics: Functions of (targets, predictions), as in seqio.
         score_metrics: Functions of (targets, scores), as in seqio.
         postprocess: The task's postprocessor, for each target and prediction before the metrics.
+        as_record: From one of a task's `originals` to the document that it holds, if any.
     """
 
     name: str
-    originals: Sequence[Example]
+    originals: Sequence[Any]
     examples: Sequence[Example]
-    predict_metrics: Sequence[Callable[..., Any]] = ()
-    score_metrics: Sequence[Callable[..., Any]] = ()
+    predict_metrics: Sequence[Metric] = ()
+    score_metrics: Sequence[Metric] = ()
     postprocess: Callable[..., Any] = lambda output, **_: output
+    as_record: Callable[[Any], Record] = lambda original: original
+
+    def prompts(self, encoder: Encoder) -> Sequence[Example]:
+        """The examples, with their answers taken out."""
+        if (objective := encoder.objective) is None:
+            return self.examples
+        if not objective.answer:
+            raise UserError(f"the metrics of {self.name} need a model that writes or classifies")
+        records = list(map(self.as_record, self.originals))
+        if isinstance(records[0], Pair):  # A token across its two texts would give the answer away.
+            return [encoder.for_inference(pair, False, self.name) for pair in records]
+        return [example | {objective.answer: []} for example in self.examples]
+
+    def answers(self, encoder: Encoder) -> Iterator[Any]:
+        """The right answers, in the form that a prediction has: a text or a label."""
+        for original in self.originals:
+            fields = original if isinstance(original, dict) else original._asdict()
+            answer: Any = next((fields[name] for name in _TARGET_FIELDS if name in fields), None)
+            if not isinstance(answer, str) and "targets" in word_features(encoder.features):
+                ids = [i for i in np.ravel(answer) if i not in encoder.tokenizer.token_ids.stops]
+                answer = encoder.tokenizer.decode(ids, keep_special=True)
+            yield answer
+
+    def predicted_texts(self) -> Iterator[str]:
+        """The texts that a language model predicts, as they were before they were tokenised."""
+        for original in self.originals:
+            fields = original if isinstance(original, dict) else original._asdict()
+            values = map(fields.get, ("text", "targets", "targets_pretokenized"))
+            yield from (value for value in values if isinstance(value, str))
 
 
-def read_eval_sets(
-    tasks: Mapping[str, Any], data: Data, encoder: Encoder, seed: int
-) -> list[EvalSet]:
-    """Reads and encodes the evaluation split of each `seqio.Task`, into the temporary folder."""
-    from meshtrain.data.seqio.tasks import examples_of
+def read_eval_set(
+    name: str,
+    originals: Iterable[Any],
+    data: Data,
+    encoder: Encoder,
+    rng: np.random.Generator,
+    as_record: Callable[[Any], Record] = lambda original: original,
+) -> EvalSet:
+    """Reads and encodes a set into the temporary folder. It has no metrics yet."""
 
-    rng = np.random.default_rng(seed)
-    eval_sets = []
-    for name, task in tasks.items():
-        whole_split = examples_of(task, data.eval_split, encoder.lengths, seed)
-        eval_set = _without_metrics(name, whole_split, data, encoder, rng)
-        predict_metrics, score_metrics = task.predict_metric_fns, task.score_metric_fns
-        if len(predict_metrics) + len(score_metrics) < len(task.metric_objs):
-            raise _unknown_metric_error(name)
-        eval_sets.append(
-            dataclasses.replace(
-                eval_set,
-                predict_metrics=predict_metrics,
-                score_metrics=score_metrics,
-                postprocess=task.postprocess_fn,
-            )
-        )
-    return eval_sets
+    def encoded(records: list[Record]) -> Iterable[Example]:
+        if not data.eval_stride:
+            return encoder.encode(records, rng)
+        texts, length = encoder.tokenise(records), encoder.lengths["targets"]
+        return encode_in_windows(texts, encoder.tokenizer, length, data.eval_stride)
+
+    kept = Records(itertools.islice(originals, data.max_eval_examples))
+    chunks = map(encoded, batched(map(as_record, kept), _RECORDS_ENCODED_AT_ONCE))
+    # The limit applies again, since a long text gives several examples.
+    examples = Records(
+        itertools.islice(itertools.chain.from_iterable(chunks), data.max_eval_examples)
+    )
+    if not examples:
+        raise UserError(f"{name} has no examples to evaluate on")
+    return EvalSet(name, kept, examples, as_record=as_record)
 
 
-def file_eval_set(files: ExampleFiles, data: Data, encoder: Encoder, seed: int) -> EvalSet:
-    """The same for `EVAL_FILE`. Plain text, conversations and ids have no use for the `METRICS`."""
-    paths = files.paths()
-    name = ",".join(path.name for path in paths[:3])
-    if len(paths) > 3:
-        name += f" and {len(paths) - 3:,} more"
-    examples = files.examples(paths)
-    if files.hold_ids:
-        examples = ({field: np.array(ids) for field, ids in x.items()} for x in examples)
-    eval_set = _without_metrics(name, examples, data, encoder, np.random.default_rng(seed))
-    if files.hold_ids or eval_set.originals[0].keys() & {"text", "messages"}:
+def with_metrics(eval_set: EvalSet, metrics: Sequence[Metric]) -> EvalSet:
+    """Gives a set its `METRICS`. Plain text and conversations have no use for them."""
+    if isinstance(eval_set.originals[0], Text | Conversation):
         return eval_set
-    by_input: dict[str, list[Callable[..., Any]]] = {"predictions": [], "scores": []}
-    for metric in data.metrics:
+    by_input: dict[str, list[Metric]] = {"predictions": [], "scores": []}
+    for metric in metrics:
         parameters = inspect.signature(metric).parameters.values()
         required = [x.name for x in parameters if x.default is x.empty]
         if required not in (["targets", "predictions"], ["targets", "scores"]):
-            raise _unknown_metric_error(name)
+            raise unknown_metric_error(eval_set.name)
         by_input[required[1]].append(metric)
     return dataclasses.replace(
         eval_set, predict_metrics=by_input["predictions"], score_metrics=by_input["scores"]
@@ -104,30 +131,7 @@ def check_has_targets(eval_set: EvalSet, encoder: Encoder, may_refuse: bool) -> 
             logger.warning(message)
 
 
-def _without_metrics(
-    name: str, whole: Iterable[Example], data: Data, encoder: Encoder, rng: np.random.Generator
-) -> EvalSet:
-    originals = Records(itertools.islice(whole, data.max_eval_examples))
-    # The limit applies again, since a long text gives several examples.
-    encoded = _encoded(originals, data, encoder, rng)
-    examples = Records(itertools.islice(encoded, data.max_eval_examples))
-    if not examples:
-        raise UserError(f"{name} has no examples to evaluate on")
-    return EvalSet(name, originals, examples)
-
-
-def _unknown_metric_error(name: str) -> UserError:
+def unknown_metric_error(name: str) -> UserError:
     return UserError(
         f"the metrics of {name} must be functions of (targets, predictions) or of (targets, scores)"
     )
-
-
-def _encoded(
-    examples: Iterable[Example], data: Data, encoder: Encoder, rng: np.random.Generator
-) -> Iterator[Example]:
-    for chunk in batched(examples, _EXAMPLES_ENCODED_AT_ONCE):
-        if data.eval_stride:
-            length = encoder.lengths["targets"]
-            yield from encode_in_windows(chunk, encoder.tokenizer, length, data.eval_stride)
-        else:
-            yield from encoder.encode(chunk, rng)

@@ -1,21 +1,29 @@
 """The data settings of a run."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import gin
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from meshtrain.data.files.array_files import ArrayFiles
 from meshtrain.data.files.formats import FileFormat
-from meshtrain.data.rows.synthetic import SYNTHETIC
 from meshtrain.data.text.objectives import Continuation, Objective
 from meshtrain.language.errors import UserError
-from meshtrain.paths.names import Location, Locations
+from meshtrain.paths import Location, Locations
+
+SYNTHETIC = "synthetic"
 
 # Each source of a mixture, and its share of the tokens.
 Weights = Annotated[Mapping[Location, PositiveFloat], Field(min_length=1)]
+
+
+class SourceNames(NamedTuple):
+    """One source of `TRAIN_FILE`: files that are read as one, and their share of a mixture."""
+
+    patterns: list[str]
+    weight: float
 
 
 @gin.register
@@ -95,3 +103,23 @@ class Data:
         if self.train_file:
             return None
         return self.task or self.default_task
+
+    @property
+    def train_sources(self) -> list[SourceNames]:
+        """`TRAIN_FILE`, in one form."""
+        names = self.train_file
+        if isinstance(names, Mapping) and len(names) > 1:
+            return [SourceNames([name], weight) for name, weight in names.items()]
+        return [SourceNames(_listed(names), 1.0)] if names else []
+
+    @property
+    def train_patterns(self) -> list[str]:
+        return _listed(self.train_file)
+
+    @property
+    def eval_patterns(self) -> list[str]:
+        return _listed(self.eval_file)
+
+
+def _listed(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())

@@ -94,6 +94,26 @@ class TokenIds:
         return () if self.eos is None else (self.eos, *self.other_stops)
 
 
+def token_features(features: Features) -> dict[str, TokenFeature]:
+    """The features that are sequences of ids, and not arrays of a fixed shape."""
+    return {name: x for name, x in features.items() if isinstance(x, TokenFeature)}
+
+
+def word_features(features: Features) -> list[str]:
+    """The features whose ids are the vocabulary's, prefixes included. A class label is not one."""
+    words = {name: x for name, x in token_features(features).items() if x.holds_words}
+    return [*words, *(x.prefix for x in words.values() if x.prefix)]
+
+
+def feature_lengths(features: Features) -> dict[str, int]:
+    """The sequence length of each token feature. A prefix has that of the row that it shares."""
+    return {
+        name: feature.length.size
+        for own_name, feature in token_features(features).items()
+        for name in filter(None, (own_name, feature.prefix))
+    }
+
+
 def checked_features(features: object, model: str) -> Features:
     """What a model's `features` method returned, unless that is not features by name."""
     if not isinstance(features, Mapping) or not all(

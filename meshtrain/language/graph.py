@@ -151,7 +151,10 @@ class Variable:
     trainable: bool
     input_dims: Shape | None  # The dimensions that a kernel sums over, if the model said.
     value: Tensor = dataclasses.field(init=False, repr=False)  # All layers, as they are stored.
-    is_frozen: bool = False  # An adapter learns in its place, so it never changes.
+    is_frozen: bool = False  # It never changes, so a run saves it only once.
+
+    def freeze(self) -> None:
+        self.trainable, self.is_frozen = False, True
 
     @property
     def shape(self) -> Shape:

@@ -202,3 +202,8 @@ def _checked_dimension(name: str, size: Any) -> Dimension:
     if not isinstance(name, str) or not isinstance(size, numbers.Integral) or size < 1:
         raise UserError(f"a dimension needs a name and a size of at least 1, not {name}={size!r}")
     return Dimension(name, int(size))
+
+
+def round_up(size: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is at least `size`."""
+    return (size + multiple - 1) // multiple * multiple

@@ -1,54 +1,15 @@
-"""Layers that multiply by a table of weights, and the hook through which adapters wrap them."""
+"""Layers that multiply by a table of weights."""
 
-import contextlib
-import contextvars
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Shape, Tensor, VariableDType
-from meshtrain.language.graph import Initializer, Variable
+from meshtrain.language.graph import Initializer, current_graph
 from meshtrain.language.operations.indexing import look_up
 from meshtrain.language.shapes import Dimensions, ShapeLike
-from meshtrain.language.variables import variable_of
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Projection:
-    """One product of `dense` with its kernel, as an adapter sees it.
-
-    A reduced dimension whose name is also among the new ones has `_` before its name here.
-    """
-
-    input: Tensor  # [..., *reduced_dims] in any order, in the kernel's activation dtype.
-    kernel: Variable  # One layer of it is [*expert_dims, *reduced_dims, *new_dims].
-    expert_dims: Shape
-    reduced_dims: Shape
-    new_dims: Shape
-    output: Tensor  # [..., *new_dims], before the bias and the activation.
-
-
-# Returns the tensor that `dense` uses in place of `projection.output`, of that shape and dtype.
-Adapter = Callable[[Projection], Tensor]
-
-_adapter: contextvars.ContextVar[Adapter | None] = contextvars.ContextVar("adapter", default=None)
-
-
-@contextlib.contextmanager
-def adapting(adapter: Adapter | None) -> Iterator[None]:
-    """Passes the projection of every `dense` that is built inside through `adapter`.
-
-    This lets a method such as LoRA change a model that knows nothing of it. The adapter runs in the
-    layer's variable scope, so its variables lie beside the kernel and `repeat` stacks them too.
-    The innermost `adapting` holds, and None turns adapters off.
-    """
-    token = _adapter.set(adapter)
-    try:
-        yield
-    finally:
-        _adapter.reset(token)
+from meshtrain.layers.transforms import Projection, project
 
 
 def dense(
@@ -83,18 +44,10 @@ def dense(
     reduced = x.shape.select([f"_{dim.name}" if dim in clashing else dim for dim in reduced])
 
     with mt.variable_scope(name, "dense"):
-        shape = experts + reduced + new
-        kernel = mt.get_variable(
-            "kernel", shape, variable_dtype, kernel_initializer, input_dims=reduced
+        full_name = f"{current_graph(x).scope}kernel"
+        y = project(
+            Projection(full_name, experts, reduced, new, variable_dtype, kernel_initializer), x
         )
-        x = mt.cast(x, kernel.dtype)
-        y = mt.einsum([x, kernel], x.shape - reduced + new)
-        adapter = _adapter.get()
-        if adapter is not None:
-            variable = variable_of(kernel)
-            assert variable is not None
-            with adapting(None):  # The adapter may be built of dense layers itself.
-                y = adapter(Projection(x, variable, experts, reduced, new, y))
         if use_bias:
             y += bias(experts + new, variable_dtype)
         return activation(y) if activation else y

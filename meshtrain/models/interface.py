@@ -1,6 +1,7 @@
 """The model interface: all that training, evaluation and prediction know of a model."""
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Container, Mapping
 from typing import Annotated, Any, NamedTuple
@@ -75,6 +76,12 @@ class Batch:
         """The ids, segments and positions of a `TokenFeature`."""
         return Tokens(self[name], self[f"{name}_segments"], self[f"{name}_positions"])
 
+    def for_inference(self, vocabulary: TokenIds | None) -> "Batch":
+        """The same tensors, for another model that is not being trained."""
+        other = copy.copy(self)
+        other.training, other._vocabulary = False, vocabulary
+        return other
+
     @property
     def vocabulary(self) -> TokenIds:
         """The vocabulary's `size`, and its special ids such as `eos`."""
@@ -108,6 +115,10 @@ class Model(abc.ABC):
     def predict(self, batch: Batch) -> Tensor:
         """One prediction for each row, with `batch` first. `--mode=predict` needs it."""
         raise UserError(f"{type(self).__name__} has no predict method, so it cannot predict")
+
+    def logits(self, batch: Batch) -> Tensor:
+        """`[batch, length, vocab]`, or a classifier's `[batch, classes]`. `mt.load` gives them."""
+        raise UserError(f"{type(self).__name__} has no logits method")
 
     def prompt_features(self) -> Features:
         """The features that `predict` is given."""

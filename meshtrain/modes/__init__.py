@@ -17,6 +17,7 @@ class Mode:
         takes_several_hosts: Whether it works under `--multihost`.
         reads_the_run: False if it needs no weights, and so ignores a run that the folder holds.
         needs_the_accelerator: False if a CPU does its work well enough, on any machine.
+        uses_rows: False if the length of a training row is nothing to it.
     """
 
     module: str
@@ -26,6 +27,7 @@ class Mode:
     takes_several_hosts: bool = True
     reads_the_run: bool = True
     needs_the_accelerator: bool = True
+    uses_rows: bool = True
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -56,5 +58,7 @@ MODES = {
     ),
     "tune": Mode("tune", reads_the_run=False),
     "place": Mode("place", takes_several_hosts=False),
-    "export": Mode("export", optional_flags=("export_dir",), settings=("checkpoint_step",)),
+    "export": Mode(
+        "export", optional_flags=("export_dir",), settings=("checkpoint_step",), uses_rows=False
+    ),
 }

@@ -13,8 +13,6 @@ from meshtrain.data.rows.packing import Rows, join_rows
 from meshtrain.language.errors import TrainingFailed, abridge
 from meshtrain.lowering.collectives import collectives
 from meshtrain.modes.job import Job
-from meshtrain.training import hosts
-from meshtrain.training.model.weights import initial_variables
 from meshtrain.training.run.experiment import Parallelism
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.terms import scalars
@@ -72,9 +70,9 @@ def _results(run: Run, rows: Rows) -> dict[str, np.ndarray]:
             **{f"gradient of {name}": x for name, x in gradients.items()},
         }
 
-    batch = hosts.place(rows, {name: x.sharding for name, x in step.abstract_batch.items()})
+    variables = run.initial_variables()
     compiled = run.lowering.jit(results, out_shardings=run.lowering.sharding_of_split({}))
-    return dict(jax.device_get(compiled(initial_variables(run), batch)))
+    return dict(jax.device_get(compiled(variables, run.prepared(rows, variables, 0))))
 
 
 def _relative_errors(

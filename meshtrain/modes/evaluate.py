@@ -11,6 +11,7 @@ from meshtrain.training.inference.evaluation import Evaluator, describe_evaluati
 from meshtrain.training.model.weights import chosen_variables
 from meshtrain.training.run.run import Run
 from meshtrain.training.storage.journal import Row, json_line, open_journal
+from meshtrain.training.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -19,31 +20,32 @@ def main(job: Job) -> None:
     run = job.ready_run(training=False)
     run.corpus.check_files(training=False)
     evaluators: list[Evaluator] = []
-    for step, variables in chosen_variables(run):
+    for step, variables in chosen_variables(run.loaded):
         # Made only now, so that a missing checkpoint is reported before any data is read.
-        evaluators = evaluators or _evaluators(run)
-        rows = [evaluator(variables, step) for evaluator in evaluators]
+        if not evaluators:
+            evaluators, frozen = _evaluators(run), run.frozen_variables()
+        rows = [evaluator(variables | frozen, step) for evaluator in evaluators]
         del variables  # Or two checkpoints would be in memory at once.
         if hosts.is_first():
             for row in rows:
                 logger.info(describe_evaluation(row))
                 print(json_line(row), flush=True)
-                _record(run, row)
+                _record(run.folder, row)
 
 
 def _evaluators(run: Run) -> list[Evaluator]:
-    if not (eval_sets := run.corpus.eval_sets()):
+    if not (evaluators := run.evaluators()):
         raise UserError(
             f"there is nothing to evaluate on: give EVAL_FILE, or a task that has the split "
             f"{run.experiment.data.eval_split!r} (Data.eval_split)"
         )
-    return [Evaluator(run, eval_set) for eval_set in eval_sets]
+    return evaluators
 
 
-def _record(run: Run, row: Row) -> None:
+def _record(folder: RunFolder, row: Row) -> None:
     """Adds the row to the run's metrics, unless they have it already. None is ever replaced."""
     try:
-        with explained_bucket_errors(), open_journal(run.folder) as journal:
+        with explained_bucket_errors(), open_journal(folder) as journal:
             if not any(_is_same_result(old, row) for old in journal.resume()):
                 journal.append(row)
     except (OSError, UserError, TrainingFailed) as error:

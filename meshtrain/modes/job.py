@@ -34,9 +34,10 @@ class Job:
     setting_flags: Sequence[str] = ()
     changes_since: Callable[[str, bool], str] = lambda saved_text, only_the_users: ""
 
-    def ready_run(self, training: bool) -> Run:
+    def ready_run(self, training: bool, with_method: bool = True) -> Run:
         """The run on its devices, with any `'auto'` solved. Every host must see the same one."""
-        run = solved_run(self.experiment, training, self.devices, self.starts_over)
+        experiment = self.experiment if with_method else self.experiment.model_alone
+        run = solved_run(experiment, training, self.devices, self.starts_over)
         steps = {"steps": run.checkpoints.steps}
         hosts.agree("the run folders that they see, which must be one", steps)
         return run

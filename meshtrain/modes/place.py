@@ -15,8 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshtrain.data.rows.packing import make_rows
-from meshtrain.data.rows.synthetic import SyntheticReader
+from meshtrain.data.rows.synthetic import RandomRows
 from meshtrain.language import UserError
 from meshtrain.modes.job import Job
 from meshtrain.placement.learning import Controller, Learner
@@ -105,7 +104,7 @@ class _Finalists:
 
         hardware = hardware_at_hand(devices, experiment)
         microbatch_size = experiment.batch_size // self._microbatches
-        graph, _ = setup.build(setup.model.loss, setup.features, microbatch_size, True)
+        graph = setup.training_graph(microbatch_size)
         self._fingerprint = fingerprint(graph)
         workload = workload_of(graph, experiment)
         planner = Planner(workload, hardware, **experiment.parallelism.unplanned)
@@ -176,9 +175,10 @@ class _Finalists:
     def _measure(self, placement: Sequence[int]) -> float | None:
         """The seconds of a real step on random data, or None if a device runs out of memory."""
         run = Run(self._experiment, True, self._devices, True, self._by_operation(placement))
-        token_ids = run.corpus.token_ids
-        reader = SyntheticReader(run.features, token_ids, run.experiment.batch_size)
-        rows = make_rows(reader.read(np.random.default_rng(0)), run.features, token_ids)
+        size, token_ids = run.experiment.batch_size, run.corpus.encoder.token_ids
+        rows = RandomRows(run.loss.features, token_ids, seed=0, batch_size=size).read(
+            np.arange(size)
+        )
         shardings = {name: x.sharding for name, x in run.train_step.abstract_batch.items()}
         batch = hosts.place(rows, shardings)
         try:

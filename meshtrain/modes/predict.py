@@ -7,8 +7,9 @@ from meshtrain.training.model.weights import trained_variables
 
 
 def main(job: Job) -> None:
-    run = job.ready_run(training=False)
-    row_files.check_replaces_nothing(run, job.input_file, job.output_file)
-    _, variables = trained_variables(run)
-    rows, prompts = row_files.read(run, job.input_file, with_targets=False)
-    row_files.write(job.output_file, rows, "prediction", predictions(run, variables, rows, prompts))
+    run = job.ready_run(training=False, with_method=False)
+    row_files.check_replaces_nothing(run.folder, run.corpus.data, job.input_file, job.output_file)
+    _, variables = trained_variables(run.loaded)
+    rows = row_files.read(run.corpus, run.definition, job.input_file, with_targets=False)
+    results = predictions(run.loaded, variables, rows.records, rows.examples)
+    row_files.write(job.output_file, rows.shown, "prediction", results)

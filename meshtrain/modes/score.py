@@ -7,9 +7,9 @@ from meshtrain.training.model.weights import trained_variables
 
 
 def main(job: Job) -> None:
-    run = job.ready_run(training=False)
-    row_files.check_replaces_nothing(run, job.input_file, job.output_file)
-    _, variables = trained_variables(run)
-    rows, examples = row_files.read(run, job.input_file, with_targets=True)
-    scores = Scorer(run, examples)(variables) if rows else ()
-    row_files.write(job.output_file, rows, "score", scores)
+    run = job.ready_run(training=False, with_method=False)
+    row_files.check_replaces_nothing(run.folder, run.corpus.data, job.input_file, job.output_file)
+    _, variables = trained_variables(run.loaded)
+    rows = row_files.read(run.corpus, run.definition, job.input_file, with_targets=True)
+    scores = Scorer(run.loaded, rows.examples)(variables) if rows.examples else ()
+    row_files.write(job.output_file, rows.shown, "score", scores)

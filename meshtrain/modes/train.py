@@ -3,7 +3,6 @@
 import contextlib
 import logging
 
-from meshtrain.data.file_checks import listed
 from meshtrain.language.errors import TrainingFailed, UserError
 from meshtrain.modes.job import Job
 from meshtrain.paths.buckets import is_bucket_error
@@ -36,11 +35,11 @@ def _train(job: Job, early_log: EarlyLog) -> None:
         return
     run.corpus.check_files(training=True)
     run.folder.check_is_ours()
-    check_writers_are_installed(run)
+    check_writers_are_installed(run.experiment.wandb_project)
     check_renamed_checkpoints(run)
     check_keeps_its_first_weights(run)
-    run.corpus.make_ready(hosts.team())
-    progress = Progress(run)
+    run.corpus.dataset.make_ready(hosts.for_data())
+    progress = Progress(run.experiment, run.corpus, run.checkpoints, bool(changes_in_data(run)))
     if not run.experiment.train_steps:
         steps = progress.steps_to_train()
         if _has_ended(job, run, steps):
@@ -84,8 +83,8 @@ def _has_ended(job: Job, run: Run, last_step: int) -> bool:
 
 def _changes_in_files(run: Run) -> str:
     """How the content of `TRAIN_FILE` has changed. A run that has ended no longer needs it."""
-    names = listed(run.experiment.data.train_file)
+    names = run.experiment.data.train_patterns
     if not names or not all(map(matches_anything, names)):
         return ""
-    run.corpus.make_ready(hosts.team())
+    run.corpus.dataset.make_ready(hosts.for_data())
     return changes_in_data(run)

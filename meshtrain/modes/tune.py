@@ -31,7 +31,7 @@ def main(job: Job) -> None:
     experiment = job.experiment
     solver = Solver(experiment, hardware_at_hand(job.devices, experiment), job.starts_over)
     solver.setup.corpus.check_files(training=True)
-    solver.setup.corpus.make_ready(hosts.team())
+    solver.setup.corpus.dataset.make_ready(hosts.for_data())
     findings = solver.search()
     # These may be an earlier plan.gin's, so the new one must have them too.
     users, defaults = vars(experiment.parallelism), vars(Parallelism())

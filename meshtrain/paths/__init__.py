@@ -1,1 +1,19 @@
-"""Paths on a disk or in a bucket."""
+"""Paths on a disk or in a bucket: how users name them, and how they are read and written."""
+
+from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
+from meshtrain.paths.contents import ByteRange, read_ranges, whole_file, write_bytes
+from meshtrain.paths.names import Location, Locations, absolute, matches, real_path
+
+__all__ = [
+    "ByteRange",
+    "Location",
+    "Locations",
+    "absolute",
+    "is_bucket_error",
+    "is_in_bucket",
+    "matches",
+    "read_ranges",
+    "real_path",
+    "whole_file",
+    "write_bytes",
+]

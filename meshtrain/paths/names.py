@@ -3,18 +3,16 @@
 A name that exists is never a pattern or a list, whatever characters it has.
 """
 
-import fnmatch
 import glob
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
+import fsspec
 from etils import epath
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from meshtrain.data.files.folders import files_in_folder, files_of_glob
-from meshtrain.language.errors import UserError, suggest
 from meshtrain.paths.buckets import is_in_bucket
 
 _MAX_COMMAS_IN_A_NAME = 16  # Keeps the reading of a long list from taking quadratic time.
@@ -68,7 +66,7 @@ def _pieces_that_complete_a_name(start: str, pieces: Sequence[str]) -> int:
 def matches_anything(pattern: str) -> bool:
     """Whether a file or folder matches."""
     try:
-        return any(_matches(epath.Path(os.path.expanduser(pattern))))
+        return bool(matches(epath.Path(os.path.expanduser(pattern))))
     except (OSError, ImportError):  # Without gcsfs, `absolute` says what to install.
         return False
 
@@ -89,63 +87,26 @@ Locations = Annotated[
 ]
 
 
-def find_files(patterns: str | Sequence[str], setting: str, tell: bool = False) -> list[epath.Path]:
-    """The files of these names, folders or globs, each once and in a stable order.
-
-    Args:
-        tell: Whether to log which files are taken. A run looks for them several times.
-    """
-    if isinstance(patterns, str):
-        patterns = [patterns]
-    files: dict[str, epath.Path] = {}
-    for pattern in patterns:
-        try:
-            for path in _files_of(epath.Path(pattern), setting, tell):
-                files.setdefault(real_path(path), path)
-        except OSError as error:
-            raise UserError(f"{setting}: cannot look for {pattern}: {error}") from error
-    return list(files.values())
-
-
 def real_path(path: epath.Path) -> str:
     """One name for a file, whatever links lead to it."""
     return str(path) if is_in_bucket(path) else os.path.realpath(path)
 
 
-def _files_of(path: epath.Path, setting: str, tell: bool) -> list[epath.Path]:
-    """The sorted files that one name, folder or glob matches. To match none is a mistake."""
-    if path.is_dir():
-        return files_in_folder(path, setting, tell)
-    if any("**" in part.name and not part.exists() for part in (path, *path.parents)):
-        raise UserError(f"{path}: write one * for each level of folders; ** is not supported")
-    files = sorted(match for match in _matches(path) if not match.is_dir())
-    if files:
-        return files if files == [path] else files_of_glob(path, files, setting, tell)
-    siblings = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    hint = suggest(path.name, siblings) if siblings else "Check the path."
-    raise UserError(f"{setting} names {path}, but there is no such file. {hint}")
+def matches(pattern: epath.Path) -> list[epath.Path]:
+    """The files and folders that a glob matches. As in a shell, `*` and `**` skip hidden names.
 
-
-def _matches(path: epath.Path) -> Iterator[epath.Path]:
-    """The files and folders that a glob matches, with each name that exists taken as it is.
-
-    A library's glob would read the working folder's own name, such as `run[1]`, as a pattern.
+    The part of the path that exists is no pattern, so a folder may be named `run[1]`.
     """
-    if path.exists():
-        yield path
-    elif glob.has_magic(str(path)):
-        for folder in _matches(path.parent):
-            yield from _matches_in(folder, path.name)
-
-
-def _matches_in(folder: epath.Path, pattern: str) -> list[epath.Path]:
-    """The entry of a folder that has this very name, or else those that match it as a glob."""
-    if (folder / pattern).exists():
-        return [folder / pattern]
-    if not glob.has_magic(pattern) or not folder.is_dir():
+    if pattern.exists():
+        return [pattern]
+    root = next((folder for folder in pattern.parents if folder.is_dir()), None)
+    if root is None or not glob.has_magic(rest := str(pattern.relative_to(root))):
         return []
-    # A bucket may list a folder within itself, under an empty name.
-    names = {child.name for child in folder.iterdir() if child != folder}
-    if not pattern.startswith("."):  # As in a shell, * leaves hidden files out.
-        names = {name for name in names if not name.startswith(".")}
-    return [folder / name for name in fnmatch.filter(names, pattern)]
+    if not is_in_bucket(root):
+        for folder in glob.glob(os.path.dirname(rest) + "/", root_dir=root, recursive=True):
+            os.scandir(root / folder).close()  # `glob` would pass over one that it cannot read.
+        return [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
+    bucket, folder = fsspec.url_to_fs(str(root))
+    names = {x.removeprefix(f"{folder}/") for x in bucket.glob(f"{glob.escape(folder)}/{rest}")}
+    hidden_parts = f"/{rest}".count("/.")
+    return [root / name for name in names if name and f"/{name}".count("/.") <= hidden_parts]

@@ -11,14 +11,15 @@ import pydantic
 from etils import epath
 from pydantic import Field, NonNegativeInt
 
+from meshtrain import upgrades
 from meshtrain.language import Graph, UserError
 from meshtrain.language.errors import located, suggest
 from meshtrain.language.graph import Operation
+from meshtrain.language.patterns import Pattern
 from meshtrain.lowering import LayoutRules, Lowering, Mesh
 from meshtrain.lowering.multi_mesh import MeshLayout, MultiMeshLowering
 from meshtrain.lowering.sharding.checks import dimension_names
 from meshtrain.placement.units import fingerprint
-from meshtrain.training.step.optimizers import Pattern
 
 _Value = str | int | Sequence[str]
 PairsSetting = str | Mapping[str, _Value] | Sequence[str | Sequence[_Value]]
@@ -137,7 +138,6 @@ class Placement(pydantic.BaseModel):
         return MultiMeshLowering(graph, layouts, lambda op: names.get(op.name), **options)
 
     def _is_for(self, graph: Graph) -> bool:
-        if self.graph and not self.graph.startswith("model-"):
-            # Formats 1 and 2 hashed the operations of their day. Any placement gives right results.
+        if upgrades.names_operations(self.graph):  # Any placement gives right results.
             return graph.variables.keys() <= self.assignment.keys()
         return self.graph in ("", fingerprint(graph))

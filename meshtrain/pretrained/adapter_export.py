@@ -17,7 +17,7 @@ import safetensors.numpy
 from etils import epath
 
 from meshtrain.language.graph import Variable
-from meshtrain.layers.lora import LoRA, factors_of, is_adapter
+from meshtrain.layers.lora import LoRA
 from meshtrain.models import Classifier, EncoderDecoder, LanguageModel, Model
 from meshtrain.pretrained import naming
 from meshtrain.pretrained.adapter_import import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, PREFIX
@@ -58,12 +58,13 @@ class AdapterExport:
         self._task_type = next(
             (x for cls, x in _TASK_TYPES.items() if isinstance(model, cls)), None
         )
-        tensors = _their_tensors(family, variables, has_copies=not isinstance(model, Classifier))
+        base = [variable for variable in variables if not lora.adds(variable.name)]
+        tensors = _their_tensors(family, base, has_copies=not isinstance(model, Classifier))
         self._whole = _outermost(
             module for name, tensor in tensors.items() for module in _modules_to_save(name, tensor)
         )
         whole = {name: x for name, x in tensors.items() if _is_within(name, self._whole)}
-        factors = [variable.name for variable in variables if is_adapter(variable.name)]
+        factors = [variable.name for variable in variables if lora.adds(variable.name)]
         weights = read([*factors, *sorted({v.name for x in whole.values() for v in x.group})])
 
         self._tensors: dict[str, np.ndarray] = {}
@@ -72,9 +73,9 @@ class AdapterExport:
             if name in whole:
                 layers = [_layer(variable, weights[variable.name], layer) for variable in group]
                 self._tensors[name] = naming.their_tensor(group, layers, source, vocab_size)
-            elif any(factors_of(variable.name)[0] in weights for variable in group):
+            elif any(weights.keys() & lora.beside(variable.name) for variable in group):
                 module = name.removesuffix(".weight")
-                a, b = _fused_factors(group, layer, weights, lora.rank)
+                a, b = _fused_factors(group, layer, weights, lora)
                 self._tensors |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
                 self._ranks[module] = len(b)
 
@@ -105,10 +106,9 @@ class AdapterExport:
 
 
 def _their_tensors(
-    family: Family, variables: Sequence[Variable], has_copies: bool
+    family: Family, base: Sequence[Variable], has_copies: bool
 ) -> dict[str, _Tensor]:
     """Every tensor of their model by its name, with those that are tied to another."""
-    base = [variable for variable in variables if not is_adapter(variable.name)]
     slices = naming.tensor_slices(family, base)
     tensors = {
         source.tensor: _Tensor(group, layer, source)
@@ -138,13 +138,13 @@ def _is_within(name: str, modules: Sequence[str]) -> bool:
 
 
 def _fused_factors(
-    group: Sequence[Variable], layer: int, trained: Mapping[str, np.ndarray], rank: int
+    group: Sequence[Variable], layer: int, trained: Mapping[str, np.ndarray], lora: LoRA
 ) -> tuple[np.ndarray, np.ndarray]:
     """One layer's factors, `[inputs, ranks]` and `[ranks, outputs]`, for kernels side by side."""
-    all_a, all_b = [], []
+    all_a, all_b, rank = [], [], lora.rank
     for part, kernel in enumerate(group):
-        if factors_of(kernel.name)[0] in trained:
-            a, b = (_layer(kernel, trained[name], layer) for name in factors_of(kernel.name))
+        if trained.keys() & lora.beside(kernel.name):
+            a, b = (_layer(kernel, trained[name], layer) for name in lora.beside(kernel.name))
             all_a.append(a.reshape(-1, rank))
             # Zeros for the outputs of the other kernels.
             all_b.append(np.kron(np.eye(len(group))[part], b.reshape(rank, -1)))

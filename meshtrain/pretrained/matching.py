@@ -26,7 +26,7 @@ from meshtrain.pretrained.family import Config, Family, Settings
 _CHECKED_ELSEWHERE = ("transformer", "embedding", "labels")
 _COMPUTING_METHODS = (
     *("__call__", "feed_forward", "normalize", "dense"),  # Of a Transformer.
-    *("embed", "encode", "decode", "logits"),  # Of a model.
+    *("teacher_forced", "embed", "encode", "decode", "head", "logits"),  # Of a model.
 )
 
 
@@ -38,6 +38,15 @@ class _Option(NamedTuple):
     default: Any  # `dataclasses.MISSING` if it has none.
 
 
+def kind_of(model: type) -> str:
+    """The name of the shipped class that a model is or derives from, as families spell it."""
+    return _shipped_base(model).__name__
+
+
+def _shipped_base(cls: type) -> type:
+    return next((x for x in cls.__mro__ if x.__module__.startswith("meshtrain.")), object)
+
+
 def matching_family(
     model: Model, vocab_size: int, preferred: str | None = None
 ) -> tuple[Family, Config]:
@@ -46,7 +55,7 @@ def matching_family(
     Args:
         preferred: The `model_type` to try first.
     """
-    families = [f for f in FAMILIES.values() if type(model).__name__ in f.architectures]
+    families = [f for f in FAMILIES.values() if kind_of(type(model)) in f.architectures]
     families.sort(key=lambda family: family.model_type != preferred)
     if not families or not isinstance(model, TextModel) or type(model.embedding) is not Embedding:
         raise UserError(
@@ -143,8 +152,7 @@ def _in_one_form(settings: Settings) -> Settings:
 
 def _check_overrides_no_method(part: object) -> None:
     """Refuses a user's subclass that computes something else, which no field would show."""
-    classes = type(part).__mro__
-    shipped = next(cls for cls in classes if cls.__module__.startswith("meshtrain."))
+    classes, shipped = type(part).__mro__, _shipped_base(type(part))
     for name in _COMPUTING_METHODS:
         if hasattr(shipped, name) and any(
             name in vars(x) for x in classes[: classes.index(shipped)]

@@ -14,13 +14,13 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import IO
 
-import fsspec.core
 import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
 from meshtrain.language.errors import UserError
+from meshtrain.paths import ByteRange, read_ranges
 from meshtrain.pretrained.exchange import read_together
 
 _LENGTH_BYTES = 8
@@ -75,10 +75,8 @@ def stored_tensors(path: epath.Path) -> list[StoredTensor]:
 
 def _read_range(path: epath.Path, start: int, end: int) -> bytes:
     """Just these bytes. An open file in a bucket would fetch megabytes beyond them."""
-    protocol, _ = fsspec.core.split_protocol(str(path))
     with _reading(path):
-        files = fsspec.filesystem(protocol or "file")
-        content: bytes = files.cat_file(str(path), start, end) if start < end else b""
+        (content,) = read_ranges([ByteRange(str(path), start, end)]) if start < end else [b""]
         if len(content) != end - start:
             raise ValueError("it was cut short as it was being read")
     return content

@@ -24,7 +24,7 @@ from meshtrain.models import Classifier, Model
 from meshtrain.pretrained import naming
 from meshtrain.pretrained.exchange import gathered_layer
 from meshtrain.pretrained.family import Config
-from meshtrain.pretrained.matching import matching_family
+from meshtrain.pretrained.matching import kind_of, matching_family
 from meshtrain.pretrained.reading import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
 from meshtrain.pretrained.tensor_files import TensorWriter, byte_count
 from meshtrain.pretrained.tokenizer_export import padding_id, tokenizer_files
@@ -56,7 +56,7 @@ class Export:
         self.family, self._vocab_size = family, vocab_size
         self._groups = naming.fused_groups(variables, self._slices)
         self._tokenizer = tokenizer_files(vocabulary, family.model_type)
-        self.architecture = family.architectures[type(model).__name__]
+        self.architecture = family.architectures[kind_of(type(model))]
         self._config = {
             "architectures": [self.architecture],
             **dict.fromkeys(["dtype", "torch_dtype"], str(variables[0].dtype.master)),

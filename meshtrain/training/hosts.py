@@ -22,7 +22,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from meshtrain.data.source import Team
+from meshtrain.data.store.hosts import Hosts
 from meshtrain.language.errors import UserError, differences
 from meshtrain.training.device_errors import LOST_HOST
 from meshtrain.training.gpu_shares import share_gpus, visible_gpus
@@ -109,9 +109,9 @@ def wait() -> None:
     gather(None)
 
 
-def team() -> Team:
+def for_data() -> Hosts:
     """All the hosts, as the data's code sees them."""
-    return Team(jax.process_index(), jax.process_count(), wait)
+    return Hosts(jax.process_index(), jax.process_count(), wait)
 
 
 def agree(what: str, facts: Mapping[str, Any]) -> None:

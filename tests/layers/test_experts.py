@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import meshtrain as mt
-from meshtrain.layers.linear import adapting
+from meshtrain.layers.lora import LoRA
+from meshtrain.layers.transforms import transforming
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.training.step.terms import scalars, terms_of
 from tests.helpers import collectives, slow
@@ -119,18 +120,13 @@ def test_a_function_that_cannot_share_slots_drops_none_and_keeps_its_variables()
 
 
 def test_an_adapter_is_part_of_the_grouped_products():
-    def low_rank(projection):
-        options = {"expert_dims": "experts", "use_bias": False}
-        x = mt.layers.dense(projection.input, "rank:2", projection.reduced_dims, **options)
-        return projection.output + mt.layers.dense(x, projection.new_dims, **options)
-
-    with adapting(low_rank):
+    with transforming([LoRA(rank=2, alpha=2, variables=["up", "down"])]):
         graph, y = layer([(8, network)], capacity_factor=None)
     assert sum(op.kind == "grouped_product" for op in graph.root.operations) == 6
     variables = drawn(graph)
     merged = variables | {
         f"{name}/kernel": variables[f"{name}/kernel"]
-        + variables[f"{name}/dense/kernel"] @ variables[f"{name}/dense_1/kernel"]
+        + variables[f"{name}/lora_a"] @ variables[f"{name}/lora_b"]
         for name in ("up", "down")
     }
     expected, _ = token_by_token(merged, network_in_numpy)

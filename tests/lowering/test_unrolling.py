@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose
 
 import meshtrain as mt
 from meshtrain.layers.lora import LoRA
+from meshtrain.layers.transforms import transforming
 from tests.helpers import TINY, make_run, slow, synthetic_batches, train_steps
 from tests.pretended_gpu import pretend
 
@@ -60,10 +61,10 @@ def test_a_deep_stack_is_unrolled_only_where_it_pays(layers, width, remat, train
 
 
 def test_a_deep_stack_of_frozen_weights_is_not_unrolled():
-    graph = mt.Graph()
-    with graph, LoRA(rank=2, alpha=4).applied_to(graph):
+    with mt.Graph() as graph, transforming([LoRA(rank=2, alpha=4)]):
         x = mt.ones("batch:512,d:1024")
         y = mt.repeat(lambda x: mt.layers.dense(x, x.shape["d"]), x, mt.Dimension("layers", 12))
+    graph.variables["dense/kernel"].freeze()
     lowering = mt.Lowering(graph)
     function = lowering.for_training_step().function(y)
     assert "unroll=1\n" in str(jax.make_jaxpr(function)(lowering.abstract_variables))

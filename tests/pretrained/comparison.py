@@ -46,13 +46,13 @@ def our_logits(config, name, ids, devices=1, **settings):
 
     def method(batch):
         if config == "bert":
-            return run.model.logits(run.model.encode(batch.tokens("targets"), batch), batch)
+            return run.model.head(run.model.encode(batch.tokens("targets"), batch), batch)
         return teacher_forced(run.model, batch)[0]
 
-    graph, logits = run.build(method, run.features, 2, training=False)
-    rows = make_rows([example] * 2, run.features, run.corpus.token_ids)
-    values = run.lowering.with_graph(graph).compile(logits)(trained_variables(run)[1], rows)
-    return jax.device_get(values)[1, : len(ids), : run.corpus.token_ids.size]
+    graph, logits = run.definition.build(method, run.model.features(), 2, training=False)
+    rows = make_rows([example] * 2, run.model.features(), run.corpus.encoder.token_ids)
+    values = run.lowering.with_graph(graph).compile(logits)(trained_variables(run.loaded)[1], rows)
+    return jax.device_get(values)[1, : len(ids), : run.corpus.encoder.token_ids.size]
 
 
 def relative_error(ours, theirs):

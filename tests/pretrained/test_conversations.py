@@ -240,7 +240,7 @@ def test_a_run_that_resumes_on_another_day_has_the_same_ids(cli, monkeypatch):
     assert today in cli(LM, "--mode=inspect_data", **run).out
     cli(LM, "--model_dir=run", TRAIN_STEPS=1, **run)
 
-    monkeypatch.setattr("meshtrain.data.history.today", lambda: datetime.date(2031, 5, 6))
+    monkeypatch.setattr("meshtrain.data.identity.today", lambda: datetime.date(2031, 5, 6))
     assert "06 May 2031" in cli(LM, "--mode=inspect_data", **run).out
     cli("--model_dir=run", TRAIN_STEPS=2)
     assert [row["loss"] for row in metrics("run")] == [losses("run")[0]] * 2

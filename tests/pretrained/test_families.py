@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from meshtrain.data.rows.packing import make_rows
-from meshtrain.training.model.weights import initial_variables
 from tests.helpers import make_run, sentences, slow_except, write_lines
 from tests.pretrained.comparison import load, our_logits, relative_error, their_greedy, their_logits
 from tests.pretrained.random_models import DECODERS, LINEAR, LLAMA_3, SHORT, save_model
@@ -55,11 +54,12 @@ def test_gradients_agree(cli, family):
 
     settings = {"TASK_FEATURE_LENGTHS": {"targets": 24}, "BATCH_SIZE": 1, "Z_LOSS": 0}
     run = make_run("configs/lm.gin", PRETRAINED="saved", **settings)
-    rows = make_rows([{"targets": IDS}], run.features, run.corpus.token_ids)
-    ours, _, _ = jax.jit(run.train_step.gradients)(initial_variables(run), rows, 0)
-    theirs = initial_variables(
-        make_run("configs/lm.gin", PRETRAINED="gradients", VOCABULARY="saved", **settings)
+    rows = make_rows([{"targets": IDS}], run.model.features(), run.corpus.encoder.token_ids)
+    ours, _, _ = jax.jit(run.train_step.gradients)(run.initial_variables(), rows, 0)
+    of_gradients = make_run(
+        "configs/lm.gin", PRETRAINED="gradients", VOCABULARY="saved", **settings
     )
+    theirs = of_gradients.initial_variables()
     assert ours.keys() == theirs.keys()
     for name, expected in theirs.items():
         np.testing.assert_allclose(ours[name], expected, atol=2e-5, rtol=1e-3, err_msg=name)
@@ -178,6 +178,6 @@ def test_a_grown_model_keeps_what_was_trained(cli, source):
 )
 def test_a_size_file_has_the_published_number_of_parameters(size, published):
     run = make_run("configs/lm.gin", f"models/lm/{size}.gin")
-    tokens = run.corpus.token_ids.size
+    tokens = run.corpus.encoder.token_ids.size
     shapes = [variable.shape for variable in run.lowering.graph.all_variables]
     assert sum((x.resize("vocab", tokens) if "vocab" in x else x).size for x in shapes) == published

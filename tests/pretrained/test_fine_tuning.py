@@ -11,7 +11,7 @@ from scipy import stats
 
 from meshtrain.data import metrics as shipped_metrics
 from tests.data.text import tokenizer_kinds
-from tests.helpers import make_experiment, metrics, sentences, write_lines
+from tests.helpers import metrics, sentences, write_lines
 from tests.pretrained.random_models import SIZES, save_model
 
 LM, CLASSIFIER = "--gin_file=configs/lm.gin", "--gin_file=configs/bert_classifier.gin"
@@ -123,9 +123,8 @@ def test_rows_fit_the_data_and_a_cut_target_does_not_end(cli):
     chat_model()
     rows = [{"inputs": "the", "targets": " cat" * count} for count in (3, 3, 3, 300)]
     settings = {"PRETRAINED": "saved", "TRAIN_FILE": write_rows("a.jsonl", rows)}
-    assert make_experiment(
-        "configs/lm.gin", MIXTURE_OR_TASK_NAME=None, **settings
-    ).model.lengths == {"targets": 512}
+    cli(LM, "--model_dir=fitted", **settings, TRAIN_STEPS=1, BATCH_SIZE=1)
+    assert "{'targets': 512}" in pathlib.Path("fitted/config.gin").read_text()
     result = cli(LM, "--mode=inspect_data", TASK_FEATURE_LENGTHS={"targets": 8}, **settings)
     assert "1 of 4 examples (25.0%) of" in result.err
     assert "Targets and conversations lose their end" in result.err

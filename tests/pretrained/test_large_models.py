@@ -109,10 +109,14 @@ def llama(tmp_path):
     """An export, the function that reads its variables, and an empty folder."""
     save_model(tmp_path / "saved", "llama")
     run = make_run("configs/lm.gin", PRETRAINED=tmp_path / "saved")
-    variables, vocabulary = run.lowering.graph.all_variables, run.corpus.vocabulary
+    variables, vocabulary = run.lowering.graph.all_variables, run.corpus.encoder.tokenizer
     folder = epath.Path(tmp_path / "out")
     folder.mkdir()
-    return writing.Export(run.model, variables, vocabulary, 20), trained_weights(run)[1], folder
+    return (
+        writing.Export(run.model, variables, vocabulary, 20),
+        trained_weights(run.loaded)[1],
+        folder,
+    )
 
 
 def test_a_variable_is_freed_before_the_next_is_read(llama):

@@ -34,16 +34,15 @@ for name in ("first", "second"):
 seqio.MixtureRegistry.add("both", [("first", 3), ("second", 1)])
 """
 FAILING = """
-import itertools, jax, meshtrain as mt
-from meshtrain.data.rows.synthetic import SyntheticReader
+import jax, meshtrain as mt
+from meshtrain.data.rows.synthetic import RandomRows
 
-def read(self, rng, real=SyntheticReader.read, reads=itertools.count()):
-    # The host reads its four shards for each step, and the evaluation set once.
-    if jax.process_index() == 1 and next(reads) > 4 * 7:
+def read(self, numbers, real=RandomRows.read):
+    if jax.process_index() == 1 and numbers[0] // self.batch_size == 7:
         raise mt.UserError("the disk is gone")
-    return real(self, rng)
+    return real(self, numbers)
 
-SyntheticReader.read = read
+RandomRows.read = read
 """
 
 

@@ -11,8 +11,8 @@ from meshtrain.cli.settings.bindings import Bindings, Key, Macro, Reference, ori
 from meshtrain.cli.settings.registry import configurable, our_selector
 from meshtrain.language.errors import UserError, differences, refuse
 from meshtrain.models.interface import architecture
+from meshtrain.training.model.sources import checkpoint_in
 from meshtrain.training.run.experiment import Experiment
-from meshtrain.training.run.setup import checkpoint_in
 
 # These change where and how fast a run goes, or what it keeps, and none of its results.
 _CLASSES_WITHOUT_EFFECT = ("Parallelism", "Submesh", "Chip", "Retention")

@@ -2,13 +2,20 @@
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import os
 import sys
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import gin
 import optax
 from etils import epath
 
+from meshtrain.cli.flags import as_flags
 from meshtrain.cli.settings.bindings import (
     Binding,
     Bindings,
@@ -19,7 +26,7 @@ from meshtrain.cli.settings.bindings import (
     links,
 )
 from meshtrain.cli.settings.comparisons import changed_settings, check_defaults_suit_the_checkpoint
-from meshtrain.cli.settings.fitted_lengths import fit_lengths
+from meshtrain.cli.settings.fitted_lengths import bind_lengths, lengths_for_the_data
 from meshtrain.cli.settings.gin_checks import checked
 from meshtrain.cli.settings.gin_reader import GinReader, shipped_folder
 from meshtrain.cli.settings.optax_bindings import (
@@ -30,22 +37,41 @@ from meshtrain.cli.settings.planner_bindings import (
     check_planner_settings_are_read,
     leave_defaults_to_the_planner,
 )
-from meshtrain.cli.settings.pretrained_bindings import bind_pretrained
-from meshtrain.cli.settings.registry import our_selector
+from meshtrain.cli.settings.pretrained_bindings import bind_pretrained, config_for
+from meshtrain.cli.settings.registry import our_selector, with_an_empty_config
 from meshtrain.cli.settings.run_length import unset_earlier_lengths
 from meshtrain.cli.settings.saved_config import saved_config_path, saved_config_text
+from meshtrain.cli.settings.subclasses import inherit_bindings
 from meshtrain.language.errors import UserError
-from meshtrain.training.run.experiment import Experiment
-from meshtrain.training.storage.checkpoints import Checkpoints
+from meshtrain.pretrained.reading import PublicCheckpoint, resolve_name
+from meshtrain.training.run.experiment import Experiment, StoredModel
+from meshtrain.training.storage.checkpoints import Checkpoint, Checkpoints
 from meshtrain.training.storage.run_folder import CONFIG_FILE, RunFolder
 
 _FILES_THAT_CONNECT_MACROS = ("base.gin", "models/transformer.gin", "tasks/pairs.gin")
 
 
-def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
-    """Binds the flags in gin. Returns the experiment and the text of its `config.gin`."""
+class Config(NamedTuple):
+    """An experiment, and the text of its `config.gin`.
+
+    Attributes:
+        has_open_lengths: Whether `TASK_FEATURE_LENGTHS` is left to `fitted_to_the_data`.
+    """
+
+    experiment: Experiment
+    text: str
+    has_open_lengths: bool
+
+
+def load_config(flags: argparse.Namespace, lengths: Mapping[str, int] | None = None) -> Config:
+    """Binds the flags in gin. It reads none of the data.
+
+    Args:
+        lengths: For a `TASK_FEATURE_LENGTHS` that is open.
+    """
     reader = _read_bindings(flags)
     _connect_newer_macros(reader)
+    inherit_bindings(reader)
     unset_earlier_lengths(reader)
     leave_defaults_to_the_planner(reader, flags.mode)
     connect_learning_rate(reader)
@@ -54,20 +80,53 @@ def load_experiment(flags: argparse.Namespace) -> tuple[Experiment, str]:
     # A run's saved config has the sizes already, and must open with no download.
     if pretrained and pretrained.value and not pretrained.is_saved:
         bind_pretrained(reader, pretrained.value)
-    experiment, config_text = _built(reader)
+    experiment, _ = _built(reader)
     check_planner_settings_are_read(reader, experiment, flags.mode)
     if experiment.initial_checkpoint_path:
         own_checkpoints = Checkpoints(RunFolder(epath.Path(experiment.model_dir)).checkpoints)
         if flags.start_over or not own_checkpoints.steps:
             check_defaults_suit_the_checkpoint(reader.bindings, experiment)
     # These two need to see the experiment, which is then built again.
-    has_own_rate = isinstance(experiment.update.optimizer.rule, optax.GradientTransformation)
-    if has_own_rate:
+    if isinstance(experiment.update.optimizer.rule, optax.GradientTransformation):
         leave_the_rate_to_the_transformation(reader)
-    has_new_lengths = fit_lengths(
-        reader, experiment, bool(flags.start_over), bool(flags.input_file)
-    )
-    return _built(reader) if has_own_rate or has_new_lengths else (experiment, config_text)
+    has_open_lengths = bind_lengths(reader, experiment, flags, lengths)
+    return Config(*_built(reader), has_open_lengths)
+
+
+def fitted_to_the_data(config: Config, flags: argparse.Namespace) -> Config:
+    """The config with rows that hold the first examples of its files, if its lengths are open."""
+    if not config.has_open_lengths:
+        return config
+    return load_config(flags, lengths_for_the_data(config.experiment))
+
+
+def stored_config(name: str, step: int | str | None, macros: Mapping[str, Any]) -> Config:
+    """The config of a run, of one of its checkpoints, or of a public model."""
+    folder = epath.Path(name).expanduser()
+    if folder.name.isdecimal() and Checkpoint(folder).exists():
+        folder, step = folder.parent.parent, step or int(folder.name)
+    if (folder / CONFIG_FILE).exists():
+        chosen = {} if step is None else {"CHECKPOINT_STEP": step}
+        return load_config(as_flags([], str(folder), {**macros, **chosen}, mode="predict"))
+    if step is not None:
+        raise UserError(f"a step is for a run's folder, and {name} has no {CONFIG_FILE}")
+    file = config_for(PublicCheckpoint(resolve_name(name)))
+    never_made = os.path.join(tempfile.gettempdir(), uuid.uuid4().hex)
+    return load_config(as_flags([file], never_made, {**macros, "PRETRAINED": name}, mode="predict"))
+
+
+@contextlib.contextmanager
+def in_config(text: str) -> Iterator[None]:
+    """A user's model may call functions that gin configures, as it builds a graph."""
+    with with_an_empty_config():
+        gin.parse_config(text)
+        yield
+
+
+def _find_model(name: str) -> StoredModel:
+    with with_an_empty_config():
+        config = stored_config(name, None, {})
+    return StoredModel(config.experiment, functools.partial(in_config, config.text))
 
 
 def changes_since_saved(
@@ -106,6 +165,7 @@ def _built(reader: GinReader) -> tuple[Experiment, str]:
     except UserError as error:
         # gin appends its own call stack to the message.
         raise UserError(str(error).partition("\n  In call to configurable")[0]) from error
+    experiment = dataclasses.replace(experiment, find_model=functools.cache(_find_model))
     if experiment.train_steps:
         experiment = experiment.lasting(experiment.train_steps)
     return experiment, saved_config_text(reader.imports.modules, bindings)

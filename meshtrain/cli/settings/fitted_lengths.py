@@ -1,8 +1,10 @@
 """Chooses a pretrained model's `TASK_FEATURE_LENGTHS`, where the user has not."""
 
+import argparse
 import contextlib
 import logging
 import math
+from collections.abc import Mapping
 
 from etils import epath
 
@@ -23,14 +25,15 @@ _LONGEST_WITHOUT_REMAT = 256  # The shipped batch sizes are meant for short rows
 logger = logging.getLogger(__name__)
 
 
-def fit_lengths(
-    reader: GinReader, experiment: Experiment, starts_over: bool, for_prompts: bool
+def bind_lengths(
+    reader: GinReader,
+    experiment: Experiment,
+    flags: argparse.Namespace,
+    for_the_data: Mapping[str, int] | None,
 ) -> bool:
-    """Binds lengths that hold the run's examples, and returns whether any binding has changed.
+    """Binds the lengths as far as they are known. Returns whether the data has yet to be measured.
 
-    Args:
-        for_prompts: Whether the rows are for `--input_file`. Those are as long as the model allows,
-            since prediction shortens them to the longest prompt.
+    Rows for `--input_file` are as long as the model allows, since prediction shortens them.
     """
     bound, model = reader.bindings.get(_LENGTHS), experiment.model
     if not (experiment.pretrained and bound and isinstance(model, TextModel)) or bound.from_user:
@@ -38,27 +41,29 @@ def fit_lengths(
     limit = model.transformer.max_positions - model.transformer.first_position
     if model.transformer.positions != "learned":  # Only a table of positions is a hard limit.
         limit = max(limit, *model.lengths.values())
-    if for_prompts:
+    is_open = False
+    if for_prompts := bool(flags.input_file):
         lengths = dict.fromkeys(model.lengths, limit)
-    elif not starts_over and (saved := _lengths_of_the_run(experiment.model_dir)):
+    elif not flags.start_over and (saved := _lengths_of_the_run(experiment.model_dir)):
         lengths = saved
     else:
-        lengths = _lengths_for_the_data(experiment, model, limit)
+        lengths = {name: min(x, limit) for name, x in (for_the_data or model.lengths).items()}
+        is_open = not for_the_data and bool(experiment.data.train_file or experiment.data.eval_file)
     if lengths == model.lengths:
-        return False
+        return is_open
 
     reader.bind(_LENGTHS, Binding(lengths, bound.where, from_user=False))
     remat = reader.bindings[_REMAT]
     is_long = not for_prompts and max(lengths.values()) > _LONGEST_WITHOUT_REMAT
     if is_long and remat.value == "none" and not remat.from_user:
         reader.bind(_REMAT, Binding("full", remat.where, from_user=False))
-    if not for_prompts:
+    if not (for_prompts or is_open):
         logger.info(
             "To suit the model and the data, TASK_FEATURE_LENGTHS is %s and REMAT is %r.",
             lengths,
             reader.bindings[_REMAT].value,
         )
-    return True
+    return is_open
 
 
 def _lengths_of_the_run(model_dir: str) -> dict[str, int] | None:
@@ -72,15 +77,14 @@ def _lengths_of_the_run(model_dir: str) -> dict[str, int] | None:
     return None
 
 
-def _lengths_for_the_data(experiment: Experiment, model: TextModel, limit: int) -> dict[str, int]:
+def lengths_for_the_data(experiment: Experiment) -> dict[str, int]:
     """The shipped lengths, each doubled until the longest example fits."""
-    longest: dict[str, int] = {}
-    if experiment.data.train_file or experiment.data.eval_file:
-        # Any fault comes again, in a mode that reads the files.
-        with contextlib.suppress(UserError):
-            longest = Setup(experiment, "cpu", starts_over=True).corpus.longest_examples()
+    model, longest = experiment.model, {}
+    assert isinstance(model, TextModel)
+    with contextlib.suppress(UserError):  # Any fault comes again, in a mode that reads the files.
+        longest = Setup(experiment, "cpu", starts_over=True).corpus.longest_examples()
     lengths = {}
     for name, length in model.lengths.items():
         doublings = math.ceil(math.log2(max(longest.get(name, 0) / length, 1)))
-        lengths[name] = min(length * 2**doublings, _LONGEST_ROW, limit)
+        lengths[name] = min(length * 2**doublings, _LONGEST_ROW)
     return lengths

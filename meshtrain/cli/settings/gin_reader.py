@@ -11,8 +11,10 @@ from typing import Any
 from etils import epath
 from gin import config_parser
 
+from meshtrain import upgrades
 from meshtrain.cli.settings.bindings import Binding, Bindings, Key, Macro, Reference
 from meshtrain.cli.settings.imports import Imports
+from meshtrain.cli.settings.registry import our_selector
 from meshtrain.data.files.lines import read_lines
 from meshtrain.language.errors import UserError, located, suggest
 from meshtrain.paths.buckets import is_in_bucket
@@ -32,22 +34,30 @@ def shipped_folder() -> epath.Path:
 class _Delegate(config_parser.ParserDelegate):
     """Has gin's parser make our plain `Reference` and `Macro`, in place of its own."""
 
-    def __init__(self, imports: Imports, from_user: bool) -> None:
-        self.from_user, self._imports = from_user, imports
+    def __init__(self, imports: Imports, from_user: bool, is_saved: bool = False) -> None:
+        self.from_user, self.is_saved, self._imports = from_user, is_saved, imports
 
     def key(self, statement: Any) -> Key:
         """A statement's left side. gin parses a macro as a selector with no parameter."""
         if not statement.arg_name:
             return Key("/".join(filter(None, [statement.scope, statement.selector])))
-        selector = self._imports.full_selector(statement.selector, self.from_user)
+        selector = self._completed(statement.selector)
         return Key(statement.arg_name, selector, statement.scope)
 
     def configurable_reference(self, scoped_name: str, evaluate: bool) -> Reference:
         scope, _, selector = scoped_name.rpartition("/")
-        return Reference(scope, self._imports.full_selector(selector, self.from_user), evaluate)
+        return Reference(scope, self._completed(selector), evaluate)
 
     def macro(self, name: str) -> Macro:
         return Macro(name)
+
+    def _completed(self, selector: str) -> str:
+        try:
+            return self._imports.full_selector(selector, self.from_user)
+        except UserError:
+            if self.is_saved and (name := upgrades.moved_name(selector, self._imports.modules)):
+                return our_selector(name)
+            raise
 
 
 class GinReader:
@@ -56,7 +66,6 @@ class GinReader:
     def __init__(self, search_paths: Sequence[str] = ()) -> None:
         self.bindings: Bindings = {}
         self.imports = Imports()
-        self._saved_configs: set[epath.Path] = set()
         self._shipped = shipped_folder()
         self._search_paths = [epath.Path(path).expanduser() for path in rejoined(search_paths)]
         self._including: list[epath.Path] = []  # The file being read, after those that include it.
@@ -68,8 +77,6 @@ class GinReader:
             chain = " -> ".join(file.name for file in [*self._including, path])
             raise UserError(f"gin files include each other {cause}: {chain}")
         text = "".join(f"{line}\n" for _, line in read_lines(path, setting=None))
-        if text.startswith(SAVED_HEADER):
-            self._saved_configs.add(path)
         self._including.append(path)
         # A shipped file holds defaults, unless it describes a data set that the user has chosen.
         is_default = (
@@ -80,7 +87,7 @@ class GinReader:
 
     def read_text(self, text: str, origin: str, from_user: bool = True) -> None:
         """Reads gin statements. `origin` is the file or the flag, for messages."""
-        delegate = _Delegate(self.imports, from_user)
+        delegate = _Delegate(self.imports, from_user, text.startswith(SAVED_HEADER))
         for statement in _parse(text, origin, delegate):
             where = f"{origin}:{statement.location.line_num}" if self._including else origin
             try:
@@ -106,8 +113,9 @@ class GinReader:
 
     def _apply(self, statement: Any, where: str, delegate: _Delegate) -> None:
         if isinstance(statement, config_parser.BindingStatement):
-            is_saved = bool(self._including) and self._including[-1] in self._saved_configs
-            binding = Binding(statement.value, where, delegate.from_user, is_saved=is_saved)
+            binding = Binding(
+                statement.value, where, delegate.from_user, is_saved=delegate.is_saved
+            )
             self.bind(delegate.key(statement), binding)
         elif isinstance(statement, config_parser.IncludeStatement):
             self.read_file(statement.filename)

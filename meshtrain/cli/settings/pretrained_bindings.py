@@ -6,7 +6,9 @@ from typing import Any
 from meshtrain.cli.settings.bindings import Binding, Key, Reference, origin_of
 from meshtrain.cli.settings.gin_reader import GinReader
 from meshtrain.cli.settings.registry import configurable, our_selector
+from meshtrain.cli.settings.subclasses import bound_model
 from meshtrain.language.errors import UserError, refuse
+from meshtrain.pretrained.matching import kind_of
 from meshtrain.pretrained.reading import PublicCheckpoint
 
 _CONFIG_OF_MODEL = {
@@ -100,16 +102,16 @@ def _fault(key: Key, bound: Binding, value: Any, name: str) -> str:
 
 
 def _checked_model(reader: GinReader, checkpoint: PublicCheckpoint) -> Reference:
-    """What `MODEL` is bound to, which must be a class that the checkpoint's family has."""
-    family = checkpoint.family
-    model = reader.bindings[
-        origin_of(reader.bindings, Key("model", our_selector("Experiment")))
-    ].value
-    if isinstance(model, Reference) and model.selector in map(our_selector, family.architectures):
-        return model
+    """What `MODEL` is bound to. It must have a Transformer, and no head that the family lacks."""
+    family, model = checkpoint.family, bound_model(reader)
+    if model and {"transformer", "embedding"} <= _fields_of(model.selector).keys():
+        kind = kind_of(configurable(model.selector))
+        if kind in family.architectures or kind not in _CONFIG_OF_MODEL:
+            return model
     configs = " or ".join(_CONFIG_OF_MODEL[name] for name in family.architectures)
     raise UserError(
-        f"{checkpoint.name} is a {family.model_type} model; use it with --gin_file={configs}"
+        f"{checkpoint.name} is a {family.model_type} model; use it with --gin_file={configs}. "
+        "A model of your own needs the fields `transformer` and `embedding`, which take its sizes."
     )
 
 
@@ -120,4 +122,7 @@ def _contradicts(binding: Binding, value: Any) -> bool:
 
 
 def _fields_of(selector: str) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(configurable(selector))}
+    target = configurable(selector)
+    return (
+        {x.name: x for x in dataclasses.fields(target)} if dataclasses.is_dataclass(target) else {}
+    )

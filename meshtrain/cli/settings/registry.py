@@ -21,40 +21,6 @@ _REGISTRY, _CONSTANTS = gin.config._REGISTRY, gin.config._CONSTANTS
 _CONFIG_PARTS = ("_CONFIG", "_SINGLETONS", "_IMPORTS", "_OPERATIVE_CONFIG")
 _registered_on_demand: set[str] = set()
 
-# Where names lay in an earlier release. A gin file or a saved config may spell that module out.
-_FORMER_MODULES = {
-    "meshtrain.data.array_files": ["ArrayFiles"],
-    "meshtrain.data.criteo": ["CriteoFiles"],
-    "meshtrain.data.objectives": ["Classification", "Continuation", "FillMask", "TextToText"],
-    "meshtrain.data.text_files": ["TextFiles"],
-    "meshtrain.models.bert": ["Classifier", "MaskedLM"],
-    "meshtrain.models.decoding": ["Decoding"],
-    "meshtrain.models.experts": ["ExpertGroup", "Experts"],
-    "meshtrain.models.generative": ["EncoderDecoder", "LanguageModel"],
-    "meshtrain.models.heads": [
-        "AdaptiveEmbedding",
-        "Embedding",
-        "FactorizedEmbedding",
-        "Mixtape",
-        "MixtureOfSoftmaxes",
-    ],
-    "meshtrain.models.transformer": ["Transformer"],
-    "meshtrain.planning.hardware": ["Chip"],
-    "meshtrain.training.checkpoints": ["Retention"],
-    "meshtrain.training.experiment": ["Experiment", "Parallelism"],
-    "meshtrain.training.optimizers": [
-        "Optimizer",
-        "Schedule",
-        "adafactor",
-        "adagrad",
-        "adamw",
-        "momentum",
-        "sgd",
-    ],
-    "meshtrain.training.step": ["Update"],
-    "meshtrain.training.submeshes": ["Submesh"],
-}
-
 
 def selectors() -> list[str]:
     """Every full selector."""
@@ -124,8 +90,6 @@ def full_selector(selector: str, from_user: bool) -> str:
         raise UserError(f"{selector} could be any of {', '.join(matches)}; write its module too")
     if matches:
         return str(matches[0])
-    if "." in selector and _is_former_selector(selector):
-        return our_selector(selector.rpartition(".")[2])
     if selector.rpartition(".")[2] in T5X_CONFIGURABLES:
         raise UserError(f"{selector} is T5X's. {T5X_CONFIGURABLES[selector.rpartition('.')[2]]}")
     hint = suggest(selector, map(shortest_selector, selectors()))
@@ -133,8 +97,3 @@ def full_selector(selector: str, from_user: bool) -> str:
         f"nothing is registered with gin as {selector}. {hint} "
         "Load a module of your own with --module_import."
     )
-
-
-def _is_former_selector(selector: str) -> bool:
-    former = (f".{module}.{name}" for module, names in _FORMER_MODULES.items() for name in names)
-    return any(full.endswith(f".{selector}") for full in former)

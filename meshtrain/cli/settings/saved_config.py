@@ -2,6 +2,7 @@
 
 from etils import epath
 
+from meshtrain import upgrades
 from meshtrain.cli.settings.bindings import Binding, Bindings, Key, gin_text
 from meshtrain.language.errors import UserError
 from meshtrain.training.storage.run_folder import CONFIG_FILE, SAVED_HEADER
@@ -51,6 +52,4 @@ def is_whole(text: str) -> bool:
         return _END in text
     if not text.startswith(SAVED_HEADER):  # It is a user's own, or cut within the header.
         return not SAVED_HEADER.startswith(text)
-    # Format 1 has no closing comment, but its bindings are sorted and these two come late.
-    has_last = "OTHER_OPTIMIZERS = " not in text or "other_optimizers = " in text
-    return "Experiment.update = " in text and has_last and text.endswith("\n")
+    return upgrades.is_a_whole_config(text)

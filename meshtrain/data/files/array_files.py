@@ -13,7 +13,8 @@ import numpy as np
 from etils import epath
 
 from meshtrain.data.files.file_types import file_type, open_bytes
-from meshtrain.data.files.formats import Example, FileFormat, Prompt
+from meshtrain.data.files.formats import FileFormat, Prompt
+from meshtrain.data.text.documents import Example
 from meshtrain.language.errors import UserError
 
 # The dtype for each type code of an IDX header. The format is big-endian.

@@ -5,18 +5,14 @@ ShareGPT's keys and roles are renamed to it. A list or an object may come as JSO
 as it must in a CSV and often does in Parquet.
 """
 
-import contextlib
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshtrain.data.files.tables.columns import as_text, is_null
+from meshtrain.data.text.documents import ASSISTANT, USER, Conversation, Message, is_learned, parsed
 from meshtrain.language.errors import UserError
 
-Message = dict[str, Any]
-
-ASSISTANT, USER = "assistant", "user"
 # The columns that go with a conversation. `functions` is OpenAI's older name for `tools`.
 CONTEXT_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
 
@@ -29,42 +25,9 @@ _ROLES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Conversation:
-    """What a chat template is given.
-
-    Attributes:
-        messages: An assistant's message is learned unless its `weight` is 0.
-        tools: The schemas of the functions that the assistant may call.
-        options: Further variables of the template, such as `enable_thinking`.
-        has_context: Whether its row fills any of the `CONTEXT_COLUMNS`.
-    """
-
-    messages: list[Message]
-    tools: Any = None
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    has_context: bool = False
-
-    @property
-    def has_a_reply(self) -> bool:
-        return any(map(is_learned, self.messages))
-
-    def to_json(self) -> str:
-        """The text that an example holds as `messages`: only their list, if there is no more."""
-        value = vars(self) if self.has_context else self.messages
-        return json.dumps(value, ensure_ascii=False, default=str)
-
-    @classmethod
-    def from_json(cls, text: str) -> "Conversation":
-        value = json.loads(text)
-        return cls(**value) if isinstance(value, dict) else cls(value)
-
-
-def is_learned(message: Message) -> bool:
-    return message["role"] == ASSISTANT and message.get("weight", 1) != 0
-
-
-def conversation_of(messages: list[Message], columns: Mapping[str, Any]) -> Conversation:
+def conversation_of(
+    messages: list[Message], columns: Mapping[str, Any], place: str
+) -> Conversation:
     """Joins some messages to the `CONTEXT_COLUMNS` of their row."""
     context = given_context(columns)
     if "system" in context:
@@ -77,7 +40,7 @@ def conversation_of(messages: list[Message], columns: Mapping[str, Any]) -> Conv
     options = parsed(context.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise UserError(f"chat_template_kwargs must be a JSON object, not {_shown(options)}")
-    return Conversation(messages, tools or None, options, bool(context))
+    return Conversation(messages, tools or None, options, place)
 
 
 def given_context(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,14 +80,6 @@ def prompt_then_completion(prompt: Any, completion: Any) -> list[Message]:
 
     given = [x | {"weight": 0} if is_learned(x) else x for x in messages_of(prompt, USER)]
     return given if completion is None else given + messages_of(completion, ASSISTANT)
-
-
-def parsed(value: Any) -> Any:
-    """The value that a JSON text spells. Anything else is returned as it is."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
 
 
 def _message(item: dict[str, Any], number: int) -> Message:

@@ -11,8 +11,9 @@ import numpy as np
 from etils import epath
 from pydantic import PositiveInt
 
-from meshtrain.data.files.formats import Example, FileFormat, Prompt
+from meshtrain.data.files.formats import FileFormat, Prompt
 from meshtrain.data.files.tables.delimited import read_delimited
+from meshtrain.data.text.documents import Example, Record
 from meshtrain.language.errors import UserError
 
 _COUNT_COLUMNS = [f"I{number}" for number in range(1, 14)]
@@ -42,15 +43,14 @@ class CriteoFiles(FileFormat):
     vocab_size: PositiveInt
     encoding: str = "utf-8"
 
-    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Example]:
-        return (prompt.example for prompt in self.prompts(path, with_targets=True))
+    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Record]:
+        return (prompt.record for prompt in self.prompts(path, with_targets=True))
 
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
         wanted = _ALL_COLUMNS if with_targets else _FEATURE_COLUMNS
         columns = {name: name for name in wanted}
         rows = read_delimited(path, [columns], self.encoding, usual_header=_ALL_COLUMNS)
-        for number, cells in rows:
-            where = f"{path}:{number}"
+        for where, cells, _ in rows:
             row = {name: cell.strip() for name, cell in cells.items()}
             example = self._hashed(row, where)
             if with_targets:

@@ -1,7 +1,4 @@
-"""What a file is, by its name and by its first bytes, and how it is opened.
-
-The name alone chooses the reader. If the name is wrong, the first bytes say what the file is.
-"""
+"""What format a file's name tells, and how the file is opened."""
 
 import contextlib
 import functools
@@ -12,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from etils import epath
 
@@ -25,6 +22,7 @@ TABLE_TYPES = (*DELIMITED_TYPES, *JSON_TYPES, *COLUMNAR_TYPES)
 
 _SHARD_NUMBER = re.compile(r"[-_.]\d+(-of-\d+)?$")
 _BUFFER_BYTES = 2**16
+_LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\noid ")
 
 
 def file_type(path: epath.Path) -> str:
@@ -43,9 +41,6 @@ def _suffixes(path: epath.Path) -> tuple[str, str]:
     if last not in _DECOMPRESSORS:
         return last, ""
     return os.path.splitext(_SHARD_NUMBER.sub("", stem))[1], last
-
-
-# Opening.
 
 
 def _open_with_arrow(codec: str, file: io.BufferedReader) -> Any:
@@ -99,12 +94,13 @@ def open_bytes(path: epath.Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as stored:
             file = io.BufferedReader(stored, _BUFFER_BYTES)
-            content = _content_of(file)
-            if content is _LFS_POINTER:
-                raise content.error(path)
+            if _LFS_POINTER.match(file.peek()):
+                raise UserError(
+                    f"cannot read {path}: it is a Git LFS pointer, which stands for a file that "
+                    "was not downloaded. Run `git lfs pull` in its repository."
+                )
             # `to_parquet("a.parquet.gz", compression="gzip")` compresses only the columns.
-            if suffix and not (content is _PARQUET and file_type(path) == ".parquet"):
-                check_content(path, file, expected=suffix)
+            if suffix and not (file_type(path) == ".parquet" and file.peek().startswith(b"PAR1")):
                 file = io.BufferedReader(_DECOMPRESSORS[suffix](file), _BUFFER_BYTES)
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -118,71 +114,3 @@ def _advice(error: Exception, suffix: str) -> str:
     if "too much memory" in str(error):
         return ". It was made with zstd --long; unpack it with `zstd -d --long=31`."
     return f". It is cut short or damaged, or is no {suffix} file; fetch it again, or rename it."
-
-
-# Telling a file by its first bytes.
-
-
-class _Content(NamedTuple):
-    first_bytes: bytes  # A regular expression.
-    description: str
-    suffixes: tuple[str, ...] = ()  # Those under which it is read.
-    advice: str = ""  # For a file that is read under none.
-
-    def error(self, path: epath.Path) -> UserError:
-        advice = self.advice or f"Give it a name that ends in {self.suffixes[0]}."
-        return UserError(f"cannot read {path}: it is {self.description}. {advice}")
-
-
-_UNPACK = "Unpack it, and name the files or the folder that it holds."
-_CONVERT = "Save its text as plain text, CSV, JSON lines or Parquet."
-_PARQUET = _Content(rb"PAR1\x15", "a Parquet file", (".parquet",))
-_LFS_POINTER = _Content(
-    rb"version https://git-lfs\.github\.com/spec/v1\r?\noid ",
-    "a Git LFS pointer, which stands for a file that was not downloaded",
-    advice="Run `git lfs pull` in its repository.",
-)
-_CONTENTS = (
-    _PARQUET,
-    _LFS_POINTER,
-    _Content(rb"ARROW1\0|\xff{4}", "an Arrow file", (".arrow", ".feather")),
-    _Content(rb"\x1f\x8b", "compressed with gzip", (".gz",)),
-    _Content(rb"BZh\d1AY&SY", "compressed with bzip2", (".bz2",)),
-    _Content(rb"\xfd7zXZ\0", "compressed with xz", (".xz",)),
-    _Content(rb"\x28\xb5\x2f\xfd", "compressed with zstd", (".zst", ".zstd")),
-    _Content(rb"\x04\x22\x4d\x18", "compressed with LZ4", advice="Unpack it with `lz4 -d`."),
-    _Content(
-        rb"PK\x03\x04.{26}(\[Content_Types|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0",
-        "a spreadsheet or an office document",
-        advice=_CONVERT,
-    ),
-    _Content(
-        rb"\x93NUMPY|PK\x03\x04.{26}[\w.]+\.npy", "NumPy's arrays, and not text", advice=_CONVERT
-    ),
-    _Content(rb"PK\x03\x04", "a zip archive", advice=_UNPACK),
-    _Content(rb"7z\xbc\xaf", "a 7z archive", advice=_UNPACK),
-    _Content(rb".{257}ustar(\0|  \0)", "a tar archive", advice=_UNPACK),
-    _Content(rb"%PDF-\d", "a PDF", advice=_CONVERT),
-    _Content(rb"SQLite format 3\0", "an SQLite database", advice=_CONVERT),
-    _Content(rb"\x80[\x04\x05]\x95", "a Python pickle", advice=_CONVERT),
-    _Content(rb"\x89PNG|\xff\xd8\xff", "an image", advice="Name only the files of text."),
-)
-# What a failed download often leaves. As plain text, a page may be just what is wanted.
-_WEB_PAGE = _Content(
-    rb"(?i)\s*<(!doctype html|html)", "a web page", advice="Download the raw file in its place."
-)
-
-
-def check_content(path: epath.Path, file: io.BufferedReader, expected: str) -> None:
-    """Refuses a file whose first bytes belong to another format than the suffix `expected`."""
-    content = _content_of(file)
-    if content is _WEB_PAGE and expected not in (*TABLE_TYPES, *_DECOMPRESSORS):
-        return
-    if content and expected not in content.suffixes:
-        raise content.error(path)
-
-
-def _content_of(file: io.BufferedReader) -> _Content | None:
-    head = file.peek()
-    known = (*_CONTENTS, _WEB_PAGE)
-    return next((each for each in known if re.match(each.first_bytes, head, re.DOTALL)), None)

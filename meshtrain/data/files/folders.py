@@ -1,4 +1,6 @@
-"""Finds the data in a folder, as the Hugging Face hub, `save_to_disk` or Spark lays one out.
+"""Finds the files that a setting names: by name, by glob, or in a folder.
+
+A folder is read as the Hugging Face hub, `save_to_disk` or Spark lays one out:
 
     README.md, .gitattributes, dataset_info.json      never data
     load.py, plot.png                                 not data, beside tables
@@ -21,7 +23,8 @@ from etils import epath
 
 from meshtrain.data.files.file_types import TABLE_TYPES, compression, file_type
 from meshtrain.data.files.splits import SPLITS, WANTED_SPLITS, splits_named
-from meshtrain.language.errors import UserError, abridge
+from meshtrain.language.errors import UserError, abridge, suggest
+from meshtrain.paths import matches, real_path
 from meshtrain.paths.buckets import is_in_bucket
 
 # Files that describe a data set. `datasets` leaves the results of `map` in cache-*.arrow.
@@ -40,7 +43,36 @@ _ACCESSORY_TYPES = (
 logger = logging.getLogger(__name__)
 
 
-def files_in_folder(folder: epath.Path, setting: str, tell: bool) -> list[epath.Path]:
+def find_files(patterns: str | Sequence[str], setting: str, tell: bool = False) -> list[epath.Path]:
+    """The files of these names, folders or globs, each once and in a stable order.
+
+    Args:
+        tell: Whether to log which files are taken. A run looks for them several times.
+    """
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    files: dict[str, epath.Path] = {}
+    for pattern in patterns:
+        try:
+            for path in _files_of(epath.Path(pattern), setting, tell):
+                files.setdefault(real_path(path), path)
+        except OSError as error:
+            raise UserError(f"{setting}: cannot look for {pattern}: {error}") from error
+    return list(files.values())
+
+
+def _files_of(path: epath.Path, setting: str, tell: bool) -> list[epath.Path]:
+    """The sorted files that one name, folder or glob matches. To match none is a mistake."""
+    if path.is_dir():
+        return _files_in_folder(path, setting, tell)
+    if files := sorted(match for match in matches(path) if not match.is_dir()):
+        return files if files == [path] else _files_of_glob(path, files, setting, tell)
+    siblings = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = suggest(path.name, siblings) if siblings else "Check the path."
+    raise UserError(f"{setting} names {path}, but there is no such file. {hint}")
+
+
+def _files_in_folder(folder: epath.Path, setting: str, tell: bool) -> list[epath.Path]:
     """The sorted files of data at any depth of a folder, of the split that `setting` is for."""
     found = sorted(path for path in _walk(folder) if not _PAPERWORK.fullmatch(path.name))
     files = found
@@ -61,22 +93,22 @@ def files_in_folder(folder: epath.Path, setting: str, tell: bool) -> list[epath.
     return files
 
 
-def files_of_glob(
-    pattern: epath.Path, matches: list[epath.Path], setting: str, tell: bool
+def _files_of_glob(
+    pattern: epath.Path, found: list[epath.Path], setting: str, tell: bool
 ) -> list[epath.Path]:
     """A glob's matches, less any README and the like beside tables. The doubtful get a warning."""
-    data = [path for path in matches if not _PAPERWORK.fullmatch(path.name)]
+    data = [path for path in found if not _PAPERWORK.fullmatch(path.name)]
     if not data and pattern.name == "*":
         raise UserError(
-            f"{setting}: {pattern} matches only {abridge([path.name for path in matches])}, since "
+            f"{setting}: {pattern} matches only {abridge([path.name for path in found])}, since "
             "a * does not look into folders. Name the folder itself, without the *."
         )
     if any(map(_is_table, data)):
         files = data
         doubtful = [path for path in data if file_type(path) in _ACCESSORY_TYPES]
     else:
-        files = matches
-        doubtful = sorted(set(matches) - set(data))
+        files = found
+        doubtful = sorted(set(found) - set(data))
     if doubtful and tell:
         logger.warning(f"{setting} reads {abridge([path.name for path in doubtful], 4)} as data.")
     return files

@@ -6,16 +6,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-# One record of the data: each field's name, and its text, ids or array.
-Example = dict[str, Any]
-
-# An example of text has `text`; or `inputs` and `targets`; or a conversation's `messages`, as JSON.
-SECOND_INPUTS = "second_inputs"  # The other text of a classifier's pair.
-TEXT_FIELDS = ("text", "inputs", SECOND_INPUTS, "targets", "messages")
-
-# A tokenised example may have one of these, which holds 0 or 1 for each of its tokens.
-GIVEN = "is_given"  # The token is read, and is not learned.
-SECOND = "is_second"  # It belongs to the second text of a pair.
+from meshtrain.data.text.documents import Record
 
 
 class Prompt(NamedTuple):
@@ -23,15 +14,15 @@ class Prompt(NamedTuple):
 
     where: str  # Its file and line, for messages.
     shown: dict[str, Any]  # What the output repeats of it.
-    example: Example
+    record: Record
 
 
 class FileFormat(abc.ABC):
     """Reads `TRAIN_FILE`, `EVAL_FILE` and `--input_file`."""
 
     @abc.abstractmethod
-    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Example]:
-        """The examples to train or evaluate on.
+    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Record]:
+        """The documents or the examples to train or evaluate on.
 
         Args:
             takes_text: Whether the model can learn from plain text.

@@ -1,4 +1,4 @@
-"""Reads users' files as text, line by line or in blocks."""
+"""Reads users' files as text."""
 
 import codecs
 import contextlib
@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from meshtrain.data.files.file_types import check_content, file_type, open_bytes
+from meshtrain.data.files.file_types import open_bytes
 from meshtrain.language.errors import UserError
 
-MAX_LINE_CHARACTERS = 2**24
-_BLOCK_CHARACTERS = 2**18
+MAX_CHARACTERS = 2**24  # Of a line, a passage or a cell.
 
 NumberedLine = tuple[int, str]  # Lines are numbered from 1.
 
@@ -29,51 +28,43 @@ def read_lines(
         setting: The setting that chooses the encoding, for messages; or None if none does.
     """
     with _open_text(path, encoding, setting) as text:
-        number = 0
         # Reading stops just past the limit, so a file with no line breaks cannot fill the memory.
-        while line := text.readline(MAX_LINE_CHARACTERS + 1):
-            number += 1
+        for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
             if "\0" in line:
-                raise _encoding_error(f"{path}:{number}", encoding, setting)
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise UserError(
-                    f"{path}:{number}: the line is over the limit of "
-                    f"{MAX_LINE_CHARACTERS:,} characters; break it up"
-                )
+                raise _not_text(f"{path}:{number}", encoding, setting)
+            if len(line) > MAX_CHARACTERS:
+                raise too_long(f"{path}:{number}: the line")
             yield number, line.removeprefix("\ufeff").removesuffix("\n")
 
 
-def read_blocks(path: epath.Path, encoding: str) -> Iterator[str]:
-    """The whole text, less a byte-order mark, in pieces that take no heed of lines."""
-    with _open_text(path, encoding, "FILE_ENCODING") as text:
-        number = 1
-        block = text.read(_BLOCK_CHARACTERS).removeprefix("\ufeff")
-        while block:
-            good_text, bad_byte, _ = block.partition("\0")
-            number += good_text.count("\n")
-            if bad_byte:
-                raise _encoding_error(f"{path}:{number}", encoding, "FILE_ENCODING")
-            yield block
-            block = text.read(_BLOCK_CHARACTERS)
+def read_text(path: epath.Path, encoding: str, size: int = -1) -> str:
+    """The first `size` characters, or all of them, less a byte-order mark."""
+    with _open_text(path, encoding, "FILE_ENCODING") as file:
+        text, bad_byte, _ = file.read(size).partition("\0")
+    if bad_byte:
+        number = text.count("\n") + 1
+        raise _not_text(f"{path}:{number}", encoding, "FILE_ENCODING")
+    return text.removeprefix("\ufeff")
 
 
 @contextlib.contextmanager
 def _open_text(path: epath.Path, encoding: str, setting: str | None) -> Iterator[io.TextIOWrapper]:
-    try:
-        codecs.lookup(encoding)
-    except LookupError as error:
-        raise UserError(f"{setting}: {error}; try 'utf-8', 'utf-16' or 'cp1252'") from error
     with open_bytes(path) as file:
-        check_content(path, file, expected=file_type(path))
         try:
             yield io.TextIOWrapper(file, encoding, errors=_BAD_BYTES_AS_NUL)
+        except LookupError as error:
+            raise UserError(f"{setting}: {error}; try 'utf-8', 'utf-16' or 'cp1252'") from error
         except UnicodeError as error:  # UTF-16 or UTF-32, with no byte-order mark.
-            raise _encoding_error(f"{path}:1", encoding, setting) from error
+            raise _not_text(f"{path}:1", encoding, setting) from error
 
 
-def _encoding_error(where: str, encoding: str, setting: str | None) -> UserError:
+def too_long(what: str, advice: str = "break it up") -> UserError:
+    return UserError(f"{what} is over the limit of {MAX_CHARACTERS:,} characters; {advice}")
+
+
+def _not_text(where: str, encoding: str, setting: str | None) -> UserError:
     other_fix = f", or name its encoding, as in --gin.{setting}=cp1252" if setting else ""
     return UserError(
-        f"{where}: this is not {encoding} text, or it holds a NUL character. "
-        f"Save it as {encoding} with none{other_fix}."
+        f"{where}: this is not {encoding} text, or it holds a NUL character. Save it as {encoding} "
+        f"with none{other_fix}. Unpack an archive, and give a compressed file its suffix."
     )

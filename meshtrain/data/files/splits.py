@@ -68,5 +68,5 @@ def check_splits(name: epath.Path, files: Sequence[epath.Path], setting: str) ->
 
 def _fixed_parts(pattern: epath.Path, files: Sequence[epath.Path]) -> int:
     """How many parts at the start of a glob have no wildcard."""
-    pairs = enumerate(zip(pattern.parts, files[0].parts, strict=True))
+    pairs = enumerate(zip(pattern.parts, files[0].parts, strict=False))
     return next((i for i, (spelled, found) in pairs if spelled != found), len(pattern.parts))

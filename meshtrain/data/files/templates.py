@@ -1,20 +1,23 @@
 """`INPUTS_TEMPLATE`: the user's own Jinja template, which makes a prompt of a row's columns."""
 
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2.meta
 
+from meshtrain.data.files.tables.columns import Row, as_text, is_null
 from meshtrain.data.text import sandbox
 from meshtrain.language.errors import UserError
 
 _NUMBER_OR_TRUTH = re.compile(r"\s*([-+]?\d+(\.\d*)?|true|false)?\s*", re.IGNORECASE)
+_ROWS_THAT_TELL_A_TYPE = 1000
 
 
-class TypedCell(str):
+class _TypedCell(str):
     """A CSV's cell that spells a number or a truth value. It tests as that, and prints as it is."""
 
     @property
@@ -35,12 +38,8 @@ class TypedCell(str):
     __hash__ = str.__hash__
 
 
-def are_typed(cells: Iterable[str]) -> bool:
-    """Whether these cells of a CSV are all numbers, truth values or empty."""
-    return all(map(_NUMBER_OR_TRUTH.fullmatch, cells))
-
-
-def render(template: str, variables: Mapping[str, Any]) -> str:
+def render(template: str, cells: Mapping[str, Any]) -> str:
+    variables = {column: _variable(value, column) for column, value in cells.items()}
     try:
         return _compiled(template).render(variables)
     except Exception as error:  # A template can raise whatever Python can.
@@ -62,3 +61,22 @@ def _compiled(template: str) -> jinja2.Template:
         return json.dumps(value, ensure_ascii=False, default=str) if is_json else value
 
     return sandbox.environment(finalize=as_in_the_file).from_string(template)
+
+
+def with_typed_cells(rows: Iterator[Row]) -> Iterator[Row]:
+    """A CSV has only text, so a template is told which of its columns hold numbers or truths."""
+    first = list(itertools.islice(rows, _ROWS_THAT_TELL_A_TYPE))
+    fields = [field for field in first[0].fields if field.startswith("inputs:")] if first else []
+    typed = [x for x in fields if all(_NUMBER_OR_TRUTH.fullmatch(row.fields[x]) for row in first)]
+    for row in itertools.chain(first, rows):
+        for field in typed:
+            if _NUMBER_OR_TRUTH.fullmatch(row.fields[field]):
+                row.fields[field] = _TypedCell(row.fields[field])
+        yield row
+
+
+def _variable(value: Any, column: str) -> Any:
+    """Numbers, truth values, lists and objects stay so, or `false` and `0` would be true."""
+    if isinstance(value, str | bytes):
+        return as_text(value, column)
+    return "" if is_null(value) else value

@@ -1,8 +1,6 @@
-"""Users' text files and tables, as examples with `text`, or with `inputs` and `targets`."""
+"""Users' text files and tables, as texts, pairs and conversations."""
 
 import dataclasses
-import itertools
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -12,30 +10,18 @@ from pydantic import NonNegativeInt
 
 from meshtrain.data.files import conversations, templates
 from meshtrain.data.files.file_types import COLUMNAR_TYPES, DELIMITED_TYPES, TABLE_TYPES, file_type
-from meshtrain.data.files.formats import SECOND_INPUTS, Example, FileFormat, Prompt
-from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, NumberedLine, read_lines
-from meshtrain.data.files.tables import (
-    OTHERS,
-    Columns,
-    NameTest,
-    NumberedFields,
-    as_text,
-    is_null,
-    place_of,
-    read_table,
-)
+from meshtrain.data.files.formats import FileFormat, Prompt
+from meshtrain.data.files.lines import read_lines
+from meshtrain.data.files.plain_text import is_blank, passages
+from meshtrain.data.files.tables import read_table
+from meshtrain.data.files.tables.columns import Columns, NameTest, Row, as_text, is_null
 from meshtrain.data.findings import Finding, count_row, note
+from meshtrain.data.text.documents import Conversation, Document, Pair, Text, is_learned
+from meshtrain.data.text.objectives import label_name
 from meshtrain.language.errors import UserError, refuse
 
 _Column = str | NonNegativeInt
 _PAIR_COLUMN_SETTINGS = ("inputs_column", "inputs_template", "targets_column")
-_ROWS_THAT_TELL_A_TYPE = 1000
-_IF_EMPTY = {
-    "text": Finding.EMPTY_TEXT,
-    "inputs": Finding.EMPTY_INPUTS,
-    SECOND_INPUTS: Finding.EMPTY_INPUTS,
-    "targets": Finding.EMPTY_TARGETS,
-}
 
 
 @gin.register
@@ -80,7 +66,7 @@ class TextFiles(FileFormat):
         if self.messages_column and (self._asks_for_pairs or self.text_column is not None):
             raise UserError("MESSAGES_COLUMN cannot go with a setting for pairs or for plain text")
 
-    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Example]:
+    def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Document]:
         is_table = file_type(path) in TABLE_TYPES
         choices = []
         if is_table and takes_pairs and self.text_column is None:
@@ -93,25 +79,31 @@ class TextFiles(FileFormat):
                 f"Give a table ({', '.join(TABLE_TYPES)}), and leave TEXT_COLUMN unset."
             )
         if not is_table:
-            return (row for _, row in self._passages(path) if not _is_empty(row["text"]))
-        rows = self._table_rows(path, choices, others=_is_context)
-        return map(self._prefixed, _with_something_to_learn(path, rows))
+            columns = {"text", "messages", self.text_column, str(self.inputs_column)}
+            return map(Text, passages(path, self.encoding, self.unit, columns))
+        rows = self._documents(path, choices, others=_is_context)
+        return map(self.prefixed, _with_something_to_learn(path, rows))
 
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
         """Each line of a plain text is a row, blank or not.
 
         A text that is not one of a pair is the targets to score, or the inputs to predict from.
         """
+        rows: Iterator[tuple[Row, Document]]
         if file_type(path) in TABLE_TYPES:
-            rows = self._table_rows(path, self._choices(with_targets), others=lambda _: True)
+            rows = self._documents(path, self._choices(with_targets), others=lambda _: True)
         else:
-            rows = ((number, {"text": line}) for number, line in read_lines(path, self.encoding))
-        for number, row in rows:
-            columns = row.pop(OTHERS, {})
-            if "text" in row:
-                text = row["text"]
-                row = {"inputs": "", "targets": text} if with_targets else {"inputs": text}
-            yield Prompt(place_of(path, number), _shown(row, columns), self._prefixed(row))
+            lines = read_lines(path, self.encoding)
+            rows = ((Row(f"{path}:{number}", {}, {}), Text(line)) for number, line in lines)
+        for row, document in rows:
+            if isinstance(document, Text):
+                document = Pair("", document.text) if with_targets else Pair(document.text)
+            yield Prompt(row.place, _shown(document, row.others), self.prefixed(document))
+
+    def prefixed(self, document: Document) -> Document:
+        if self.inputs_prefix and isinstance(document, Pair):
+            return document._replace(inputs=self.inputs_prefix + document.inputs)
+        return document
 
     def check_settings(self, paths: Sequence[epath.Path]) -> None:
         types = {file_type(path) for path in paths}
@@ -136,8 +128,6 @@ class TextFiles(FileFormat):
     def _is_set(self, field: str) -> bool:
         """Whether a field differs from its default."""
         return getattr(self, field) != getattr(TextFiles, field)
-
-    # Tables.
 
     @property
     def _asks_for_pairs(self) -> bool:
@@ -179,98 +169,48 @@ class TextFiles(FileFormat):
             return [{"inputs": first, "inputs:2": second}, {"inputs": column}]
         return [{"inputs": column}]
 
-    def _table_rows(
+    def _documents(
         self, path: epath.Path, choices: Sequence[Columns], others: NameTest
-    ) -> NumberedFields:
-        """Each row as an example, with those of its other columns that pass the test."""
+    ) -> Iterator[tuple[Row, Document]]:
+        """Each row of a table, with the document that it holds."""
         columns = {field: x for choice in reversed(choices) for field, x in choice.items()}
         rows = read_table(path, choices, self.encoding, others)
         if self.inputs_template and file_type(path) in DELIMITED_TYPES:
-            rows = _with_typed_cells(rows)
-        are_conversations = None
-        for number, values in rows:
+            rows = templates.with_typed_cells(rows)
+        kind = None
+        for row in rows:
             count_row()
-            other_columns = values.pop(OTHERS)
             try:
-                row = self._example(values, columns, other_columns)
-                if are_conversations == ("messages" not in row):
+                document = self._document(row, columns)
+                if type(document) is not (kind := kind or type(document)):
                     raise UserError("the rows must be all texts, or all lists of messages")
-            except UserError as error:  # `located` would work out the place of every row.
-                raise UserError(f"{place_of(path, number)}: {error}") from error
-            if self.labels and "targets" in row:
-                row["targets"] = label_name(row["targets"], self.labels, place_of(path, number))
-            if are_conversations := "messages" in row:  # The chat template may yet refuse it.
-                row["place"] = place_of(path, number)
-            elif "inputs" in row and other_columns and _has_unread_context(other_columns, columns):
-                note({Finding.UNREAD_CONTEXT: place_of(path, number)})
-            yield number, row | {OTHERS: other_columns}
+            except UserError as error:  # Entering `located` for every row would be slow.
+                raise UserError(f"{row.place}: {error}") from error
+            yield row, document
 
-    def _example(self, values: dict[str, Any], columns: Columns, others: dict[str, Any]) -> Example:
+    def _document(self, row: Row, columns: Columns) -> Document:
         """A null is empty in a corpus's `text`, and in a column that only a template reads."""
+        place, values, others = row
+        if "text" in values:
+            text = values["text"]
+            is_missing = not isinstance(text, str) and is_null(text)
+            return Text("" if is_missing else as_text(text, columns["text"]))
         if "messages" in values:
             messages = conversations.as_messages(values["messages"])
-            return {"messages": conversations.conversation_of(messages, others).to_json()}
+            return conversations.conversation_of(messages, others, place)
         if self.inputs_template:
-            cells = {
-                str(columns[field]): _template_value(values.pop(field), columns[field])
-                for field in values.keys() - {"targets"}
-            }
-            values = {"inputs": templates.render(self.inputs_template, cells)} | values
+            cells = {str(columns[x]): values.pop(x) for x in values.keys() - {"targets"}}
+            values["inputs"] = templates.render(self.inputs_template, cells)
         if _are_messages(values, in_trls_columns="prompt" in others):
             messages = conversations.prompt_then_completion(values["inputs"], values.get("targets"))
-            return {"messages": conversations.conversation_of(messages, others).to_json()}
-        row = {}
-        for field, value in values.items():
-            is_missing = field == "text" and not isinstance(value, str) and is_null(value)
-            text = "" if is_missing else as_text(value, columns.get(field, field))
-            row[SECOND_INPUTS if field == "inputs:2" else field] = text
-        return row
+            return conversations.conversation_of(messages, others, place)
 
-    def _prefixed(self, row: Example) -> Example:
-        if self.inputs_prefix and "inputs" in row:
-            return row | {"inputs": self.inputs_prefix + row["inputs"]}
-        return row
-
-    # Plain text.
-
-    def _passages(self, path: epath.Path) -> NumberedFields:
-        """A plain text's lines, its paragraphs or the whole of it, each as `text`."""
-        if ".tfrecord" in path.name:
-            raise UserError(
-                f"{path} is a TFRecord of ids. Name such files by themselves, and with a glob that "
-                f"spells their suffix, as in {path.parent}/*.tfrecord*"
-            )
-        lines = read_lines(path, self.encoding)
-        first = list(itertools.islice(lines, 1))
-        if first and file_type(path) != ".txt":
-            self._check_is_no_json_row(path, first[0])
-        lines = itertools.chain(first, lines)
-        if self.unit == "line":
-            for number, line in lines:
-                yield number, {"text": line}
-        elif self.unit == "file":
-            yield _passage(path, lines)
-        else:
-            for is_blank, group in itertools.groupby(lines, key=_is_blank):
-                if not is_blank:
-                    yield _passage(path, group)
-
-    def _check_is_no_json_row(self, path: epath.Path, first_line: NumberedLine) -> None:
-        """Refuses JSON lines under another name, whose braces and keys would be trained on."""
-        try:
-            row = json.loads(first_line[1])
-        except (ValueError, RecursionError):
-            return
-        if isinstance(row, dict) and row.keys() & {
-            "text",
-            "messages",
-            self.text_column,
-            str(self.inputs_column),
-        }:
-            raise UserError(
-                f"{path} holds JSON lines, but its name does not say so. End the name in .jsonl "
-                "to read its columns, or in .txt to train on the JSON itself."
-            )
+        texts = {field: as_text(x, columns.get(field, field)) for field, x in values.items()}
+        if self.labels and "targets" in texts:
+            texts["targets"] = label_name(texts["targets"], self.labels)
+        if others and _has_unread_context(others, columns):
+            note({Finding.UNREAD_CONTEXT: place})
+        return Pair(texts["inputs"], texts.get("targets"), texts.get("inputs:2"))
 
 
 def _is_context(column: str) -> bool:
@@ -286,103 +226,43 @@ def _has_unread_context(others: dict[str, Any], columns: Columns) -> bool:
 def _are_messages(pair: dict[str, Any], in_trls_columns: bool) -> bool:
     cells = [pair.get("inputs"), pair.get("targets")]
     may_be = [cell for cell in cells if in_trls_columns or isinstance(cell, list)]
-    return "inputs" in pair and any(map(conversations.holds_messages, may_be))
+    return any(map(conversations.holds_messages, may_be))
 
 
-def _template_value(value: Any, column: str | int) -> Any:
-    """Numbers, truth values, lists and objects stay so, or `false` and `0` would be true."""
-    if isinstance(value, str | bytes):
-        return as_text(value, column)
-    return "" if is_null(value) else value
-
-
-def _with_typed_cells(rows: NumberedFields) -> NumberedFields:
-    """A CSV has only text, so a template is told which of its columns hold numbers or truths."""
-    first = list(itertools.islice(rows, _ROWS_THAT_TELL_A_TYPE))
-    fields = [field for field in first[0][1] if field.startswith("inputs:")] if first else []
-    typed = [field for field in fields if templates.are_typed(row[field] for _, row in first)]
-    for number, row in itertools.chain(first, rows):
-        cells = {x: templates.TypedCell(row[x]) for x in typed if templates.are_typed([row[x]])}
-        yield number, row | cells
-
-
-def _with_something_to_learn(path: epath.Path, rows: NumberedFields) -> Iterator[Example]:
-    """A table's rows, less those with no text or no reply. Every empty value is noted."""
-    is_empty = True
-    for number, row in rows:
-        is_empty = False
-        del row[OTHERS]
-        found = [finding for field, finding in _IF_EMPTY.items() if _is_empty(row.get(field, "."))]
-        if (
-            "messages" in row
-            and not conversations.Conversation.from_json(row["messages"]).has_a_reply
-        ):
-            found.append(Finding.NO_REPLY)
-        if found:
-            note(dict.fromkeys(found, place_of(path, number)))
-        if Finding.EMPTY_TEXT not in found and Finding.NO_REPLY not in found:
-            yield row
-    if is_empty:
+def _with_something_to_learn(
+    path: epath.Path, rows: Iterator[tuple[Row, Document]]
+) -> Iterator[Document]:
+    """A table's documents, less those with no text or no reply. Every empty value is noted."""
+    row = None
+    for row, document in rows:
+        match document:
+            case Text(text) if is_blank(text):
+                note({Finding.EMPTY_TEXT: row.place})
+                continue
+            case Conversation(messages) if not any(map(is_learned, messages)):
+                note({Finding.NO_REPLY: row.place})
+                continue
+            case Pair(inputs, targets, second_inputs):
+                if is_blank(inputs) or (second_inputs is not None and is_blank(second_inputs)):
+                    note({Finding.EMPTY_INPUTS: row.place})
+                if is_blank(targets):
+                    note({Finding.EMPTY_TARGETS: row.place})
+        yield document
+    if row is None:
         note({Finding.NO_ROWS: str(path)})
 
 
-def _shown(row: Example, columns: dict[str, Any]) -> dict[str, Any]:
+def _shown(document: Pair | Conversation, columns: dict[str, Any]) -> dict[str, Any]:
     """What the output repeats of a row: all its columns, and the fields that were made of them."""
-    if "messages" in row:
-        messages = conversations.Conversation.from_json(row["messages"]).messages
-        return columns if "messages" in columns else columns | {"messages": messages}
+    if isinstance(document, Conversation):
+        return columns if "messages" in columns else columns | {"messages": document.messages}
+    fields = {name: text for name, text in document._asdict().items() if text is not None}
     # A column under a field's name may hold something else, as `inputs` does for a template.
     return {
-        f"input_{name}" if name in row and row[name] != _as_read(value) else name: value
+        f"input_{name}" if name in fields and fields[name] != _as_read(value) else name: value
         for name, value in columns.items()
-    } | row
+    } | fields
 
 
 def _as_read(value: Any) -> Any:
     return value if isinstance(value, list | dict) or is_null(value) else as_text(value, "")
-
-
-def _is_empty(text: str) -> bool:
-    return not text or text.isspace()
-
-
-def _is_blank(numbered_line: NumberedLine) -> bool:
-    _, line = numbered_line
-    return _is_empty(line)
-
-
-def _passage(path: epath.Path, lines: Iterator[NumberedLine]) -> tuple[int, dict[str, str]]:
-    """Some lines joined as one `text`, with the number of the first."""
-    kept: list[str] = []
-    size = 0
-    first_number = 0
-    for number, line in lines:
-        if not kept:
-            first_number = number
-        kept.append(line)
-        size += len(line)
-        if size > MAX_LINE_CHARACTERS:
-            raise UserError(
-                f"{path}:{first_number}: the passage is over the limit of {MAX_LINE_CHARACTERS:,} "
-                "characters; set a smaller TEXT_UNIT"
-            )
-    return first_number, {"text": "\n".join(kept)}
-
-
-def label_name(value: str, labels: Sequence[str | int], where: str) -> str:
-    """The label that `value` names. If the labels are words, it may be a label's index instead."""
-    names = [str(label) for label in labels]
-    if value not in names:
-        value = value.strip()  # Spaces are text in a table, but make no new label.
-    if value in names:
-        return value
-    if len(in_any_case := [name for name in names if name.casefold() == value.casefold()]) == 1:
-        return in_any_case[0]
-    labels_are_words = not any(name.isdecimal() for name in names)
-    if labels_are_words and value.isdecimal() and int(value) < len(names):
-        return names[int(value)]
-    is_a_score = "." in value and value.replace(".", "", 1).lstrip("-").isdecimal()
-    raise UserError(
-        f"{where}: the label {value!r} is not one of LABELS = {names}; list them all"
-        + (", or set LABELS = None to predict a number" if is_a_score else "")
-    )

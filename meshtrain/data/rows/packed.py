@@ -4,7 +4,7 @@ Such an example cannot be cut where a row ends, so no arithmetic says which row 
 examples are instead dealt into rows once, from their lengths alone, and the result is kept as a
 *packing*. With pairs of 2+2, 3+2 and 1+1 tokens, in rows of 6:
 
-    spans        inputs   targets       where each example lies on the store's tapes
+    spans        inputs   targets       where each example lies in the store
     row 0        2 to 5   2 to 4
     row 1        0 to 2   0 to 2
                  5 to 6   4 to 5
@@ -23,7 +23,6 @@ from collections.abc import Iterator
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.formats import GIVEN, Example
 from meshtrain.data.rows.packing import (
     Rows,
     check_has_features,
@@ -32,18 +31,14 @@ from meshtrain.data.rows.packing import (
     rows_of_groups,
 )
 from meshtrain.data.rows.shuffle import hashed, shuffled
-from meshtrain.data.store.storage import (
-    ByteRange,
-    file_with_crcs,
-    read_json,
-    read_ranges,
-    write_json,
-)
+from meshtrain.data.rows.truncation import Shortfall, nothing_to_learn
+from meshtrain.data.store.storage import file_with_crcs, read_json, read_verified, write_json
 from meshtrain.data.store.tokens import TokenStore, ids_of, numbers_of
-from meshtrain.data.text.damage import nothing_to_learn
+from meshtrain.data.text.documents import GIVEN, Example
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import text_frame
 from meshtrain.language.errors import UserError
+from meshtrain.paths import ByteRange
 
 SUMMARY_FILE = "packing.json"  # Written last.
 
@@ -64,8 +59,7 @@ class PackedRows:
         summary = read_json(folder / SUMMARY_FILE)
         self.count: int = summary["rows"]
         self.tokens: int = summary["tokens"]
-        self.cut: int = summary["cut"]
-        self.unlearnable: int = summary["unlearnable"]
+        self.shortfall = Shortfall(summary["truncated"], store.with_unknown, summary["unlearnable"])
 
     def read(self, rows: np.ndarray, keys: np.ndarray) -> Rows:
         encoder = self._encoder
@@ -78,7 +72,7 @@ class PackedRows:
         if self._store.fields != ["text"]:
             return groups
         return [
-            [self._encoder.from_piece(piece["text"].tolist(), rng) for piece in pieces]
+            [_from_piece(self._encoder, piece["text"].tolist(), rng) for piece in pieces]
             for pieces, rng in zip(
                 groups, map(np.random.default_rng, hashed(keys, rows)), strict=True
             )
@@ -90,7 +84,8 @@ class PackedRows:
         """Some runs of a table's entries, end to end: [entries, *shape]."""
         path, size = str(self._folder / name), math.prod(shape) * _PLACE.itemsize
         runs = zip(starts.tolist(), stops.tolist(), strict=True)
-        contents = read_ranges([ByteRange(path, start * size, stop * size) for start, stop in runs])
+        ranges = [ByteRange(path, start * size, stop * size) for start, stop in runs]
+        contents = read_verified(ranges, keys=[0] * len(ranges))
         return np.frombuffer(b"".join(contents), _PLACE).reshape(-1, *shape)
 
     def _stored(self, spans: np.ndarray) -> Iterator[Example]:
@@ -109,7 +104,7 @@ def write_packing(store: TokenStore, encoder: Encoder, folder: epath.Path) -> No
     if store.examples > _WORTH_A_MESSAGE:
         logger.info("Packing %s examples into rows, once for these lengths.", f"{store.examples:,}")
     sizes = _Sizes(store, encoder)
-    rows = spans_written = tokens = cut = 0
+    rows = spans_written = tokens = truncated = 0
     with (
         file_with_crcs(folder / _SPANS_FILE) as write_spans,
         file_with_crcs(folder / _FIRST_SPANS_FILE) as write_first_spans,
@@ -126,10 +121,14 @@ def write_packing(store: TokenStore, encoder: Encoder, folder: epath.Path) -> No
             rows += len(ends)
             spans_written += len(spans)
             tokens += int(lengths[:, sizes.are_words].sum())
-            cut += int((sizes.untrimmed(spans) > lengths).any(axis=1).sum())
+            truncated += int((sizes.untrimmed(spans) > lengths).any(axis=1).sum())
     unlearnable = store.examples - spans_written if GIVEN in store.fields else 0
-    summary = {"rows": rows, "tokens": tokens, "cut": cut, "unlearnable": unlearnable}
+    summary = {"rows": rows, "tokens": tokens, "truncated": truncated, "unlearnable": unlearnable}
     write_json(folder / SUMMARY_FILE, summary)
+
+
+def _from_piece(encoder: Encoder, ids: list[int], rng: np.random.Generator) -> Example:
+    return encoder.text_objective.from_piece(ids, encoder.tokenizer, rng)
 
 
 def _shuffled_pools(store: TokenStore, sizes: "_Sizes") -> Iterator[np.ndarray]:
@@ -177,7 +176,7 @@ class _Sizes:
         """Cuts long texts into pieces that fit a row, and drops what is too short to learn from."""
         if self._fields != ["text"]:
             return spans[(spans[..., 1] > spans[..., 0]).any(axis=1)]
-        objective, tokenizer = self._encoder.objective, self._encoder.tokenizer
+        objective, tokenizer = self._encoder.text_objective, self._encoder.tokenizer
         starts, stops = spans[:, 0].T
         if not objective.reads_running_text:
             before, after = text_frame(tokenizer)
@@ -205,7 +204,7 @@ class _Sizes:
 
     def _measure_piece(self, length: int) -> np.ndarray:
         """The places that any piece of text of this length takes: [token features]."""
-        example = self._encoder.from_piece([0] * length, np.random.default_rng(0))
+        example = _from_piece(self._encoder, [0] * length, np.random.default_rng(0))
         return self._of_features({name: np.array([len(ids)]) for name, ids in example.items()})[0]
 
     def _of_features(self, lengths: dict[str, np.ndarray]) -> np.ndarray:

@@ -20,10 +20,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshtrain.data.files.formats import Example
 from meshtrain.data.rows.trimming import Trimmed, trimmed
+from meshtrain.data.text.documents import Example
 from meshtrain.language.errors import UserError, suggest
-from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds
+from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds, token_features
 from meshtrain.language.shapes import Shape
 
 # Some rows of a batch: each array by its name, as [rows, ...]. An empty dict has no rows.
@@ -31,10 +31,7 @@ Rows = dict[str, np.ndarray]
 
 
 def row_count(rows: Rows) -> int:
-    if not rows:
-        return 0
-    any_array = next(iter(rows.values()))
-    return len(any_array)
+    return len(next(iter(rows.values()), ()))
 
 
 def select_rows(rows: Rows, index: slice | np.ndarray) -> Rows:
@@ -48,13 +45,6 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
     if not filled:
         return {}
     return {name: np.concatenate([part[name] for part in filled]) for name in filled[0]}
-
-
-def token_features(features: Features) -> dict[str, TokenFeature]:
-    """The features that are sequences of ids, and not arrays of a fixed shape."""
-    return {
-        name: feature for name, feature in features.items() if isinstance(feature, TokenFeature)
-    }
 
 
 def token_count(example: Example, name: str, feature: TokenFeature) -> int:
@@ -80,11 +70,6 @@ class _Slots(NamedTuple):
     segment: np.ndarray  # [examples], from 1 in each row
 
 
-def can_pack(features: Features) -> bool:
-    """Whether a row can hold several examples, as it can if all its features are token features."""
-    return len(token_features(features)) == len(features)
-
-
 def make_rows(
     examples: Sequence[Example], features: Features, vocabulary: TokenIds | None, pack: bool = False
 ) -> Rows:
@@ -93,10 +78,7 @@ def make_rows(
     Args:
         pack: Whether a row may hold several examples. Unpacked rows keep the examples' order.
     """
-    if pack and can_pack(features):
-        groups = packed_groups(examples, features)
-    else:
-        groups = [[example] for example in examples]
+    groups = packed_groups(examples, features) if pack else [[example] for example in examples]
     return rows_of_groups(groups, features, vocabulary)
 
 
@@ -161,7 +143,7 @@ def rows_of_groups(
     examples = [example for group in groups for example in group]
     check_has_features(examples, features)
     rows = {
-        name: _stacked([example[name] for example in examples], name, feature)
+        name: as_feature(_stacked([x[name] for x in examples], name, feature), name, feature)
         for name, feature in features.items()
         if isinstance(feature, Feature)
     }
@@ -226,31 +208,31 @@ def _token_arrays(
 
 
 def _stacked(values: Sequence[np.ndarray], name: str, feature: Feature) -> np.ndarray:
-    """A feature of fixed shape as [examples, *shape], checked and in the model's dtype."""
-    shape = Shape(feature.shape)
-    for sizes in {np.shape(value) for value in values}:
-        # Axes of size 1 carry nothing, so a grey image may come with or without its channel.
-        if _without_ones(sizes) != _without_ones(shape.sizes):
-            raise UserError(f"the model reads {name} as {shape}, but the data has sizes {sizes}")
-    array = np.stack([np.reshape(value, shape.sizes) for value in values])
+    """Each example's value, as [examples, *shape]."""
+    return np.concatenate([_reshaped(np.asarray(x)[None], name, feature) for x in values])
 
-    model_reads_floats = np.issubdtype(feature.dtype, np.floating)
+
+def as_feature(array: np.ndarray, name: str, feature: Feature) -> np.ndarray:
+    """Some examples' values as the model reads them: checked, and in its shape and dtype."""
+    array, model_reads_floats = (
+        _reshaped(array, name, feature),
+        np.issubdtype(feature.dtype, np.floating),
+    )
     if model_reads_floats and array.dtype == np.uint8:
         array = array / np.float32(255)  # Bytes are pixels.
-    elif not model_reads_floats and array.dtype.kind == "f":
-        _check_whole(array, name)
+    elif not model_reads_floats and array.dtype.kind == "f" and (array % 1).any():
+        fraction = array[array % 1 != 0][0]
+        raise UserError(f"the model reads {name} as whole numbers, but the data has {fraction}")
     check_range(array, name, feature.limit)
     return array.astype(feature.dtype)
 
 
-def _without_ones(sizes: Sequence[int]) -> list[int]:
-    return [size for size in sizes if size != 1]
-
-
-def _check_whole(array: np.ndarray, name: str) -> None:
-    fractions = array[array % 1 != 0]
-    if fractions.size:
-        raise UserError(f"the model reads {name} as whole numbers, but the data has {fractions[0]}")
+def _reshaped(array: np.ndarray, name: str, feature: Feature) -> np.ndarray:
+    """Axes of size 1 carry nothing, so a grey image may come with or without its channel."""
+    shape, sizes = Shape(feature.shape), array.shape[1:]
+    if [x for x in sizes if x != 1] != [x for x in shape.sizes if x != 1]:
+        raise UserError(f"the model reads {name} as {shape}, but the data has sizes {sizes}")
+    return array.reshape(len(array), *shape.sizes)
 
 
 def check_range(ids: np.ndarray, name: str, limit: int | None) -> None:

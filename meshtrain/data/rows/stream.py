@@ -1,7 +1,7 @@
-"""The training batches of some stores, as a function of the seed and the step.
+"""The training batches, as a function of the seed and the step.
 
 The rows of all the batches are numbered in one sequence, so row `r` of batch `b` is number
-`b * batch_size + r`. Arithmetic alone leads from that number to a row of a store. Here the batch
+`b * batch_size + r`. Arithmetic alone leads from that number to a row of a source. Here the batch
 size is 4, and two sources are mixed 3 to 1. `web` has 4 rows an epoch, and `code` has 9.
 
     batch                0                       1
@@ -21,29 +21,18 @@ from typing import Protocol
 
 import numpy as np
 
-from meshtrain.data.files.formats import Example
 from meshtrain.data.rows.packing import Rows, join_rows, select_rows
 from meshtrain.data.rows.shuffle import hashed, shuffled, turns_taken
+from meshtrain.data.rows.truncation import Shortfall
+from meshtrain.data.text.documents import Example
 
 
 class RowSet(Protocol):
-    """The rows that one epoch of a store fills, by number. They hold each of its tokens once."""
+    """The rows that one epoch of a source fills, by number. They hold each of its tokens once."""
 
-    @property
-    def count(self) -> int:
-        """The number of rows."""
-
-    @property
-    def tokens(self) -> int:
-        """The tokens in all of them, padding apart."""
-
-    @property
-    def cut(self) -> int:
-        """The number of examples that are too long for a row."""
-
-    @property
-    def unlearnable(self) -> int:
-        """The number that are in no row, since they would have no token to learn there."""
+    count: int
+    tokens: int  # In all the rows, padding apart. Arrays have none.
+    shortfall: Shortfall
 
     def read(self, rows: np.ndarray, keys: np.ndarray) -> Rows:
         """The rows with these numbers, [n]. `keys`, [n], are the random bits of their epochs."""
@@ -52,28 +41,39 @@ class RowSet(Protocol):
         """The examples in each of those rows, before any is trimmed."""
 
 
+class RowSequence(Protocol):
+    """The rows of all the batches, without end."""
+
+    def read(self, numbers: np.ndarray) -> Rows:
+        """The rows with these numbers, [n]."""
+
+    def examples(self, numbers: np.ndarray) -> list[Example]:
+        """The examples in those rows."""
+
+
 class Mixture:
-    """The endless sequence of rows of some sources, each shuffled afresh in each of its epochs.
+    """A `RowSequence` of some sources, each shuffled afresh in each of its epochs.
 
     Args:
-        weights: Each source's share of the tokens, in any unit.
+        weights: Each source's share of the tokens, or for arrays of the rows, in any unit.
     """
 
     def __init__(self, sources: Sequence[RowSet], weights: Sequence[float], seed: int) -> None:
         self.sources = sources
         self._seed = seed
         # A source whose rows are less full needs more of them for its share of the tokens.
-        rows = [weight * x.count / x.tokens for x, weight in zip(sources, weights, strict=True)]
+        rows = [
+            weight * x.count / (x.tokens or x.count)
+            for x, weight in zip(sources, weights, strict=True)
+        ]
         self.row_shares = [share / sum(rows) for share in rows]
 
     def read(self, numbers: np.ndarray) -> Rows:
-        """The rows with these numbers in the sequence, [n]."""
         draws = self._draws(numbers)
         by_source = join_rows([source.read(rows, keys) for source, _, rows, keys in draws])
         return select_rows(by_source, np.argsort(np.concatenate([x for _, x, _, _ in draws])))
 
     def examples(self, numbers: np.ndarray) -> list[Example]:
-        """The examples in those rows."""
         in_row: dict[int, list[Example]] = {}
         for source, wanted, rows, keys in self._draws(numbers):
             in_row.update(zip(wanted, source.examples(rows, keys), strict=True))
@@ -95,15 +95,15 @@ class Mixture:
         return draws
 
 
-class StoreStream:
-    """The `wanted` shards of a mixture's batches. It is a `Source`, for the training loop."""
+class IndexedStream:
+    """The `Stream` of the `wanted` shards of a sequence's batches."""
 
     def __init__(
-        self, mixture: Mixture, rows_per_shard: int, shards: int, wanted: Iterable[int]
+        self, sequence: RowSequence, batch_size: int, shards: int, wanted: Iterable[int]
     ) -> None:
-        self.rows_per_shard = rows_per_shard
-        self._mixture = mixture
-        self._batch_size = rows_per_shard * shards
+        self.rows_per_shard = batch_size // shards
+        self._sequence = sequence
+        self._batch_size = batch_size
         self._wanted = list(wanted)
         self._rows = np.arange(self._batch_size).reshape(shards, -1)[self._wanted].ravel()
         self._batches_read = 0
@@ -113,7 +113,7 @@ class StoreStream:
         if self._failure:
             raise self._failure
         try:
-            rows = self._mixture.read(self._batches_read * self._batch_size + self._rows)
+            rows = self._sequence.read(self._batches_read * self._batch_size + self._rows)
         except Exception as error:
             self._failure = error
             raise

@@ -1,48 +1,55 @@
-"""Random examples for any model. They need no TensorFlow."""
+"""Random examples for any model."""
 
 import dataclasses
 
 import numpy as np
 
-from meshtrain.data.files.formats import Example
+from meshtrain.data.rows.packing import Rows, make_rows
+from meshtrain.data.text.documents import Example
 from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds
 from meshtrain.language.shapes import Shape
 
-SYNTHETIC = "synthetic"
-
 
 @dataclasses.dataclass(frozen=True)
-class SyntheticReader:
-    """A `stream.Reader` of random examples, which fill every token feature to its length.
-
-    It has no state, since each chunk is drawn from the generator that `read` is given.
-    """
+class RandomRows:
+    """A `RowSequence` in which each shard of each batch is drawn by a generator of its own."""
 
     features: Features
     vocabulary: TokenIds | None
-    chunk_size: int
+    seed: int
+    batch_size: int
+    shards: int = 1
 
-    def read(self, rng: np.random.Generator) -> list[Example]:
-        columns = {name: self._draw(feature, rng) for name, feature in self.features.items()}
-        return [
-            {name: column[index] for name, column in columns.items()}
-            for index in range(self.chunk_size)
-        ]
+    def read(self, numbers: np.ndarray) -> Rows:
+        return make_rows(self.examples(numbers), self.features, self.vocabulary)
 
-    def state(self) -> bytes:
-        return b""
+    def examples(self, numbers: np.ndarray) -> list[Example]:
+        size = self.batch_size // self.shards
+        blocks, places = np.divmod(numbers, size)
+        drawn = {}
+        for block in set(blocks.tolist()):
+            batch, shard = divmod(block, self.shards)
+            rng = np.random.default_rng([self.seed, shard, batch])
+            examples = random_examples(self.features, self.vocabulary, size, rng)
+            drawn[block] = [examples[index] for index in rng.permutation(size)]
+        return [drawn[block][place] for block, place in zip(blocks, places, strict=True)]
 
-    def restore(self, state: bytes) -> None:
-        pass
 
-    def _draw(self, feature: Feature | TokenFeature, rng: np.random.Generator) -> np.ndarray:
-        """One feature of a chunk, [chunk_size, ...]. Integers with no limit are 0 or 1."""
+def random_examples(
+    features: Features, vocabulary: TokenIds | None, count: int, rng: np.random.Generator
+) -> list[Example]:
+    """Examples that fill every token feature to its length. Integers with no limit are 0 or 1."""
+
+    def draw(feature: Feature | TokenFeature) -> np.ndarray:
         if isinstance(feature, TokenFeature):
             if feature.dtype == "float32":
-                return rng.random((self.chunk_size, feature.length.size), np.float32)
-            limit = feature.id_limit(self.vocabulary)
-            return rng.integers(0, limit, (self.chunk_size, feature.length.size), np.int32)
-        sizes = (self.chunk_size, *Shape(feature.shape).sizes)
+                return rng.random((count, feature.length.size), np.float32)
+            limit = feature.id_limit(vocabulary)
+            return rng.integers(0, limit, (count, feature.length.size), np.int32)
+        sizes = (count, *Shape(feature.shape).sizes)
         if feature.limit or not np.issubdtype(feature.dtype, np.floating):
             return rng.integers(0, feature.limit or 2, sizes)
         return rng.random(sizes, np.float32)
+
+    columns = {name: draw(feature) for name, feature in features.items()}
+    return [{name: column[index] for name, column in columns.items()} for index in range(count)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshtrain.data.files.formats import GIVEN, SECOND, Example
+from meshtrain.data.text.documents import GIVEN, SECOND, Example
 from meshtrain.language.features import TokenFeature, TokenIds
 
 
@@ -40,13 +40,6 @@ def trimmed(
     first_room = _room_for_first(first, second, room, eos) if len(second) else room
     first, second = _cut(first, first_room, eos), _cut(second, room - first_room, eos)
     return Trimmed(np.concatenate([first, second]), np.arange(room) >= len(first))
-
-
-def which_end_goes(feature: TokenFeature) -> str:
-    """What `trimmed` takes from a long example, in words."""
-    if feature.prefix:
-        return "Inputs lose their start. Targets and conversations lose their end."
-    return "A text loses its end."
 
 
 def _room_for_first(first: np.ndarray, second: np.ndarray, room: int, eos: int | None) -> int:

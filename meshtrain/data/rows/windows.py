@@ -1,12 +1,12 @@
-"""A language model's rows of plain text: equal windows on the tape, so every row is full.
+"""A language model's rows of plain text: equal windows on a store's ids, so every row is full.
 
 With the texts [3 7 8 1], [3 9 1] and [3 5 6 1], and rows of length 4, an epoch that begins at
-place 2 of the tape has these rows:
+place 2 has these rows:
 
-    tape          *3  7  8  1 *3  9  1 *3  5  6  1
+    the store     *3  7  8  1 *3  9  1 *3  5  6  1
 
                   row 0        row 1        row 2
-    targets       8 1 3 9      1 3 5 6      1 3 7 0      the tape is a ring
+    targets       8 1 3 9      1 3 5 6      1 3 7 0      the ids are a ring
     segments      1 1 2 2      1 2 2 2      1 2 2 0      so that texts cannot see each other
     positions     0 1 0 1      0 0 1 2      0 0 1 0
 
@@ -16,9 +16,10 @@ at a random place, so it cuts the texts elsewhere. Only an epoch's last row has 
 
 import numpy as np
 
-from meshtrain.data.files.formats import Example
 from meshtrain.data.rows.packing import Rows, check_range
+from meshtrain.data.rows.truncation import Shortfall
 from meshtrain.data.store.tokens import STARTS_EXAMPLE, WORD, TokenStore, ids_of
+from meshtrain.data.text.documents import Example
 from meshtrain.language.features import TokenFeature, TokenIds
 
 
@@ -31,7 +32,7 @@ class Windows:
         self._id_limit = feature.id_limit(vocabulary)
         self._length = feature.length.size
         self.tokens = store.tokens["text"]
-        self.cut = self.unlearnable = 0
+        self.shortfall = Shortfall(with_unknown=store.with_unknown)
         self.count = -(-self.tokens // self._length)
 
     def read(self, rows: np.ndarray, keys: np.ndarray) -> Rows:
@@ -62,12 +63,12 @@ class Windows:
         ]
 
     def _first_places(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """Where on the tape each row begins. A corpus that fits one row need not be cut."""
+        """Where in the store each row begins. A corpus that fits one row need not be cut."""
         start_of_epoch = (keys % self.tokens).astype(np.int64) if self.count > 1 else 0
         return (start_of_epoch + rows * self._length) % self.tokens
 
     def _read_ring(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Some stretches end to end. One that passes the tape's end goes on from its start."""
+        """Some stretches end to end. One that passes the store's end goes on from its start."""
         overshoot = np.maximum(starts + sizes - self.tokens, 0)
         both_starts = np.stack([starts, np.zeros_like(starts)], axis=1)
         both_stops = np.stack([starts + sizes - overshoot, overshoot], axis=1)

@@ -3,28 +3,19 @@
 import contextlib
 from collections.abc import Iterator
 
-import seqio
 import tensorflow as tf
 
 from meshtrain.language.errors import UserError
 
 
 @contextlib.contextmanager
-def reading(task_name: str, raw_examples: seqio.DataSource | None = None) -> Iterator[None]:
-    """Turns what TensorFlow and seqio raise about a task's data into a `UserError`.
-
-    TensorFlow names no file. So if `raw_examples` has a method `find_fault`, as token files do, it
-    is first asked for the place.
-    """
+def reading(task_name: str) -> Iterator[None]:
+    """Turns what TensorFlow and seqio raise about a task's data into a `UserError`."""
     try:
         yield
     except UserError:
         raise
     except (tf.errors.OpError, OSError, ValueError) as error:
-        find_fault = getattr(raw_examples, "find_fault", None)
-        fault = find_fault() if find_fault else None
-        if fault:
-            raise UserError(fault) from error
         raise UserError(f"cannot read the task {task_name}: {_cause(error)}") from error
 
 

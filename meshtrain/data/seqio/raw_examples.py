@@ -11,7 +11,7 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from meshtrain.data.files.formats import Example
+from meshtrain.data.text.documents import Example
 
 _FETCH_SIZE = 64  # Examples fetched in one call from TensorFlow to Python.
 # With fewer files to a shard than this, one uneven file would skew the sampling.

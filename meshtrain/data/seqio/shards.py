@@ -1,4 +1,4 @@
-"""The training stream: turns examples into batches, and can be saved and resumed exactly.
+"""A task's stream: turns its examples into batches, and can be saved and resumed exactly.
 
 An *example* is one record of the data, such as a line of text. A *row* is one fixed-length entry of
 a batch. Tokenising and packing may put several short examples in one row, or spread a long one over
@@ -49,37 +49,23 @@ import io
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from meshtrain.data.files.formats import Example
 from meshtrain.data.rows import packing
 from meshtrain.data.rows.packing import Rows, join_rows, row_count, select_rows
+from meshtrain.data.seqio.tasks import TaskReader, as_record
+from meshtrain.data.text.documents import Example
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.language.errors import UserError
+from meshtrain.language.features import row_arrays
 
 # After this many chunks in succession that give no examples, the data is taken to have none.
 _MAX_EMPTY_CHUNKS = 100
 _ROWS_PACKED_AT_ONCE = 16
 
 logger = logging.getLogger(__name__)
-
-
-class Reader(Protocol):
-    """One shard's examples, a chunk at a time and without end. They must be repeatable."""
-
-    def read(self, rng: np.random.Generator) -> list[Example]:
-        """The next chunk. A reader that makes up its examples draws them from `rng`."""
-
-    def state(self) -> bytes:
-        """The reader's place in its data. Raises `UserError` if that cannot be saved just now.
-
-        It may be empty if a new reader would do as well, as for one that only draws from `rng`.
-        """
-
-    def restore(self, state: bytes) -> None:
-        """Moves a new reader to the place that `state` gave."""
 
 
 class Shard:
@@ -92,7 +78,7 @@ class Shard:
     """
 
     def __init__(
-        self, reader: Reader, encoder: Encoder, seed: int, index: int, fills_rows: bool
+        self, reader: TaskReader, encoder: Encoder, seed: int, index: int, fills_rows: bool
     ) -> None:
         self._reader = reader
         self._encoder = encoder
@@ -149,20 +135,20 @@ class Shard:
         arrays = dict(np.load(io.BytesIO(state)))
         self._reader_state = arrays.pop("_reader").tobytes()
         self._chunks_read = int(arrays.pop("_chunks"))
-        chunks_to_skip = int(arrays.pop("_chunks_to_skip", 0))  # Format 1 has none.
+        chunks_to_skip = int(arrays.pop("_chunks_to_skip"))
         self._chunks_at_reader_state = self._chunks_read - chunks_to_skip
-        if "_held" in arrays:  # Format 1 has none.
-            self._held = json.loads(arrays.pop("_held").tobytes())
-            self._tokens_held = self._tokens(self._held)
-        self._waiting = arrays  # All that is left is rows.
-        for name, feature in self._encoder.token_features.items():
-            if feature.has_pairs and name in arrays:  # Format 1 has no such marks.
-                arrays.setdefault(f"{name}_is_second", np.zeros_like(arrays[name], bool))
+        self._held = json.loads(arrays.pop("_held").tobytes())
+        self._tokens_held = self._tokens(self._held)
+        count = row_count(arrays)  # All that is left is rows. Marks that they lack are all unset.
+        self._waiting = arrays and {
+            name: arrays.get(name, np.zeros((count, *shape.sizes), dtype))
+            for name, (shape, dtype) in row_arrays(self._encoder.features).items()
+        }
 
         if self._reader_state:
             self._reader.restore(self._reader_state)
-        for chunk_number in range(self._chunks_at_reader_state, self._chunks_read):
-            self._reader.read(self._rng(chunk_number))
+        for _ in range(chunks_to_skip):
+            self._reader.read()
 
     def _update_reader_state(self) -> None:
         """Asks the reader for its state. The earlier state is kept if there is none to trust."""
@@ -175,26 +161,23 @@ class Shard:
             return
         self._chunks_at_reader_state = self._chunks_read
 
-    def _rng(self, chunk_number: int) -> np.random.Generator:
-        """The generator for all that is random in one chunk: reading, converting and shuffling."""
-        return np.random.default_rng([self._seed, self._index, chunk_number])
-
     def _rows_of_next_chunk(self) -> Rows:
         """The shuffled rows of the next chunk that gives any examples. They may all be held."""
         for _ in range(_MAX_EMPTY_CHUNKS):
-            rng = self._rng(self._chunks_read)
-            examples = self._encoder.encode(self._reader.read(rng), rng)
-            fills_rows = self._fills_rows and bool(examples)
-            rows = self._full_rows(examples) if fills_rows else self._encoder.rows(examples)
+            rng = np.random.default_rng([self._seed, self._index, self._chunks_read])
+            examples = next_examples(self._reader, self._encoder, rng)
+            rows = self._rows(examples) if examples else None
             self._chunks_read += 1
-            if examples:
+            if rows is not None:
                 # Shuffled, since packing sorts rows by length and keeps a long text's together.
                 return select_rows(rows, rng.permutation(row_count(rows)))
         raise UserError("the training data gives no examples; its texts are empty or too short")
 
-    def _full_rows(self, examples: list[Example]) -> Rows:
+    def _rows(self, examples: list[Example]) -> Rows:
         """Adds examples to those held. Once there are enough, packs all but a row's worth."""
-        features = self._encoder.features
+        encoder, features = self._encoder, self._encoder.features
+        if not self._fills_rows:
+            return packing.make_rows(examples, features, encoder.token_ids, encoder.packs)
         packing.check_has_features(examples, features)
         capacity = packing.row_capacity(features)
         tokens = self._tokens_held + self._tokens(examples)
@@ -213,12 +196,17 @@ class Shard:
         return packing.lengths_in_a_row(examples, self._encoder.features).sum(axis=0)
 
 
+def next_examples(reader: TaskReader, encoder: Encoder, rng: np.random.Generator) -> list[Example]:
+    """The reader's next chunk, tokenised."""
+    return encoder.encode([as_record(x, encoder.token_features) for x in reader.read()], rng)
+
+
 def _to_json(examples: Sequence[Example]) -> bytes:
     return json.dumps(examples, default=lambda array: array.tolist()).encode()
 
 
-class Stream:
-    """This host's shards, read together. It is a `Source`, which is what the training loop reads.
+class TaskStream:
+    """This host's shards, read together. It is the `Stream` of a task.
 
     Row `r` of every batch comes from shard `r // rows_per_shard`. The loop joins the shards' rows
     and puts them on the devices.

@@ -12,6 +12,7 @@ import gc
 import glob
 import importlib
 import io
+import json
 import logging
 import math
 import uuid
@@ -24,14 +25,16 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from meshtrain.data.files.formats import Example
 from meshtrain.data.seqio.downloads import ensure_prepared
 from meshtrain.data.seqio.errors import reading
 from meshtrain.data.seqio.raw_examples import EvenlySharded, IndexedExamples
+from meshtrain.data.text.documents import Conversation, Example, Pair, Record, Text
 from meshtrain.data.text.objectives import Lengths
 from meshtrain.language.errors import UserError, suggest
 
 Provider: TypeAlias = seqio.Task | seqio.Mixture
+
+TEXT_FIELDS = ("text", "inputs", "second_inputs", "targets", "messages")
 
 _CHUNK_SIZE = 128
 _UNTUNED = b" untuned"  # Marks the position of an iterator with no autotuner.
@@ -109,20 +112,32 @@ def example_count(provider: Provider, split: str) -> int | None:
     """How many raw examples a split has, if its source says. A mixture has no such number."""
     if not isinstance(provider, seqio.Task) or split not in provider.splits:
         return None
-    with reading(provider.name, provider.source):
+    with reading(provider.name):
         return provider.num_input_examples(split)
 
 
 def examples_of(task: seqio.Task, split: str, lengths: Lengths, seed: int) -> Iterator[Example]:
     """One pass over a split, in order."""
-    with reading(task.name, task.source):
+    with reading(task.name):
         dataset = _task_dataset(task, split, lengths, shards=1, shuffle=False, seed=seed)
         for example in dataset.as_numpy_iterator():
             yield {name: _decoded(value) for name, value in example.items()}
 
 
+def as_record(example: Example, token_features: Collection[str]) -> Record:
+    """The document that a task's example holds, unless the task has tokenised it."""
+    texts = [name for name in TEXT_FIELDS if isinstance(example.get(name), str)]
+    if not texts or all(name in example and name not in texts for name in token_features):
+        return example
+    if "messages" in texts:
+        return Conversation(json.loads(example["messages"]))
+    if "inputs" in texts and "targets" in example:
+        return Pair(example["inputs"], example["targets"], example.get("second_inputs"))
+    return Text(example[texts[0]])
+
+
 class TaskReader:
-    """One shard of a task or mixture, shuffled and repeated without end. It is a `stream.Reader`.
+    """One shard of a task or mixture, shuffled and repeated without end.
 
     Args:
         fields: The fields of each example to keep, of those that it has.
@@ -142,14 +157,13 @@ class TaskReader:
         tfds_may_cache: bool = False,
     ) -> None:
         self._name = provider.name
-        self._raw_examples = getattr(provider, "source", None)  # A mixture has none.
         self._chunks_read = 0
         self._iterator_is_saveable = True
         shard_info = seqio.ShardInfo(*shard)
         with reading(provider.name), _tfds_autocache(tfds_may_cache):
             dataset = _shard_dataset(provider, split, fields, lengths, seed, shard_info)
             chunk_size = _CHUNK_SIZE
-            if isinstance(self._raw_examples, IndexedExamples):
+            if isinstance(getattr(provider, "source", None), IndexedExamples):
                 # A few huge documents should not be read many times over into one chunk.
                 shard_size = math.ceil(provider.num_input_examples(split) / shard_info.num_shards)
                 chunk_size = min(chunk_size, shard_size)
@@ -157,9 +171,9 @@ class TaskReader:
         self._start_iterator(autotunes=False)
         _live_readers.add(self)
 
-    def read(self, rng: np.random.Generator | None = None) -> list[Example]:
-        """The next chunk of examples. `rng` is not used, as the pipeline has its own seed."""
-        with reading(self._name, self._raw_examples):
+    def read(self) -> list[Example]:
+        """The next chunk of examples."""
+        with reading(self._name):
             chunk = next(self._iterator, None)
         if chunk is None:
             raise UserError(

@@ -1,12 +1,6 @@
-"""Where the stores that are made on first use lie, and how one is found again.
-
-A store's folder is named by a hash of its *recipe*: all that decides its content. A changed file,
-setting or tokenizer has another recipe, so it never finds an old store.
-"""
+"""Where the stores that are made on first use lie. Each is named by a hash of its recipe."""
 
 import contextlib
-import hashlib
-import json
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,9 +8,8 @@ from typing import Any, NamedTuple
 import fsspec
 from etils import epath
 
+from meshtrain.data.store.recipe import digest
 from meshtrain.data.store.storage import make_private_folder
-from meshtrain.data.text.tokenizer_files import TOKENIZER_FILE
-from meshtrain.data.text.vocabulary import SENTENCEPIECE_FILE, Vocabulary
 from meshtrain.language.errors import UserError
 from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
 from meshtrain.paths.names import absolute
@@ -43,24 +36,6 @@ def stamp_of(path: epath.Path) -> FileStamp:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     # A copy may be given an old time of modification, but its ctime cannot be set.
     return FileStamp(str(path), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
-
-
-def fingerprint(tokenizer: Vocabulary) -> str:
-    """A hash of all that decides a text's ids. A model's config, which may lie beside, is not."""
-    files = tokenizer.files()
-    model = files.get(SENTENCEPIECE_FILE) or files.get(TOKENIZER_FILE, b"")
-    special_ids = (
-        tokenizer.prefix,
-        tokenizer.suffix,
-        tokenizer.token_ids.bos,
-        tokenizer.token_ids.eos,
-    )
-    return digest([hashlib.sha256(model).hexdigest(), special_ids])
-
-
-def digest(recipe: Any) -> str:
-    """A short name for a JSON value."""
-    return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:32]
 
 
 def cache_folder(default: str | None = None) -> epath.Path:

@@ -18,26 +18,26 @@ import itertools
 import logging
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from etils import epath
 
-from meshtrain.data.files.formats import TEXT_FIELDS, Example
 from meshtrain.data.findings import Findings, collecting
-from meshtrain.data.source import Team
+from meshtrain.data.store.hosts import Hosts
+from meshtrain.data.store.recipe import STORE_VERSION, Recipe
 from meshtrain.data.store.storage import file_with_crcs, read_json, write_json
 from meshtrain.data.store.tokens import (
     LENGTHS,
     MANIFEST_FILE,
     STARTS_EXAMPLE,
-    STORE_VERSION,
     WORD,
     Part,
     part_file,
     words_of_numbers,
 )
+from meshtrain.data.text.documents import Example, Record
 from meshtrain.language.errors import UserError, abridge
 
 BATCH_CHARACTERS = 2**20
@@ -59,7 +59,7 @@ logger = logging.getLogger(__name__)
 class _Tokenised(NamedTuple):
     """One batch of examples."""
 
-    words: dict[str, np.ndarray]  # Each field's stretch of its tape.
+    words: dict[str, np.ndarray]  # Each field's ids.
     lengths: np.ndarray  # [examples, fields]
     with_unknown: int
     findings: Findings
@@ -79,34 +79,33 @@ class StoreWriter:
         files: The size of each file, in the order in which they are read.
         read: Gives the examples of some files, all of one kind.
         tokenise: From some examples to the ids of their fields. It is called from several threads.
-        made_with: For the manifest. It has the id of the `unknown` token, if there is one.
     """
 
     def __init__(
         self,
         folder: epath.Path,
         files: Sequence[tuple[epath.Path, int]],
-        read: Callable[[Sequence[epath.Path]], Iterator[Example]],
-        tokenise: Callable[[list[Example]], list[Example]],
-        made_with: Mapping[str, Any],
+        read: Callable[[Sequence[epath.Path]], Iterator[Record]],
+        tokenise: Callable[[list[Record]], list[Example]],
+        recipe: Recipe,
     ) -> None:
         self._folder, self._read, self._tokenise = folder, read, tokenise
-        self._made_with = made_with
+        self._recipe = recipe
         groups = _in_runs(files, lambda file: file[1], GROUP_BYTES)
         self._groups = [[path for path, _ in group] for group in groups]
         self._progress = _Progress(len(files))
 
-    def write(self, team: Team) -> None:
-        """Every host of the team calls this. Those that see one folder share the work."""
+    def write(self, hosts: Hosts) -> None:
+        """Every host calls this. Those that see one folder share the work."""
         if not self._is_finished():
             # With fewer groups than hosts, several hosts read a group, and take turns at its parts.
-            lanes = min(team.size, len(self._groups))
-            sharers = range(team.host % lanes, team.size, lanes)
-            own_groups = range(team.host % lanes, len(self._groups), lanes)
-            self._write_groups(own_groups, turn=sharers.index(team.host), turns=len(sharers))
-        team.wait()
+            lanes = min(hosts.count, len(self._groups))
+            sharers = range(hosts.index % lanes, hosts.count, lanes)
+            own_groups = range(hosts.index % lanes, len(self._groups), lanes)
+            self._write_groups(own_groups, turn=sharers.index(hosts.index), turns=len(sharers))
+        hosts.wait()
         # A host with a folder of its own does the others' shares too.
-        team.first_host_first(self._finish)
+        hosts.first_host_first(self._finish)
 
     def _is_finished(self) -> bool:
         return (self._folder / MANIFEST_FILE).exists()
@@ -135,7 +134,7 @@ class StoreWriter:
             raise UserError(f"TRAIN_FILE holds no examples: {abridge(names, 3)}")
         manifest = {
             "version": STORE_VERSION,
-            "made_with": self._made_with,
+            "recipe": self._recipe.model_dump(),
             "parts": [dataclasses.asdict(part) for part in parts],
             "findings": dataclasses.asdict(findings),
         }
@@ -167,7 +166,7 @@ class StoreWriter:
                 collections.deque(of_part, maxlen=0)  # Reads past it.
         return names
 
-    def _write_part(self, name: str, batches: Iterable[list[Example]]) -> None:
+    def _write_part(self, name: str, batches: Iterable[list[Record]]) -> None:
         tokenised, findings = [], Findings()
         for batch in _map_in_threads(self._to_arrays, batches):
             findings.add(batch.findings)
@@ -190,7 +189,7 @@ class StoreWriter:
         record = {"part": dataclasses.asdict(part), "findings": dataclasses.asdict(findings)}
         write_json(self._file(name), record)
 
-    def _to_arrays(self, batch: list[Example]) -> _Tokenised:
+    def _to_arrays(self, batch: list[Record]) -> _Tokenised:
         with collecting() as findings:
             examples = self._tokenise(batch)
         fields = list(examples[0]) if examples else []
@@ -200,8 +199,8 @@ class StoreWriter:
             sequences = [example[field] for example in examples]
             sizes = np.fromiter(map(len, sequences), int)
             words[field] = _as_words(sequences, sizes.sum())
-            if field in TEXT_FIELDS:
-                places = np.flatnonzero(words[field] == self._made_with.get("unknown"))
+            if field in ("text", "inputs", "targets"):
+                places = np.flatnonzero(words[field] == self._recipe.unknown)
                 has_unknown[np.searchsorted(np.cumsum(sizes), places, side="right")] = True
             words[field][(np.cumsum(sizes) - sizes)[sizes > 0]] |= STARTS_EXAMPLE
             lengths[:, column] = sizes
@@ -258,9 +257,9 @@ def _as_words(sequences: Sequence[Sequence[Any]], count: int) -> np.ndarray:
         raise UserError(f"TRAIN_FILE holds a number that is no token's id: {error}") from error
 
 
-def _characters(example: Example) -> int:
-    """The size of an example. Its place does not count, or moving a file would move the parts."""
-    return sum(len(value) for field, value in example.items() if field != "place")
+def _characters(record: Record) -> int:
+    """The size of a document, or the ids of an example."""
+    return sum(map(len, record.values() if isinstance(record, dict) else record.texts))
 
 
 def _in_runs(

@@ -13,9 +13,8 @@ import gin
 import numpy as np
 from pydantic import Field
 
-from meshtrain.data.files.formats import SECOND, SECOND_INPUTS, Example
-from meshtrain.data.files.text_files import label_name
 from meshtrain.data.text import chat
+from meshtrain.data.text.documents import SECOND, Conversation, Example, Pair, batched
 from meshtrain.data.text.span_corruption import SENTINELS, SpanCorruption
 from meshtrain.data.text.vocabulary import MASK, Vocabulary
 from meshtrain.language.errors import UserError
@@ -23,13 +22,14 @@ from meshtrain.language.features import NO_TOKEN
 
 Lengths = Mapping[str, int]  # The sequence length of each token feature.
 
+_NO_CONVERSATIONS = (
+    "the data holds conversations, which need a decoder-only model (configs/lm.gin). "
+    "To read another column, name it with TEXT_COLUMN."
+)
+
 
 class Objective(abc.ABC):
-    """What a model learns from text, and how it is prompted.
-
-    An example of text is a plain text (`text`), a pair (`inputs` and `targets`) or a conversation
-    (`messages`).
-    """
+    """What a model learns from documents, and how it is prompted."""
 
     takes_text: ClassVar[bool] = True  # Whether it has `from_text`.
     takes_pairs: ClassVar[bool] = True  # Whether it has `from_pairs`.
@@ -44,7 +44,7 @@ class Objective(abc.ABC):
     ) -> Iterator[Example]:
         """The training examples in one plain text: one for each piece that it is cut into."""
         ids = framed_text(ids, vocabulary) if self.reads_running_text else vocabulary.unframed(ids)
-        for piece in windows(ids, self.longest_piece(vocabulary, lengths)):
+        for piece in batched(ids, self.longest_piece(vocabulary, lengths)):
             if len(piece) >= self.shortest_piece:
                 yield self.from_piece(piece, vocabulary, rng)
 
@@ -58,33 +58,27 @@ class Objective(abc.ABC):
         """The example for one piece. Its features' lengths must follow from `len(ids)` alone."""
         raise NotImplementedError
 
-    def from_pairs(self, pairs: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
+    def from_pairs(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
         """One training example for each pair."""
         raise UserError(f"{type(self).__name__} needs a task with text, not inputs and targets")
 
-    def from_conversations(self, rows: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
+    def from_conversations(
+        self, conversations: Sequence[Conversation], vocabulary: Vocabulary
+    ) -> list[Example]:
         """One training example for each conversation."""
-        raise UserError(
-            "the data holds conversations, which need a decoder-only model (configs/lm.gin). "
-            "To read another column, name it with TEXT_COLUMN."
-        )
+        raise UserError(_NO_CONVERSATIONS)
 
-    def from_row(self, row: Example, vocabulary: Vocabulary, with_targets: bool) -> Example:
-        """The example to predict from or, `with_targets`, to score, for a row of a user's file."""
-        if "messages" in row:
-            return self.from_conversations([row], vocabulary)[0]
-        (inputs,) = _single_inputs([row])
-        if with_targets:
-            return self.to_score(inputs, row["targets"], vocabulary)
-        return self.prompt(inputs, vocabulary)
+    def reply_prompt(self, conversation: Conversation, vocabulary: Vocabulary) -> Example:
+        """The example from which to predict the assistant's next turn."""
+        raise UserError(_NO_CONVERSATIONS)
 
-    def to_score(self, inputs: str, targets: str, vocabulary: Vocabulary) -> Example:
-        """The example whose likelihood is the score of `targets` given `inputs`."""
-        return self.from_pairs([{"inputs": inputs, "targets": targets}], vocabulary)[0]
+    def to_score(self, pair: Pair, vocabulary: Vocabulary) -> Example:
+        """The example whose likelihood is the score of the targets, given the inputs."""
+        return self.from_pairs([pair], vocabulary)[0]
 
     @abc.abstractmethod
-    def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
-        """The example to predict from."""
+    def prompt(self, pair: Pair, vocabulary: Vocabulary) -> Example:
+        """The example to predict from. It has nothing of the pair's targets."""
 
     @abc.abstractmethod
     def render(
@@ -97,11 +91,6 @@ class Objective(abc.ABC):
             prompt: What the method `prompt` made of that.
             prediction: The model's output for it, such as ids of shape [length].
         """
-
-
-def windows(ids: list[int], size: int) -> Iterator[list[int]]:
-    """Cuts `ids` into consecutive pieces of `size`. The last may be shorter."""
-    return (ids[start : start + size] for start in range(0, len(ids), size))
 
 
 def text_frame(vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
@@ -140,8 +129,8 @@ class FillMask(Objective):
     ) -> Example:
         return {"targets": vocabulary.frame(ids)}
 
-    def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
-        parts = _around_masks(text, vocabulary)
+    def prompt(self, pair: Pair, vocabulary: Vocabulary) -> Example:
+        parts = _around_masks(_only_inputs(pair), vocabulary)
         # The space before a mask belongs to the word that is hidden.
         parts[:-1] = [part.rstrip(" ") for part in parts[:-1]]
         ids: list[Any] = vocabulary.encode([parts[0]])[0]
@@ -183,28 +172,25 @@ class Continuation(Objective):
     ) -> Example:
         return {"targets": ids}
 
-    def from_pairs(self, pairs: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
-        texts = zip(_single_inputs(pairs), (pair["targets"] for pair in pairs), strict=True)
-        examples = self._joined(list(texts), vocabulary)
+    def from_pairs(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
+        examples = self._joined(pairs, vocabulary)
         return [x | {"targets": _ended(x["targets"], vocabulary)} for x in examples]
 
-    def from_conversations(self, rows: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
-        return chat.encode_conversations(rows, vocabulary)
+    def from_conversations(
+        self, conversations: Sequence[Conversation], vocabulary: Vocabulary
+    ) -> list[Example]:
+        return chat.encode_conversations(conversations, vocabulary)
 
-    def from_row(self, row: Example, vocabulary: Vocabulary, with_targets: bool) -> Example:
-        """A conversation that ends with the assistant's turn has that turn written anew."""
-        if "messages" not in row:
-            return super().from_row(row, vocabulary, with_targets)
-        if not with_targets:
-            return {"inputs": chat.encode_for_a_reply(row, vocabulary), "targets": []}
-        return self.from_conversations([row], vocabulary)[0]
+    def reply_prompt(self, conversation: Conversation, vocabulary: Vocabulary) -> Example:
+        return {"inputs": chat.encode_for_a_reply(conversation, vocabulary), "targets": []}
 
-    def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
-        return {"inputs": self._opening(vocabulary.encode([text])[0], vocabulary), "targets": []}
+    def prompt(self, pair: Pair, vocabulary: Vocabulary) -> Example:
+        (ids,) = vocabulary.encode([_only_inputs(pair)])
+        return {"inputs": self._opening(ids, vocabulary), "targets": []}
 
-    def to_score(self, inputs: str, targets: str, vocabulary: Vocabulary) -> Example:
-        """The pair with no end token: the score is for `targets`, whatever comes after them."""
-        return self._joined([(inputs, targets)], vocabulary)[0]
+    def to_score(self, pair: Pair, vocabulary: Vocabulary) -> Example:
+        """The pair with no end token: the score is for its targets, whatever comes after them."""
+        return self._joined([pair], vocabulary)[0]
 
     def render(
         self, text: str, prompt: Example, prediction: np.ndarray, vocabulary: Vocabulary
@@ -223,13 +209,14 @@ class Continuation(Objective):
             written = written.partition(stop)[0]
         return written
 
-    def _joined(self, pairs: Sequence[tuple[str, str]], vocabulary: Vocabulary) -> list[Example]:
+    def _joined(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
+        texts = [(_only_inputs(pair), pair.targets) for pair in pairs]
         return [
             {
                 "inputs": self._opening(inputs, vocabulary),
                 "targets": targets if inputs else vocabulary.without_prefix(targets),
             }
-            for inputs, targets in vocabulary.encode_joined(pairs)
+            for inputs, targets in vocabulary.encode_joined(texts)
         ]
 
     def _opening(self, ids: list[int], vocabulary: Vocabulary) -> list[int]:
@@ -282,9 +269,9 @@ class TextToText(Objective):
         end = _end(vocabulary)
         return {"inputs": inputs + end, "targets": targets + end}
 
-    def from_pairs(self, pairs: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
-        all_inputs = vocabulary.encode([_unspace_sentinels(x) for x in _single_inputs(pairs)])
-        all_targets = vocabulary.encode([_unspace_sentinels(pair["targets"]) for pair in pairs])
+    def from_pairs(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
+        all_inputs = vocabulary.encode([_unspace_sentinels(_only_inputs(x)) for x in pairs])
+        all_targets = vocabulary.encode([_unspace_sentinels(x.targets) for x in pairs])
         return [
             {
                 "inputs": _ended(inputs, vocabulary) if vocabulary.suffix else inputs,
@@ -293,8 +280,8 @@ class TextToText(Objective):
             for inputs, targets in zip(all_inputs, all_targets, strict=True)
         ]
 
-    def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
-        return self.to_score(text, "", vocabulary) | {"targets": []}
+    def prompt(self, pair: Pair, vocabulary: Vocabulary) -> Example:
+        return self.to_score(pair._replace(targets=""), vocabulary) | {"targets": []}
 
     def render(
         self, text: str, prompt: Example, prediction: np.ndarray, vocabulary: Vocabulary
@@ -320,21 +307,14 @@ class Classification(Objective):
 
     labels: Sequence[str | int] | None
 
-    def from_pairs(self, pairs: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
+    def from_pairs(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
         return [
-            example | {"label": [self._label(str(pair["targets"]))]}
+            example | {"label": [self._label(str(pair.targets))]}
             for example, pair in zip(self._framed(pairs, vocabulary), pairs, strict=True)
         ]
 
-    def from_row(self, row: Example, vocabulary: Vocabulary, with_targets: bool) -> Example:
-        if "messages" in row:
-            return super().from_row(row, vocabulary, with_targets)
-        if with_targets:
-            return self.from_pairs([row], vocabulary)[0]
-        return self._framed([row], vocabulary)[0] | {"label": []}
-
-    def prompt(self, text: str, vocabulary: Vocabulary) -> Example:
-        return self.from_row({"inputs": text}, vocabulary, with_targets=False)
+    def prompt(self, pair: Pair, vocabulary: Vocabulary) -> Example:
+        return self._framed([pair], vocabulary)[0] | {"label": []}
 
     def render(
         self, text: str, prompt: Example, prediction: np.ndarray, vocabulary: Vocabulary
@@ -344,18 +324,19 @@ class Classification(Objective):
     def _label(self, targets: str) -> int | float:
         if self.labels:
             names = [str(label) for label in self.labels]
-            return names.index(label_name(targets, names, "the data"))
+            return names.index(label_name(targets, names))
         with contextlib.suppress(ValueError):
             if math.isfinite(number := float(targets)):
                 return number
         raise UserError(f"with LABELS = None a target is a number, and {targets[:40]!r} is not")
 
-    def _framed(self, rows: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
-        """Each row's text as `[CLS] a [SEP]`, or its two as `[CLS] a [SEP] b [SEP]`."""
-        firsts = map(vocabulary.unframed, vocabulary.encode([row["inputs"] for row in rows]))
-        if SECOND_INPUTS not in rows[0]:
+    def _framed(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
+        """Each pair's inputs as `[CLS] a [SEP]`, or its two as `[CLS] a [SEP] b [SEP]`."""
+        firsts = map(vocabulary.unframed, vocabulary.encode([pair.inputs for pair in pairs]))
+        if pairs[0].second_inputs is None:
             return [{"inputs": vocabulary.frame(ids)} for ids in firsts]
-        seconds = map(vocabulary.unframed, vocabulary.encode([row[SECOND_INPUTS] for row in rows]))
+        texts = [pair.second_inputs or "" for pair in pairs]
+        seconds = map(vocabulary.unframed, vocabulary.encode(texts))
         examples = []
         for first, second in zip(firsts, seconds, strict=True):
             ids = vocabulary.frame([*first, *vocabulary.separator, *second])
@@ -364,13 +345,32 @@ class Classification(Objective):
         return examples
 
 
-def _single_inputs(pairs: Sequence[Example]) -> list[str]:
-    if pairs and SECOND_INPUTS in pairs[0]:
+def label_name(value: str, labels: Sequence[str | int]) -> str:
+    """The label that `value` names. If the labels are words, it may be a label's index instead."""
+    names = [str(label) for label in labels]
+    if value not in names:
+        value = value.strip()  # Spaces are text in a table, but make no new label.
+    if value in names:
+        return value
+    if len(in_any_case := [name for name in names if name.casefold() == value.casefold()]) == 1:
+        return in_any_case[0]
+    labels_are_words = not any(name.isdecimal() for name in names)
+    if labels_are_words and value.isdecimal() and int(value) < len(names):
+        return names[int(value)]
+    is_a_score = "." in value and value.replace(".", "", 1).lstrip("-").isdecimal()
+    raise UserError(
+        f"the label {value!r} is not one of LABELS = {names}; list them all"
+        + (", or set LABELS = None to predict a number" if is_a_score else "")
+    )
+
+
+def _only_inputs(pair: Pair) -> str:
+    if pair.second_inputs is not None:
         raise UserError(
             "two columns in INPUTS_COLUMN are for a classifier. To make one prompt of them, set "
             "INPUTS_TEMPLATE, as in '{{ instruction }} {{ input }}'."
         )
-    return [pair["inputs"] for pair in pairs]
+    return pair.inputs
 
 
 def _around_masks(text: str, vocabulary: Vocabulary) -> list[str]:

@@ -3,25 +3,19 @@
 import dataclasses
 import datetime
 import functools
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from meshtrain.data.files.formats import TEXT_FIELDS, Example
 from meshtrain.data.text.vocabulary import (
     DEFAULT_TEMPLATE,
     MASK,
     TOOL_TEMPLATE,
-    SentencePiece,
     Vocabulary,
-    train_sentencepiece,
     trained_token_ids,
 )
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import TokenIds
 
 DEFAULT_VOCAB_SIZE = 1024
-
-logger = logging.getLogger(__name__)
 
 
 class RunVocabulary:
@@ -91,12 +85,3 @@ class RunVocabulary:
                 **dict.fromkeys(names, template),
             }
         return tokenizer
-
-
-def train_vocabulary(
-    examples: Iterable[Example], size: int, symbols: Sequence[str]
-) -> SentencePiece:
-    """A SentencePiece model of all the text in some examples."""
-    logger.info("Training a SentencePiece vocabulary of %d pieces.", size)
-    values = (example.get(field) for example in examples for field in TEXT_FIELDS)
-    return train_sentencepiece((text for text in values if isinstance(text, str)), size, symbols)

@@ -13,7 +13,7 @@ stride of a whole row they do not overlap, and no window's first token is predic
 
 from collections.abc import Iterator, Sequence
 
-from meshtrain.data.files.formats import Example
+from meshtrain.data.text.documents import Example
 from meshtrain.data.text.objectives import framed_text
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError
@@ -22,7 +22,7 @@ from meshtrain.language.errors import UserError
 def encode_in_windows(
     examples: Sequence[Example], vocabulary: Vocabulary, length: int, stride: int
 ) -> Iterator[Example]:
-    """The windows of each example's `text`, which has the special tokens that training gives it."""
+    """The windows of each tokenised `text`, with the special tokens that training gives it."""
     if stride > length:
         raise UserError(
             f"EVAL_STRIDE = {stride} would skip tokens, since a row holds {length} "
@@ -30,13 +30,12 @@ def encode_in_windows(
         )
     if "text" not in examples[0]:
         raise UserError(
-            "EVAL_STRIDE slides over plain text, the field `text`, but the evaluation data has "
-            f"the fields {sorted(examples[0])}; set it to None"
+            "EVAL_STRIDE slides over plain text, but the evaluation data has the fields "
+            f"{sorted(examples[0])}; set it to None"
         )
-    texts = [example["text"] for example in examples]
-    documents = vocabulary.encode(texts) if isinstance(texts[0], str) else texts
-    for ids in documents:
-        yield from sliding_windows(framed_text(list(map(int, ids)), vocabulary), length, stride)
+    for example in examples:
+        ids = framed_text(list(map(int, example["text"])), vocabulary)
+        yield from sliding_windows(ids, length, stride)
 
 
 def sliding_windows(ids: list[int], length: int, stride: int) -> Iterator[Example]:

@@ -6,6 +6,7 @@ import datetime
 import functools
 import io
 import itertools
+import logging
 import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,6 +27,8 @@ _SAMPLED_LINES = 200_000  # What a vocabulary is trained on.
 _LONGEST_SAMPLE = 1000  # In characters. A longer line counts as several.
 # Below this size, the 256 pieces that spell out an unseen character would crowd out the words.
 _BYTE_FALLBACK_FROM = 2048
+
+logger = logging.getLogger(__name__)
 
 
 class Located(NamedTuple):
@@ -236,6 +239,7 @@ def train_sentencepiece(
     Args:
         symbols: Pieces that the model must have, beside [MASK] and the line break.
     """
+    logger.info("Training a SentencePiece vocabulary of %d pieces.", size)
     ids = trained_token_ids(size)
     byte_fallback = size >= _BYTE_FALLBACK_FROM
     model = io.BytesIO()

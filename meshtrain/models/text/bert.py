@@ -46,19 +46,19 @@ class MaskedLM(TextModel):
         chosen = mt.einsum([mt.cast(slots, hidden.dtype), hidden], ["batch", "masked", "d_model"])
         labels = mt.reduce_sum(mt.where(slots, tokens.ids, 0), tokens.length)  # [batch, masked]
         is_filled = mt.reduce_any(slots, tokens.length)  # [batch, masked]
-        logits = self.logits(chosen, batch)  # [batch, masked, vocab]
+        logits = self.head(chosen, batch)  # [batch, masked, vocab]
         terms = self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
         add_losses(terms, weights=is_filled)
         mt.summary("masked_accuracy", mt.equal(mt.argmax(logits, "vocab"), labels), is_filled)
 
     def predict(self, batch: Batch) -> Tensor:
         """The likeliest token at every position: `[batch, length]`."""
-        return mt.argmax(self.all_logits(batch), "vocab")
+        return mt.argmax(self.logits(batch), "vocab")
 
-    def all_logits(self, batch: Batch) -> Tensor:
-        return self.logits(self.encode(batch.tokens("targets"), batch), batch)
+    def logits(self, batch: Batch) -> Tensor:
+        return self.head(self.encode(batch.tokens("targets"), batch), batch)
 
-    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def head(self, hidden: Tensor, batch: Batch) -> Tensor:
         """BERT's prediction head: from `[..., d_model]` to `[..., vocab]`."""
         transformer = self.transformer
         activation = ACTIVATIONS[transformer.activation]
@@ -146,7 +146,7 @@ class Classifier(TextModel):
 
     def loss(self, batch: Batch) -> None:
         labels = batch.tokens("label")  # [batch, examples]
-        logits = self.logits(batch, labels.segments)  # [batch, examples, classes]
+        logits = self.head(batch, labels.segments)  # [batch, examples, classes]
         if not self.labels:
             errors = mt.reduce_sum(logits, "classes") - labels.ids
             mt.add_loss("squared_error", mt.square(errors), labels.real)
@@ -157,17 +157,17 @@ class Classifier(TextModel):
 
     def predict(self, batch: Batch) -> Tensor:
         """The likeliest class of each row's one example, or its score: `[batch]`."""
-        logits = self.all_logits(batch)
+        logits = self.logits(batch)
         return mt.argmax(logits, "classes") if self.labels else mt.reduce_sum(logits, "classes")
 
     def score(self, batch: Batch) -> Tensor:
         if not self.labels:
             raise mt.UserError("a predicted number has no likelihood; use --mode=predict")
-        logits = self.all_logits(batch)
+        logits = self.logits(batch)
         label = mt.gather(batch["label"], mt.constant(0), "examples")
         return -layers.softmax_cross_entropy_with_logits(logits, label, "classes")
 
-    def logits(self, batch: Batch, segments: Tensor) -> Tensor:
+    def head(self, batch: Batch, segments: Tensor) -> Tensor:
         """The logits of the examples with these segment ids: `segments.shape + classes`."""
         tokens, transformer = batch.tokens("inputs"), self.transformer
         types = {"is_second": batch["inputs_is_second"]} if self._has_types else {}
@@ -182,8 +182,8 @@ class Classifier(TextModel):
     def _has_types(self) -> bool:
         return self.types_pairs and (self.transformer.token_types or 0) > 1
 
-    def all_logits(self, batch: Batch) -> Tensor:
-        return self.logits(batch, segments=mt.ones(batch.dim, "int32"))
+    def logits(self, batch: Batch) -> Tensor:
+        return self.head(batch, segments=mt.ones(batch.dim, "int32"))
 
 
 def pooled_output(

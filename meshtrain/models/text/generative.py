@@ -53,12 +53,12 @@ class GenerativeModel(TextModel):
             tokens = min(tokens, self.decoder.max_positions - longest_prompt)
         return dataclasses.replace(self, decoding=self.decoding.with_room_for(tokens))
 
-    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+    def head(self, hidden: Tensor, batch: Batch) -> Tensor:
         """From `[..., d_model]` to float32 `[..., vocab]`."""
         return self.embedding.logits(hidden, batch.vocabulary.size)
 
-    def all_logits(self, batch: Batch) -> Tensor:
-        return self.logits(self.teacher_forced(batch)[0], batch)
+    def logits(self, batch: Batch) -> Tensor:
+        return self.head(self.teacher_forced(batch)[0], batch)
 
     def loss(self, batch: Batch) -> None:
         hidden, labels, is_counted = self.teacher_forced(batch)
@@ -97,7 +97,7 @@ class GenerativeModel(TextModel):
         hidden, decoder = self._prefilled(prompt, batch, self._memory(batch))
         cached, _ = decoder.step(decoder.first, mt.constant(0), decoder.state)
         last = mt.gather(hidden, mt.constant(prompt.length.size - 1), prompt.length)
-        return cached, self.logits(last, batch)
+        return cached, self.head(last, batch)
 
     def _memory(self, batch: Batch) -> Memory | None:
         """What the decoder's cross-attention reads, if it has any."""
@@ -140,13 +140,13 @@ class GenerativeModel(TextModel):
                 scope: write_entry(entry, new_entries[scope], cache.offset)
                 for scope, entry in state.items()
             }
-            return self.logits(mt.reshape(hidden, hidden.shape - _STEP), batch), state
+            return self.head(mt.reshape(hidden, hidden.shape - _STEP), batch), state
 
         return prompt_hidden, Decoder(step, last_token, first_state, batch.vocabulary.stops)
 
     def _token_losses(self, batch: Batch, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Each loss term, as `[batch, length]`."""
-        logits = self.logits(hidden, batch)
+        logits = self.head(hidden, batch)
         return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
 
     def _loss_chunk(self, batch: Batch) -> Dimension:

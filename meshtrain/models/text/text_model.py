@@ -47,10 +47,6 @@ class TextModel(Model):
             hidden, _ = self.transformer(x, tokens, training=batch.training, **options)
         return hidden
 
-    def all_logits(self, batch: Batch) -> Tensor:
-        """The logits for rows of one example each: `[batch, length, vocab]`, or a classifier's."""
-        raise UserError(f"{type(self).__name__} has no all_logits method")
-
     def cross_entropy(
         self, logits: Tensor, labels: Tensor, size: int, training: bool
     ) -> dict[str, Tensor]:

@@ -6,20 +6,20 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from meshtrain.data.rows.packing import token_features
 from meshtrain.language import Dimension, UserError
+from meshtrain.language.features import token_features
 from meshtrain.models.text.generative import GenerativeModel
 from meshtrain.training.inference.batches import Inference, shortest_length
-from meshtrain.training.run.run import Run
+from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 
 _ROWS = 4
 _TOLERANCE = 1e-3  # Of the logits' spread, in float32.
 
 
-def check_cached_decoding(run: Run, variables: Arrays) -> None:
+def check_cached_decoding(loaded: LoadedModel, variables: Arrays) -> None:
     """Refuses a model whose decoding step gives other logits than a pass over the whole text."""
-    model, token_ids = run.model, run.corpus.token_ids
+    model, token_ids = loaded.definition.model, loaded.encoder.token_ids
     if not isinstance(model, GenerativeModel) or not (parts := list(_users_parts(model))):
         return
     assert token_ids
@@ -31,9 +31,9 @@ def check_cached_decoding(run: Run, variables: Arrays) -> None:
     # The prompts must fill their rows, and a row's length must suit the layout.
     features = {
         name: dataclasses.replace(
-            x, length=Dimension(x.length.name, shortest_length(run, x.length, 1))
+            x, length=Dimension(x.length.name, shortest_length(loaded.lowering, x.length, 1))
         )
-        for name, x in token_features(run.features).items()
+        for name, x in token_features(model.features()).items()
     }
     rng = np.random.default_rng(0)
     prompts = [
@@ -42,7 +42,7 @@ def check_cached_decoding(run: Run, variables: Arrays) -> None:
     ]
     with jax.default_matmul_precision("highest"):
         both = Inference(
-            run,
+            loaded,
             "cache check",
             lambda batch, _: model.logits_with_and_without_the_cache(batch),
             prompts,

@@ -2,18 +2,21 @@
 
 import functools
 import logging
+from typing import Protocol
 
 import jax
 import numpy as np
 
 from meshtrain.data.eval_sets import EvalSet
-from meshtrain.data.rows.packing import is_truncated
+from meshtrain.data.rows.packing import Rows, is_truncated
 from meshtrain.language import Tensor
-from meshtrain.models import Batch, LanguageModel
+from meshtrain.methods import HostBatch, OwnLoss
+from meshtrain.models import Batch
 from meshtrain.training.inference.batches import Inference
-from meshtrain.training.inference.bits_per_byte import BitsPerByte
+from meshtrain.training.inference.bits_per_byte import BitsPerByte, predicts_next_tokens
 from meshtrain.training.inference.task_metrics import TaskMetrics
-from meshtrain.training.run.run import Run
+from meshtrain.training.model.loaded import LoadedModel
+from meshtrain.training.model.loss import TrainingLoss
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.step.terms import Terms, has_a_loss, scalars, terms_of
 from meshtrain.training.storage.journal import Row
@@ -21,16 +24,23 @@ from meshtrain.training.storage.journal import Row
 logger = logging.getLogger(__name__)
 
 
-class Evaluator:
-    """Evaluates on one set, as often as asked, with one compilation."""
+class Evaluator(Protocol):
+    """Measures a model as often as asked, in training and in `--mode=eval`."""
 
-    def __init__(self, run: Run, eval_set: EvalSet) -> None:
-        self._run, self._set = run, eval_set
-        self._loss = Inference(run, "loss", self._terms, eval_set.examples, run.features)
-        self._task_metrics = TaskMetrics(run, eval_set)
-        is_language_model = isinstance(run.model, LanguageModel)
-        self._bits_per_byte = BitsPerByte(run, eval_set) if is_language_model else None
-        self._truncated = sum(is_truncated(x, run.features) for x in eval_set.examples)
+    def __call__(self, variables: Arrays, step: int) -> Row:
+        """The row of metrics for these variables, which are those of `step`."""
+
+
+class SetEvaluator:
+    """The `Evaluator` of one set: the run's loss, and what else the model and the set allow."""
+
+    def __init__(self, model: LoadedModel, loss: TrainingLoss, eval_set: EvalSet) -> None:
+        self._model, self._loss, self._set = model, loss, eval_set
+        examples, features = eval_set.examples, loss.data_features
+        self._terms = Inference(model, "loss", self._build, examples, features, loss.added_features)
+        self._task_metrics = TaskMetrics(model, eval_set)
+        self._bits_per_byte = BitsPerByte(model, eval_set) if predicts_next_tokens(model) else None
+        self._truncated = sum(is_truncated(example, features) for example in examples)
         if self._truncated:
             logger.warning(
                 "%d of the %d examples of %s are longer than TASK_FEATURE_LENGTHS and will be cut.",
@@ -40,8 +50,13 @@ class Evaluator:
             )
 
     def __call__(self, variables: Arrays, step: int) -> Row:
-        """The row of metrics for these variables, which are those of `step`."""
-        terms = functools.reduce(_add_in_float64, self._loss.batches(variables))
+        loss = self._loss
+
+        def prepare(rows: Rows) -> Rows:
+            return loss.prepared(HostBatch(rows, step, self._model, variables))
+
+        terms = functools.reduce(_add_in_float64, self._terms.batches(variables, prepare))
+        own_loss = terms if isinstance(loss.method, OwnLoss) else None
         means = {name: float(value) for name, value in scalars(terms).items()}
         return {
             "step": step,
@@ -49,13 +64,17 @@ class Evaluator:
             "task": self._set.name,
             "examples": len(self._set.examples),
             "truncated": self._truncated,
-            **(means | self._run.model.metrics(means) if has_a_loss(terms) else {"loss": None}),
-            **(self._bits_per_byte(terms) if self._bits_per_byte else {}),
+            **(
+                means | loss.method.metrics(loss.model, means)
+                if has_a_loss(terms)
+                else {"loss": None}
+            ),
+            **(self._bits_per_byte(variables, own_loss) if self._bits_per_byte else {}),
             **self._task_metrics(variables),
         }
 
-    def _terms(self, batch: Batch, is_real: Tensor) -> Terms:
-        self._run.model.loss(batch)
+    def _build(self, batch: Batch, is_real: Tensor) -> Terms:
+        self._loss(batch)
         return terms_of(is_real.graph, is_real)
 
 

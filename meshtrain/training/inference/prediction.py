@@ -3,21 +3,32 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from meshtrain.data.files.formats import Example
 from meshtrain.data.text import chat
-from meshtrain.models.text.generative import EncoderDecoder, GenerativeModel, LanguageModel
+from meshtrain.data.text.documents import Conversation, Example, Pair, Record
+from meshtrain.data.text.objectives import Continuation, TextToText
+from meshtrain.models import Decoding
 from meshtrain.training.inference.batches import Inference
 from meshtrain.training.inference.cache_check import check_cached_decoding
-from meshtrain.training.run.run import Run
+from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 
 _LONGEST_REPLY = 512
 
 logger = logging.getLogger(__name__)
+
+
+@runtime_checkable
+class Generates(Protocol):
+    """A model whose `predict` writes until it stops, or until it has no room."""
+
+    @property
+    def decoding(self) -> Decoding: ...
+
+    def with_room_for(self, tokens: int, longest_prompt: int) -> Self: ...
 
 
 class Predictor:
@@ -31,15 +42,15 @@ class Predictor:
         unfinished: How many outputs of the latest call had not ended by then.
     """
 
-    def __init__(self, run: Run, prompts: Sequence[Example], room: int = 0) -> None:
-        self._run, self._prompts = run, prompts
-        model, self.new_tokens, self.unfinished = run.model, 0, 0
-        if isinstance(model, GenerativeModel):
+    def __init__(self, loaded: LoadedModel, prompts: Sequence[Example], room: int = 0) -> None:
+        self._model, self._prompts = loaded, prompts
+        model, self.new_tokens, self.unfinished = loaded.definition.model, 0, 0
+        if isinstance(model, Generates):
             model = model.with_room_for(room, max(np.size(x.get("inputs", ())) for x in prompts))
             self.new_tokens = model.decoding.new_tokens
         self.features = model.prompt_features()
         self._inference = Inference(
-            run,
+            loaded,
             f"predict {self.new_tokens}",
             lambda batch, _: model.predict(batch),
             prompts,
@@ -51,14 +62,14 @@ class Predictor:
 
         `texts` are the prompts as written, for a prediction that repeats them, as BERT's does.
         """
-        check_cached_decoding(self._run, variables)
-        objective, outputs = self._run.experiment.data.objective, self._inference.rows(variables)
+        check_cached_decoding(self._model, variables)
+        encoder, outputs = self._model.encoder, self._inference.rows(variables)
         texts, self.unfinished = texts or itertools.repeat(""), 0
         for text, prompt, output in zip(texts, self._prompts, outputs, strict=False):
             if self.new_tokens:
-                self.unfinished += not chat.has_ended(output.tolist(), self._run.corpus.vocabulary)
-            if objective:
-                yield objective.render(text, prompt, output, self._run.corpus.vocabulary)
+                self.unfinished += not chat.has_ended(output.tolist(), encoder.tokenizer)
+            if encoder.objective:
+                yield encoder.objective.render(text, prompt, output, encoder.tokenizer)
             else:
                 yield output.tolist()
 
@@ -73,9 +84,10 @@ class Predictor:
 class Scorer:
     """Gives the log-likelihood of each example's targets, with one compilation."""
 
-    def __init__(self, run: Run, examples: Sequence[Example]) -> None:
+    def __init__(self, loaded: LoadedModel, examples: Sequence[Example]) -> None:
+        model = loaded.definition.model
         self._inference = Inference(
-            run, "score", lambda batch, _: run.model.score(batch), examples, run.features
+            loaded, "score", lambda batch, _: model.score(batch), examples, model.features()
         )
 
     def __call__(self, variables: Arrays) -> Iterator[float]:
@@ -83,21 +95,21 @@ class Scorer:
 
 
 def predictions(
-    run: Run, variables: Arrays, rows: Sequence[Example], prompts: Sequence[Example]
+    model: LoadedModel, variables: Arrays, records: Sequence[Record], prompts: Sequence[Example]
 ) -> Iterator[Any]:
-    """The prediction for each of a user's rows. `prompts` are those rows, tokenised."""
-    if not rows:
+    """The prediction for each of a user's rows. `prompts` are those `records`, tokenised."""
+    if not records:
         return
-    room = 0  # Plain text has no end, so it is continued only a little.
-    if "messages" in rows[0]:
+    encoder, room = model.encoder, 0  # Plain text has no end, so it is continued only a little.
+    if isinstance(records[0], Conversation):
         room = _LONGEST_REPLY
-    elif isinstance(run.model, EncoderDecoder):
-        room = min(run.model.length("targets").size, _LONGEST_REPLY)
-    elif isinstance(run.model, LanguageModel) and run.corpus.vocabulary.chat_templates:
+    elif isinstance(encoder.objective, TextToText):
+        room = min(encoder.lengths.get("targets", 0), _LONGEST_REPLY)
+    elif isinstance(encoder.objective, Continuation) and encoder.tokenizer.chat_templates:
         logger.info(
             "These prompts are plain text, and are continued as they are. To put a question "
             "through the model's chat template, give it as a conversation's `messages`."
         )
-    predictor = Predictor(run, prompts, room)
-    yield from predictor(variables, (row.get("inputs", "") for row in rows))
+    predictor = Predictor(model, prompts, room)
+    yield from predictor(variables, (x.inputs if isinstance(x, Pair) else "" for x in records))
     predictor.report_unfinished()

@@ -4,36 +4,41 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from etils import epath
 
-from meshtrain.data.files.formats import GIVEN, Example
+from meshtrain.data.corpus import Corpus
+from meshtrain.data.files.folders import find_files
 from meshtrain.data.files.records import Records
 from meshtrain.data.rows import packing
+from meshtrain.data.settings import Data
+from meshtrain.data.text.documents import GIVEN, Example, Record
 from meshtrain.language import UserError
 from meshtrain.language.errors import located
-from meshtrain.language.features import Features
-from meshtrain.paths.names import find_files
+from meshtrain.language.features import Features, token_features
 from meshtrain.training import hosts
-from meshtrain.training.run.run import Run
+from meshtrain.training.model.definition import Definition
 from meshtrain.training.storage.journal import json_line
-from meshtrain.training.storage.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE
+from meshtrain.training.storage.run_folder import CONFIG_FILE, LOG_FILE, METRICS_FILE, RunFolder
 
 
-def check_replaces_nothing(run: Run, input_file: str, output_file: str | None) -> None:
+def check_replaces_nothing(
+    folder: RunFolder, data: Data, input_file: str, output_file: str | None
+) -> None:
     """Refuses an output file that is one of the inputs, of the data, or of the run's own files."""
     if output_file is None or not epath.Path(output_file).exists():
         return
     needed = {
         "--input_file": find_files(input_file, "--input_file"),
-        "the run": [run.folder.path / name for name in (CONFIG_FILE, METRICS_FILE, LOG_FILE)],
+        "the run": [folder.path / name for name in (CONFIG_FILE, METRICS_FILE, LOG_FILE)],
     }
-    data = run.experiment.data
-    for setting, patterns in {"TRAIN_FILE": data.train_file, "EVAL_FILE": data.eval_file}.items():
+    for setting, patterns in {
+        "TRAIN_FILE": data.train_patterns,
+        "EVAL_FILE": data.eval_patterns,
+    }.items():
         with contextlib.suppress(UserError):  # Prediction does not need them to be there.
-            names = patterns if isinstance(patterns, str) else list(patterns or ())
-            needed[setting] = find_files(names, setting)
+            needed[setting] = find_files(patterns, setting)
     for owner, paths in needed.items():
         if any(_is_same_file(path, epath.Path(output_file)) for path in paths):
             raise UserError(
@@ -46,33 +51,37 @@ def _is_same_file(first: epath.Path, second: epath.Path) -> bool:
     return os.path.samefile(first, second) if are_local else first == second
 
 
-def read(run: Run, pattern: str, with_targets: bool) -> tuple[Records, Records]:
-    """Each row as the output repeats it, and as an example. One that would be cut is refused."""
-    rows, examples = Records(), Records()
-    with run.corpus.reading("--input_file"):
+class InputRows(NamedTuple):
+    """Each row of a user's file, in three forms."""
+
+    shown: Records  # As the output repeats it.
+    records: Records
+    examples: Records
+
+
+def read(corpus: Corpus, definition: Definition, pattern: str, with_targets: bool) -> InputRows:
+    rows = InputRows(Records(), Records(), Records())
+    with corpus.reading("--input_file"):
         for path in find_files(pattern, "--input_file", tell=True):
-            for where, shown, example in run.experiment.data.files.prompts(path, with_targets):
-                examples.append(example_for(run, example, with_targets, where))
-                rows.append(shown)
-    return rows, examples
+            for where, shown, record in corpus.data.files.prompts(path, with_targets):
+                rows.examples.append(example_for(definition, record, with_targets, where))
+                rows.records.append(record)
+                rows.shown.append(shown)
+    return rows
 
 
-def example_for(run: Run, row: Example, with_targets: bool, where: str) -> Example:
-    """A user's row as the model reads it, to predict from or, `with_targets`, to score."""
-    objective, example = run.experiment.data.objective, row  # A model of arrays has no objective.
-    if objective and "messages" in row:  # The chat template names the place of what it finds.
-        example = objective.from_row(row | {"place": where}, run.corpus.vocabulary, with_targets)
+def example_for(definition: Definition, record: Record, with_targets: bool, where: str) -> Example:
+    """A user's row as the model reads it. One that would be cut is refused."""
+    model, example = definition.model, definition.encoder.for_inference(record, with_targets, where)
     with located(where):
-        if objective and "messages" not in row:
-            example = objective.from_row(row, run.corpus.vocabulary, with_targets)
-        check_fits(example, run.features if with_targets else run.model.prompt_features())
+        check_fits(example, model.features() if with_targets else model.prompt_features())
         if GIVEN in example and all(example[GIVEN][1:]):
             raise UserError("the conversation has no reply to score")
     return example
 
 
 def check_fits(example: Example, features: Features) -> None:
-    for name, feature in packing.token_features(features).items():
+    for name, feature in token_features(features).items():
         if (count := packing.token_count(example, name, feature)) > feature.length.size:
             raise UserError(
                 f"this is {count} tokens long, and there is room for {feature.length.size}. "

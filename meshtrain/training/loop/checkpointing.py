@@ -2,18 +2,18 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils import epath
 
 from meshtrain.language.errors import TrainingFailed, UserError, suggest
-from meshtrain.language.graph import Variable
 from meshtrain.training import hosts
-from meshtrain.training.run.run import Run
-from meshtrain.training.step.interface import State
+from meshtrain.training.model.loaded import LoadedModel
+from meshtrain.training.step.interface import State, Step
 from meshtrain.training.storage.checkpoints import FROZEN_STEP, Checkpoints
 from meshtrain.training.storage.retention import Scores, saves_in
+from meshtrain.training.storage.run_folder import RunFolder
 from meshtrain.training.storage.saving import PlaceInData, Saver
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ class Checkpointing:
     """Every host has one, and calls it alike.
 
     Args:
+        model: The one that is trained. No checkpoint holds a frozen model.
         state: The state that the run starts from.
         place: Gives how far the run has read.
         publish: Uploads the metrics. It runs before each checkpoint is committed, since a resume
@@ -31,24 +32,26 @@ class Checkpointing:
 
     def __init__(
         self,
-        run: Run,
+        model: LoadedModel,
+        train_step: Step,
+        folder: RunFolder,
         state: State,
         metadata: Mapping[str, Any],
         place: Callable[[], PlaceInData],
         publish: Callable[[], None] | None,
     ) -> None:
-        self._run, self._metadata = run, metadata
+        self._variables, self._train_step, self._folder = model.variables, train_step, folder
         self._place, self._publish = place, publish
-        self._retention = run.experiment.retention
-        self.saved_step = run.checkpoints.latest_step
+        self._checkpoints, self._retention = model.sources.checkpoints, model.sources.retention
+        self.saved_step = self._checkpoints.latest_step
         self.is_due = False  # The schedule or a new best score calls for a save.
         self._best_merit = self._best_merit_so_far()
-        if frozen := [x for x in run.lowering.graph.all_variables if x.is_frozen]:
-            self._metadata = {**metadata, "frozen": self._frozen_records(frozen, state)}
-        self._saver = self._saver_for(run.folder.checkpoints)
+        records, self._saved_once = self._save_frozen_variables(state)
+        self._metadata = {**metadata, "frozen": records}
+        self._saver = self._saver_for(folder.checkpoints)
         # Compiled now, so that the first save does not stall for them.
         self._saver.prepare(state)
-        run.train_step.weights_are_finite(state)
+        train_step.weights_are_finite(state)
 
     def note_scores(self, scores: Scores) -> None:
         """Makes a save due if an evaluation has improved on `BEST_METRIC`."""
@@ -64,7 +67,7 @@ class Checkpointing:
 
     def save(self, step: int, state: State, scores: Scores) -> None:
         """Starts a save. One that is not due is interim: it stays only until the next."""
-        if not self._run.train_step.weights_are_finite(state):
+        if not self._train_step.weights_are_finite(state):
             raise TrainingFailed(
                 f"the weights are not finite at step {step}, and are not saved. "
                 "Try a lower LEARNING_RATE."
@@ -75,13 +78,13 @@ class Checkpointing:
     def has_unsaved_progress(self, step: int, state: State) -> bool:
         """Whether steps have been taken since the last save, and their weights can be saved."""
         try:
-            return step > self.saved_step and self._run.train_step.weights_are_finite(state)
+            return step > self.saved_step and self._train_step.weights_are_finite(state)
         except (RuntimeError, ValueError):  # A step that fails takes the old state with it.
             return False
 
     def set_aside(self, step: int, state: State) -> None:
         """Saves weights that give a NaN where no resume will find them, as they may be ruined."""
-        folder = self._run.folder
+        folder = self._folder
         self._saver.wait()
         if hosts.is_first():
             Checkpoints(folder.diverged).remove_all()
@@ -104,15 +107,19 @@ class Checkpointing:
         self._saver.close()
 
     def _best_merit_so_far(self) -> float:
-        saves = saves_in(self._run.checkpoints) if self._retention.best_metric else []
+        saves = saves_in(self._checkpoints) if self._retention.best_metric else []
         best = self._retention.best(saves)
         return self._retention.merit(best.scores) if best else -math.inf
 
-    def _frozen_records(self, frozen: Sequence[Variable], state: State) -> dict[str, Any]:
-        """The checksums of the frozen weights, which a new run saves first."""
+    def _save_frozen_variables(self, state: State) -> tuple[dict[str, Any], set[str]]:
+        """A new run saves them once. Returns their checksums, and those that are still as saved."""
+        frozen = [variable for variable in self._variables.values() if variable.is_frozen]
+        names, folder = {variable.name for variable in frozen}, self._folder.frozen
         if self.saved_step:
-            return dict(self._run.checkpoints[self.saved_step].metadata["frozen"])
-        folder = self._run.folder.frozen
+            latest = self._checkpoints[self.saved_step]
+            return dict(latest.metadata["frozen"]), names & latest.frozen_names
+        if not frozen:
+            return {}, names
         if hosts.is_first():  # An earlier start may have left some, and got no further.
             Checkpoints(folder).remove_all()
         dtypes = {
@@ -122,11 +129,11 @@ class Checkpointing:
         saver.save(FROZEN_STEP, state._replace(slots={}), PlaceInData({}, {}), scores={})
         saver.close()
         hosts.wait()
-        return dict(Checkpoints(folder)[FROZEN_STEP].metadata["arrays"]["variables"])
+        return dict(Checkpoints(folder)[FROZEN_STEP].metadata["arrays"]["variables"]), names
 
     def _saver_for(self, folder: epath.Path) -> Saver:
-        variables = self._run.lowering.graph.all_variables
+        variables = self._variables.items()
         master_dtypes = {
-            variable.name: variable.dtype.master for variable in variables if not variable.is_frozen
+            name: x.dtype.master for name, x in variables if name not in self._saved_once
         }
         return Saver(folder, self._retention, master_dtypes, self._metadata, self._publish)

@@ -11,7 +11,6 @@ import jax
 from meshtrain.training.failures import Diverged
 from meshtrain.training.loop.prefetch import Prefetcher
 from meshtrain.training.loop.progress import Mark, Progress
-from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import Arrays, State
 from meshtrain.training.step.terms import HAS_A_LOSS
 from meshtrain.training.storage.journal import Row
@@ -64,10 +63,12 @@ class Outcomes:
 class Meter:
     """Times the steps since it was last read."""
 
-    def __init__(self, run: Run, progress: Progress) -> None:
-        self._batch_size, self._peak_seconds = run.experiment.batch_size, run.peak_seconds
+    def __init__(
+        self, batch_size: int, peak_seconds: float | None, step: int, progress: Progress
+    ) -> None:
+        self._batch_size, self._peak_seconds = batch_size, peak_seconds
         self._progress = progress
-        self._last_read = Mark(run.checkpoints.latest_step, progress.tokens)
+        self._last_read = Mark(step, progress.tokens)
         self._waited = 0.0
         self._started = time.perf_counter()
 

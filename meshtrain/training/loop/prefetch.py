@@ -16,8 +16,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from meshtrain.data.dataset import Stream
 from meshtrain.data.rows.packing import Rows
-from meshtrain.data.source import Source
 from meshtrain.training.step.interface import Arrays
 
 _BATCHES_AHEAD = 4
@@ -48,17 +48,21 @@ class _Fetched(NamedTuple):
 class Prefetcher:
     """Keeps a few batches ready, on a thread of its own."""
 
-    def __init__(self, source: Source, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> None:
-        self._source, self._abstract = source, abstract
+    def __init__(self, stream: Stream, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+        self._stream, self._abstract = stream, abstract
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "prefetch")
         self._ahead = collections.deque(
             self._worker.submit(self._fetch) for _ in range(_BATCHES_AHEAD)
         )
 
-    def next(self) -> Arrays:
-        """Hands out the next batch."""
+    def peek(self) -> Arrays:
+        """The next batch."""
+        return self._ahead[0].result().batch
+
+    def advance(self) -> None:
+        """Counts that batch as trained on."""
         self._ahead.append(self._worker.submit(self._fetch))
-        return self._ahead.popleft().result().batch
+        self._ahead.popleft()
 
     def wait(self) -> None:
         """Waits until the next batch is ready, and raises if it cannot be read."""
@@ -67,18 +71,18 @@ class Prefetcher:
     def positions(self) -> dict[int, bytes]:
         """Where each shard stands after the last batch handed out, not the last one read."""
         read_ahead = [future.result() for future in self._ahead if not future.exception()]
-        return self._source.state([fetched.by_shard for fetched in read_ahead])
+        return self._stream.state([fetched.by_shard for fetched in read_ahead])
 
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
 
     def _fetch(self) -> _Fetched:
-        by_shard = self._source.read()
-        batch = {name: self._on_devices(by_shard, name) for name in self._abstract}
+        by_shard = self._stream.read()
+        batch = {name: self._on_devices(by_shard, name) for name in next(iter(by_shard.values()))}
         return _Fetched(by_shard, batch)
 
     def _on_devices(self, by_shard: Mapping[int, Rows], feature: str) -> jax.Array:
-        x, rows_per_shard = self._abstract[feature], self._source.rows_per_shard
+        x, rows_per_shard = self._abstract[feature], self._stream.rows_per_shard
 
         def part_for_a_device(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshtrain.data.corpus import Corpus
 from meshtrain.language.errors import UserError
-from meshtrain.training.loop.resuming import changes_in_data
-from meshtrain.training.run.run import Run
+from meshtrain.language.features import word_features
+from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.step.interface import Arrays
+from meshtrain.training.storage.checkpoints import Checkpoints
 from meshtrain.training.storage.journal import Row
 
 _SAMPLED_ROWS = 256  # To tell how full a task's rows are.
@@ -35,20 +37,31 @@ class Mark(NamedTuple):
 class Progress:
     """Counts the tokens of the whole batch, on every host alike. It goes on from the checkpoint.
 
+    Args:
+        data_has_changed: Whether the data is another than the checkpoint's.
+
     Attributes:
         data_start: Where the data was last read from its start. `RESTART_DATA` moves it.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(
+        self,
+        experiment: Experiment,
+        corpus: Corpus,
+        checkpoints: Checkpoints,
+        data_has_changed: bool,
+    ) -> None:
+        self._experiment, self._corpus, features = experiment, corpus, corpus.encoder.features
         # A token's segment id is not 0, and a padding's is.
-        names = [name for name in run.corpus.word_features if name in run.features]
+        names = [name for name in word_features(features) if name in features]
         self._segment_arrays = [f"{name}_segments" for name in names]
-        self._rows_in_an_epoch = sum(size.rows for size in run.corpus.sizes())
+        self._rows_in_an_epoch = sum(size.rows for size in corpus.dataset.sizes())
         self._uncounted: collections.deque[list[jax.Array]] = collections.deque()
         self._tokens, self.data_start = 0, Mark()
-        if start := run.checkpoints.latest_step:
-            self._go_on_from(start, run.checkpoints[start].metadata)
+        if start := checkpoints.latest_step:
+            self._go_on_from(start, checkpoints[start].metadata)
+        if data_has_changed:
+            self.data_start = Mark(start, self._tokens)
 
     def add(self, batch: Arrays) -> None:
         """Counts a step's batch, without waiting for the devices."""
@@ -70,7 +83,7 @@ class Progress:
 
     def rows_read(self, step: int) -> int:
         """The rows of this data that the run has taken by a step."""
-        return (step - self.data_start.step) * self._run.experiment.batch_size
+        return (step - self.data_start.step) * self._experiment.batch_size
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
@@ -81,7 +94,7 @@ class Progress:
 
         It does not depend on where the run was resumed, so neither does the learning rate.
         """
-        experiment = self._run.experiment
+        experiment = self._experiment
         if experiment.train_epochs:
             rows = self._rows_of_epochs(experiment.train_epochs)
         else:
@@ -108,8 +121,8 @@ class Progress:
 
     def _tokens_per_row(self) -> fractions.Fraction:
         """The mean. It is exact for files, and that of the first rows for a task."""
-        corpus = self._run.corpus
-        if sizes := corpus.sizes():
+        corpus = self._corpus
+        if sizes := corpus.dataset.sizes():
             parts = (fractions.Fraction(x.row_share) * x.tokens / x.rows for x in sizes)
             return sum(parts, start=fractions.Fraction())
         rows = corpus.stream(_SAMPLED_ROWS, shards=1).read()[0]
@@ -117,14 +130,11 @@ class Progress:
         return fractions.Fraction(tokens, _SAMPLED_ROWS)
 
     def _go_on_from(self, start: int, saved: Mapping[str, Any]) -> None:
-        if "progress" in saved:
-            self._tokens = saved["progress"]["tokens"]
-            self.data_start = Mark(*saved["progress"]["data_start"])
-        elif self._segment_arrays:  # Format 1 kept no count.
-            self._tokens = round(start * saved["data"]["BATCH_SIZE"] * self._tokens_per_row())
+        self._tokens = saved["progress"]["tokens"] or 0
+        self.data_start = Mark(*saved["progress"]["data_start"])
+        if saved["progress"]["tokens"] is None and self._segment_arrays:
+            self._tokens = round(start * saved["data"]["batch_size"] * self._tokens_per_row())
             logger.info("The count of tokens up to step %d is an estimate.", start)
-        if changes_in_data(self._run):
-            self.data_start = Mark(start, self._tokens)
 
     def _count_all_but(self, latest: int) -> None:
         while len(self._uncounted) > latest:

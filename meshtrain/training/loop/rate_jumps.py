@@ -13,9 +13,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from meshtrain.training.run.run import Run
 from meshtrain.training.step.schedule import Schedule
 from meshtrain.training.step.update import Update
+from meshtrain.training.storage.checkpoints import Checkpoints
 from meshtrain.training.storage.journal import Row
 
 _TOLERANCE = 0.05
@@ -40,17 +40,17 @@ def schedule_records(update: Update) -> dict[str, dict[str, Any]]:
     }
 
 
-def warn_of_rate_jumps(run: Run, metrics: Sequence[Row]) -> None:
+def warn_of_rate_jumps(update: Update, checkpoints: Checkpoints, metrics: Sequence[Row]) -> None:
     """Warns of each optimizer whose rate does not go on from that of the latest checkpoint.
 
     Args:
         metrics: The run's rows so far. They have the rate, if the checkpoint has no schedule.
     """
-    if not (start := run.checkpoints.latest_step):
+    if not (start := checkpoints.latest_step):
         return
-    records = run.checkpoints[start].metadata.get("schedules", {})
+    records = checkpoints[start].metadata["schedules"]
     logged = {row["step"]: row["learning_rate"] for row in metrics if "learning_rate" in row}
-    for name, schedule in _schedules(run.experiment.update).items():
+    for name, schedule in _schedules(update).items():
         saved = Schedule(**records[name]) if name in records else None
         if saved:
             before = _rate(saved, start)

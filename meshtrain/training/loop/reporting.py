@@ -12,7 +12,6 @@ from rich.console import Console
 
 from meshtrain.training.inference.evaluation import describe_evaluation
 from meshtrain.training.loop.writers import Writer, scalars_of, writers
-from meshtrain.training.run.run import Run
 from meshtrain.training.storage.journal import Journal, Row
 from meshtrain.training.storage.run_folder import LOG_FILE
 
@@ -48,16 +47,20 @@ class EarlyLog(logging.handlers.BufferingHandler):
 
 @contextlib.contextmanager
 def reporter(
-    run: Run, journal: Journal | None, config_text: str, early_log: EarlyLog
+    journal: Journal | None,
+    start: int,
+    total: int,
+    wandb_project: str | None,
+    config_text: str,
+    early_log: EarlyLog,
 ) -> Iterator[Reporter]:
     """Gives the run's reporter, and opens its log. Only a host with the journal reports."""
     if journal is None:
         yield Reporter()
         return
-    start, total = run.checkpoints.latest_step, run.train_steps
     with (
         _logging_to(journal.local.path / LOG_FILE, early_log),
-        writers(run, journal, config_text) as opened,
+        writers(journal, start, wandb_project, config_text) as opened,
         _progress_bar(start, total) as bar,
     ):
         yield _FirstHostReporter(journal, opened, bar, total)

@@ -7,19 +7,20 @@ from typing import Any
 import jax
 from etils import epath
 
-from meshtrain.data.source import Source
+from meshtrain.data.dataset import Stream
+from meshtrain.data.identity import DataIdentity
 from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE
 from meshtrain.language.errors import UserError, abridge, differences
-from meshtrain.paths.names import real_path
+from meshtrain.paths import real_path
 from meshtrain.training import hosts
 from meshtrain.training.loop.prefetch import shard_readers
 from meshtrain.training.loop.rate_jumps import schedule_records
-from meshtrain.training.model.weights import initial_variables
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import State
 from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS, LossScale
+from meshtrain.training.storage import saved_vocabulary
 from meshtrain.training.storage.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint
-from meshtrain.training.storage.checksums import file_checksums
+from meshtrain.training.storage.checksums import array_checksums, file_checksums
 
 _LEAST_SHARDS = 8
 
@@ -48,7 +49,7 @@ def check_folder_is_unchanged(run: Run) -> None:
 def check_keeps_its_first_weights(run: Run) -> None:
     """Refuses to start over from a checkpoint that starting over removes."""
     if run.starts_over and run.experiment.initial_checkpoint_path:
-        source, folder = run.initial_checkpoint.path, real_path(run.folder.path)
+        source, folder = run.sources.initial_checkpoint.path, real_path(run.folder.path)
         if folder in (
             real_path(source.parent.parent),
             real_path(epath.Path(real_path(source)).parent.parent),
@@ -80,12 +81,12 @@ def run_metadata(run: Run) -> dict[str, Any]:
         )
     data = data_identity(run)
     vocabulary, history = file_checksums(vocabulary_files(run)), run.corpus.history
-    hosts.agree("their data", data | vocabulary)
+    hosts.agree("their data", data.described() | {"training data": str(data.content)} | vocabulary)
     return {
         "model": run.identity(saved.get("model")),
         "variables": run.variable_shapes,
         "slots": slots,
-        "data": data,
+        "data": data.model_dump(),
         "schedules": schedule_records(run.experiment.update),
         "vocabulary": vocabulary,
         "began": {"format": history.first_format or FORMAT_VERSION, "date": str(history.date)},
@@ -94,7 +95,7 @@ def run_metadata(run: Run) -> dict[str, Any]:
 
 def vocabulary_files(run: Run) -> dict[str, bytes]:
     """What the run's folder is to hold. A resume may add a file, and replaces none."""
-    in_use = run.corpus.vocabulary_files()
+    in_use = saved_vocabulary.vocabulary_files(run.corpus.encoder)
     in_folder = run.folder.read_vocabulary() if run.checkpoints.steps else {}
     if in_folder.get(CHAT_TEMPLATE_FILE) not in (None, in_use.get(CHAT_TEMPLATE_FILE)):
         raise UserError(
@@ -106,16 +107,31 @@ def vocabulary_files(run: Run) -> dict[str, bytes]:
 
 def changes_in_data(run: Run) -> str:
     """How the data differs from the latest checkpoint's, other than by a correction of ours."""
-    saved, now = run.corpus.history.identity, data_identity(run)
-    if run.corpus.corrections_to_identity:
-        now["training data"] = saved["training data"]
-    return differences(saved, now)
+    return run.corpus.changes(data_identity(run)) if run.corpus.history.identity else ""
 
 
-def data_identity(run: Run) -> dict[str, Any]:
-    """All that a saved position in the data depends on."""
-    batches = {"BATCH_SIZE": run.experiment.batch_size, "DATA_SHARDS": _data_shards(run)}
-    return batches | run.corpus.identity()
+def data_identity(run: Run) -> DataIdentity:
+    return run.corpus.identity(run.experiment.batch_size, _data_shards(run))
+
+
+def frozen_model_checksums(run: Run, state: State) -> dict[str, int]:
+    """Refuses a frozen model whose weights are not those that the run has trained with so far."""
+    saved = (
+        run.checkpoints[start].metadata["frozen_models"]
+        if (start := run.checkpoints.latest_step)
+        else {}
+    )
+    checksums = {}
+    for role, model in run.frozen.items():
+        # In bfloat16, as an accelerator holds them, so that a run can move to one and back.
+        each = (array_checksums({x: state.variables[x].astype("bfloat16")})[x] for x in model.names)
+        checksums[role] = sum(each) % 2**32
+        if saved.get(role, checksums[role]) != checksums[role]:
+            raise UserError(
+                f"the {role} has other weights than when {run.folder.path} was trained. Name those "
+                "again, or start a new run from here with INITIAL_CHECKPOINT_PATH."
+            )
+    return checksums
 
 
 def starting_state(run: Run) -> State:
@@ -123,7 +139,7 @@ def starting_state(run: Run) -> State:
     if start := run.checkpoints.latest_step:
         logger.info("Resuming from step %d.", start)
         return _restored_state(run, start)
-    return run.train_step.initial_state(initial_variables(run))
+    return run.train_step.initial_state(run.initial_variables())
 
 
 def _restored_state(run: Run, start: int) -> State:
@@ -136,23 +152,24 @@ def _restored_state(run: Run, start: int) -> State:
         raise UserError(f"{checkpoint.path} holds step {int(step)}; give it that name back")
     new = {name: x.sharding for name, x in abstract.slots.items() if name not in saved}
     slots |= hosts.place(jax.device_get(LossScale(run.lowering.graph).initial_slots()), new)
-    return State(step, checkpoint.restore("variables", abstract.variables), slots)
+    variables = checkpoint.restore("variables", run.loaded.abstract(run.loaded.names))
+    return State(step, variables | run.frozen_variables(), slots)
 
 
-def local_source(run: Run, identity: dict[str, Any]) -> tuple[Source, list[int]]:
-    """The source of this host's rows, at its saved place, and the shards that this host saves.
+def local_stream(run: Run) -> tuple[Stream, list[int]]:
+    """The stream of this host's rows, at its saved place, and the shards that this host saves.
 
     Of the hosts that read a shard, the first saves its position.
     """
-    start, shards, host = run.checkpoints.latest_step, identity["DATA_SHARDS"], jax.process_index()
+    start, shards, host = run.checkpoints.latest_step, _data_shards(run), jax.process_index()
     readers = shard_readers(run.train_step.abstract_batch, shards)
     to_read = [shard for shard in range(shards) if host in readers[shard]]
     to_save = [shard for shard in to_read if host == min(readers[shard])]
     positions = _saved_positions(run, start, to_read) if start else None
-    source = run.corpus.stream(identity["BATCH_SIZE"], shards, to_read)
+    stream = run.corpus.stream(run.experiment.batch_size, shards, to_read)
     if positions:
-        source.restore(positions)
-    return source, to_save
+        stream.restore(positions)
+    return stream, to_save
 
 
 def _saved_positions(run: Run, start: int, shards: list[int]) -> dict[int, bytes] | None:
@@ -183,7 +200,7 @@ def _data_shards(run: Run) -> int:
     """`DATA_SHARDS`, or else the saved number, or else one that 8 hosts or these can share."""
     batch_size, usual = run.experiment.batch_size, math.lcm(_LEAST_SHARDS, jax.process_count())
     if start := run.checkpoints.latest_step:
-        usual = run.checkpoints[start].metadata["data"]["DATA_SHARDS"]
+        usual = run.checkpoints[start].metadata["data"]["shards"]
     shards = run.experiment.data.shards or math.gcd(batch_size, usual)
     if batch_size % shards:
         raise UserError(f"DATA_SHARDS = {shards} must divide BATCH_SIZE = {batch_size}")

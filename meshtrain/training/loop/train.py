@@ -10,7 +10,6 @@ from meshtrain.language.errors import UserError
 from meshtrain.planning.report.text import duration
 from meshtrain.training import hosts
 from meshtrain.training.failures import CannotSave, Diverged, Terminated
-from meshtrain.training.inference.evaluation import Evaluator
 from meshtrain.training.loop import reporting, resuming
 from meshtrain.training.loop.checkpointing import Checkpointing
 from meshtrain.training.loop.monitor import Meter, Outcomes
@@ -56,12 +55,13 @@ class Trainer:
 
         # Read the data and the weights.
         metadata = resuming.run_metadata(run)
-        source, self._shards_to_save = resuming.local_source(run, metadata["data"])
-        self._evaluators = [Evaluator(run, eval_set) for eval_set in run.corpus.eval_sets()]
+        stream, self._shards_to_save = resuming.local_stream(run)
+        self._evaluators = run.evaluators()
         if self._experiment.retention.best_metric and not self._evaluators:
             raise UserError("BEST_METRIC needs evaluation data; give some with EVAL_FILE")
         self._state = resuming.starting_state(run)
-        self._batches = Prefetcher(source, run.train_step.abstract_batch)
+        metadata["frozen_models"] = resuming.frozen_model_checksums(run, self._state)
+        self._batches = Prefetcher(stream, run.train_step.abstract_batch)
         stack.callback(self._batches.close)
         self._batches.wait()
         compiled_step = functools.cache(lambda: run.compile_step(lambda step: step.executable()))
@@ -76,13 +76,20 @@ class Trainer:
             self._write_description(config_text)
             earlier_rows = journal.resume(last_step=self._step)
         self._reporter = stack.enter_context(
-            reporting.reporter(run, journal, config_text, early_log)
+            reporting.reporter(
+                journal,
+                self._step,
+                self._last_step,
+                self._experiment.wandb_project,
+                config_text,
+                early_log,
+            )
         )
         logger.info(summary(run, progress.rows_read(self._last_step)))
         if self._step == 0:
-            run.corpus.warn_of_damage()
+            run.corpus.warn()
         resuming.warn_of_corrections(run)
-        warn_of_rate_jumps(run, earlier_rows)
+        warn_of_rate_jumps(self._experiment.update, run.checkpoints, earlier_rows)
         if not self._evaluators:
             logger.info("There is no evaluation data; give some with EVAL_FILE.")
         profiler = Profiler(self._experiment.profile_steps, self._step, journal)
@@ -90,11 +97,17 @@ class Trainer:
         self._train_step = compiled_step()
         publish = journal.publish if journal else None
         self._checkpointing = Checkpointing(
-            run, self._state, metadata, self._place_in_data, publish
+            run.loaded,
+            run.train_step,
+            run.folder,
+            self._state,
+            metadata,
+            self._place_in_data,
+            publish,
         )
         self._outcomes = Outcomes(self._experiment.max_skipped_steps)
         self._estimate = estimated_step(run)
-        self._meter = Meter(run, progress)
+        self._meter = Meter(self._experiment.batch_size, run.peak_seconds, self._step, progress)
 
     def train(self, check_signals: Callable[[], None]) -> None:
         """Takes the remaining steps. Whatever stops them, what was learned is saved first."""
@@ -124,7 +137,9 @@ class Trainer:
     def _take_step(self) -> None:
         """Starts a step on the devices, and does not wait for it."""
         self._profiler.before(self._step + 1, self._state)
-        batch = self._batches.next()
+        # If the method fails, the batch is still the next one for the save that follows.
+        batch = self._run.prepared(self._batches.peek(), self._state.variables, self._step)
+        self._batches.advance()
         self._progress.add(batch)
         self._state, metrics = self._train_step(self._state, batch)
         self._step += 1
@@ -141,10 +156,10 @@ class Trainer:
 
         for row in self._outcomes.ended(wait=logs or evaluates or checkpointing.is_due):
             if logs and row["step"] == self._step:
-                progress = self._progress.row(self._step)
-                # A summary of the model's may have one of those names, and keeps its value.
+                for name, value in self._progress.row(self._step).items():
+                    row.setdefault(name, value)  # The model's own summary of that name wins.
                 speed = self._meter.read(self._step)
-                self._reporter.record(row | progress | row | speed)
+                self._reporter.record(row | speed)
                 self._compare_with_the_estimate(speed["step_seconds"])
             elif "skipped" in row:
                 self._reporter.record(row)

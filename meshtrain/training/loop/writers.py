@@ -13,7 +13,6 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 
 from meshtrain.language.errors import UserError
-from meshtrain.training.run.run import Run
 from meshtrain.training.storage.journal import Journal, Row
 
 _WANDB_ID_FILE = "wandb-id.txt"
@@ -28,19 +27,20 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-def check_writers_are_installed(run: Run) -> None:
-    if run.experiment.wandb_project and not importlib.util.find_spec("wandb"):
+def check_writers_are_installed(wandb_project: str | None) -> None:
+    if wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("WANDB_PROJECT needs the package wandb; install meshtrain's `wandb` extra")
 
 
 @contextlib.contextmanager
-def writers(run: Run, journal: Journal, config_text: str) -> Iterator[list[Writer]]:
-    start = run.checkpoints.latest_step
+def writers(
+    journal: Journal, start: int, wandb_project: str | None, config_text: str
+) -> Iterator[list[Writer]]:
     with contextlib.ExitStack() as stack:
         opened: list[Writer] = [TensorBoard(journal.local.tensorboard, start, config_text)]
         stack.callback(opened[-1].close)
-        if run.experiment.wandb_project:
-            opened.append(WeightsAndBiases(run, journal.local.path, config_text))
+        if wandb_project:
+            opened.append(WeightsAndBiases(wandb_project, journal, start, config_text))
             stack.callback(opened[-1].close)
         yield opened
 
@@ -76,21 +76,21 @@ class TensorBoard:
 class WeightsAndBiases:
     """Logs to one W&B run, whose id the run's folder keeps for a resume."""
 
-    def __init__(self, run: Run, local_folder: epath.Path, config_text: str) -> None:
+    def __init__(self, project: str, journal: Journal, start: int, config_text: str) -> None:
         import wandb
 
-        id_file = run.folder.path / _WANDB_ID_FILE
-        if not (run.checkpoints.latest_step and id_file.exists()):
-            run.folder.write(_WANDB_ID_FILE, uuid.uuid4().hex)
+        id_file = journal.folder.path / _WANDB_ID_FILE
+        if not (start and id_file.exists()):
+            journal.folder.write(_WANDB_ID_FILE, uuid.uuid4().hex)
         lines = [line for line in config_text.splitlines() if " = " in line]
         try:
             self._run = wandb.init(
-                project=run.experiment.wandb_project,
-                name=run.folder.path.name,
+                project=project,
+                name=journal.folder.path.name,
                 id=id_file.read_text().strip(),
                 resume="allow",
                 reinit="create_new",
-                dir=str(local_folder),
+                dir=str(journal.local.path),
                 config=dict(line.split(" = ", 1) for line in lines),
                 settings=wandb.Settings(console="off"),  # Or it would take over standard error.
             )

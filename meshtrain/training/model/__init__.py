@@ -1,1 +1,1 @@
-"""A model with its weights."""
+"""A model as a value: how it is built, where it lies, and where its weights come from."""

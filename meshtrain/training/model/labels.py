@@ -10,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshtrain.language import UserError
-from meshtrain.training.run.run import Run
+from meshtrain.language.graph import Variable
+from meshtrain.models import Model
+from meshtrain.training.model.sources import WeightSources
 
 _NAMELESS = re.compile(r"(label_)?\d+")
 
 logger = logging.getLogger(__name__)
 
 
-def order_of_classes(run: Run) -> list[int] | None:
+def order_of_classes(model: Model, sources: WeightSources) -> list[int] | None:
     """The checkpoint's index of each of the run's labels, or None if no class has to move."""
-    labels, saved = getattr(run.model, "labels", None) or (), _saved_labels(run)
+    labels, saved = getattr(model, "labels", None) or (), _saved_labels(sources)
     ours, theirs = ([str(x).casefold() for x in names] for names in (labels, saved))
     if len(ours) != len(theirs) or ours == theirs:  # A head of another size starts anew.
         return None
@@ -36,19 +38,19 @@ def order_of_classes(run: Run) -> list[int] | None:
     return None
 
 
-def in_order(run: Run, name: str, weights: jax.Array, order: Sequence[int] | None) -> jax.Array:
+def in_order(variable: Variable, weights: jax.Array, order: Sequence[int] | None) -> jax.Array:
     """A variable's weights, with any dimension `classes` put in that order."""
-    shape = run.lowering.graph.variables[name].shape
+    shape = variable.shape
     if order is None or "classes" not in shape:
         return weights
     take = jax.jit(jnp.take, static_argnums=2, out_shardings=weights.sharding)
     return take(weights, np.array(order), shape.axis("classes"))
 
 
-def _saved_labels(run: Run) -> list[str]:
-    if run.experiment.pretrained:
-        return run.public_checkpoint.labels or []
-    saved = run.initial_checkpoint.metadata["model"]
+def _saved_labels(sources: WeightSources) -> list[str]:
+    if sources.pretrained:
+        return sources.public_checkpoint.labels or []
+    saved = sources.initial_checkpoint.metadata["model"]
     return [
         str(ast.literal_eval(x))
         for key, x in saved.items()

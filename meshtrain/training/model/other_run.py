@@ -4,7 +4,6 @@ import functools
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,10 @@ from jax.sharding import PartitionSpec
 from meshtrain.language import Shape
 from meshtrain.language.errors import abridge, differences
 from meshtrain.language.graph import Variable
-from meshtrain.layers.lora import LoRA, factors_of, is_adapter
+from meshtrain.layers.lora import LoRA
 from meshtrain.models.interface import architecture
 from meshtrain.pretrained.reading import Gap
-from meshtrain.training.run.run import Run
+from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.saved_vocabulary import has_same_ids
 
@@ -26,13 +25,14 @@ _MAY_GROW = ("layers", "vocab")  # Either is a variable's first dimension.
 logger = logging.getLogger(__name__)
 
 
-def from_other_run(run: Run) -> tuple[Callable[[Iterable[str]], Arrays], dict[str, Gap]]:
+def from_other_run(model: LoadedModel) -> tuple[Callable[[Iterable[str]], Arrays], dict[str, Gap]]:
     """A function that reads the named variables of `INITIAL_CHECKPOINT_PATH`, and what it lacks."""
-    checkpoint, variables = run.initial_checkpoint, run.lowering.graph.variables
-    abstract, saved = run.lowering.abstract_variables, checkpoint.metadata
+    checkpoint, variables = model.sources.initial_checkpoint, model.variables
+    abstract, saved = model.abstract(variables), checkpoint.metadata
     shapes = {name: _parsed(text) for name, text in saved["variables"].items()}
-    to_merge = _adapters_to_merge(run, shapes)
-    factor_shapes = {name: shapes.pop(name) for kernel in to_merge for name in factors_of(kernel)}
+    lora = LoRA.from_record(saved["model"])
+    to_merge = _adapters_to_merge(model, lora, shapes) if lora else {}
+    factor_shapes = {name: shapes.pop(name) for factors in to_merge.values() for name in factors}
     pieces = {name: _pieces(variable, shapes) for name, variable in variables.items()}
     pieces |= dict.fromkeys(_moved_into_the_stack(pieces), ())
 
@@ -43,16 +43,16 @@ def from_other_run(run: Run) -> tuple[Callable[[Iterable[str]], Arrays], dict[st
             count = sum(shapes[piece][0].size for piece in pieces[name])
             kept = np.indices(variable.shape.sizes, sparse=True)[0] < count if count else None
             gaps[name] = Gap(reason, kept)
-    if run.corpus.token_ids and not has_same_ids(checkpoint, run.corpus):
+    if model.encoder.token_ids and not has_same_ids(checkpoint, model.encoder):
         gap = Gap("it was trained with another vocabulary; name that one with VOCABULARY")
-        gaps |= dict.fromkeys(_indexed_by_token(run), gap)
+        gaps |= dict.fromkeys(_indexed_by_token(model), gap)
 
     used = {piece for names in pieces.values() for piece in names}
     if unused := [name for name in shapes if name not in variables and name not in used]:
         logger.warning("These variables of the checkpoint are not used: %s.", abridge(unused, 20))
     # The upper-case entries say where that run began, and are not settings of its model.
     before = {name: value for name, value in saved["model"].items() if not name.isupper()}
-    if changes := differences(before, architecture(run.model, before), limit=20):
+    if changes := differences(before, architecture(model.definition.model, before), limit=20):
         logger.warning("The checkpoint's model has other settings:\n%s", changes)
 
     def restore(wanted: Mapping[str, jax.ShapeDtypeStruct], like: str | None = None) -> Arrays:
@@ -62,10 +62,11 @@ def from_other_run(run: Run) -> tuple[Callable[[Iterable[str]], Arrays], dict[st
             whole = wanted[name].sharding.update(spec=PartitionSpec())
             factors = {
                 factor: jax.ShapeDtypeStruct(factor_shapes[factor].sizes, "float32", sharding=whole)
-                for factor in factors_of(name)
+                for factor in to_merge[name]
             }
             a_and_b = checkpoint.restore("variables", factors)
-            merged = functools.partial(_saved_lora(saved).merged, variables[like or name])
+            assert lora
+            merged = functools.partial(lora.folded, variables[like or name])
             merge = jax.jit(merged, out_shardings=wanted[name].sharding)
             arrays[name] = merge(arrays[name], *map(a_and_b.get, factors)).astype(
                 wanted[name].dtype
@@ -90,21 +91,18 @@ def from_other_run(run: Run) -> tuple[Callable[[Iterable[str]], Arrays], dict[st
     return read, gaps
 
 
-def _saved_lora(metadata: Mapping[str, Any]) -> LoRA:
-    return LoRA(int(metadata["model"]["LORA_RANK"]), float(metadata["model"]["LORA_ALPHA"]))
-
-
-def _adapters_to_merge(run: Run, saved: Mapping[str, Shape]) -> list[str]:
-    """The saved kernels whose adapters the run cannot go on training as they are."""
-    if not any(map(is_adapter, saved)):
-        return []
-    old, new = _saved_lora(run.initial_checkpoint.metadata), run.experiment.lora
-    is_alike = new and (new.rank, new.alpha) == (old.rank, old.alpha)
-    kept = run.lowering.graph.variables if is_alike else {}
-    adapted = [name for name in saved if name.endswith("/kernel") and factors_of(name)[0] in saved]
-    to_merge = [
-        name for name in adapted if factors_of(name.replace("/remainder/", "/"))[0] not in kept
-    ]
+def _adapters_to_merge(
+    model: LoadedModel, lora: LoRA, saved: Mapping[str, Shape]
+) -> dict[str, list[str]]:
+    """The saved kernels whose adapters the run cannot go on training, each with its factors."""
+    is_alike = any(x.recorded() == lora.recorded() for x in model.definition.transforms)
+    kept = model.variables if is_alike else {}
+    to_merge = {
+        name: factors
+        for name in saved
+        if (factors := [x for x in lora.beside(name) if x in saved])
+        and factors[0].replace("/remainder/", "/") not in kept
+    }
     if to_merge:
         logger.info("The checkpoint's LoRA adapters are merged into %d kernel(s).", len(to_merge))
     return to_merge
@@ -132,7 +130,7 @@ def _pieces(variable: Variable, saved: dict[str, Shape]) -> tuple[str, ...]:
 
 
 def _moved_into_the_stack(pieces: dict[str, tuple[str, ...]]) -> list[str]:
-    """The variables whose saved namesakes have gone into a grown stack, and which are so new."""
+    """The left-over layers that are new, since the saved ones of those names joined the stack."""
     return [piece for names in pieces.values() for piece in names[1:] if piece in pieces]
 
 
@@ -141,10 +139,9 @@ def _joined_and_padded(pieces: list[jax.Array], size: int) -> jax.Array:
     return jnp.pad(joined, [(0, size - len(joined))] + [(0, 0)] * (joined.ndim - 1))
 
 
-def _indexed_by_token(run: Run) -> list[str]:
+def _indexed_by_token(model: LoadedModel) -> list[str]:
     """The variables with an entry for each token. A user's model may name that dimension freely."""
-    assert run.corpus.token_ids
-    size = run.corpus.token_ids.size
-    variables = run.lowering.graph.all_variables
+    assert model.encoder.token_ids
+    size, variables = model.encoder.token_ids.size, model.variables.values()
     named = [v.name for v in variables if any("vocab" in name for name in v.shape.names)]
     return named or [v.name for v in variables if size in v.shape.sizes]

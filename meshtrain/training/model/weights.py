@@ -1,8 +1,8 @@
-"""Where a run's variables come from: its own checkpoints, another's, or their initializers."""
+"""Reads a model's variables: from its run's checkpoints, another's, or their initializers."""
 
 import functools
+import itertools
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
@@ -10,12 +10,13 @@ import jax.numpy as jnp
 
 from meshtrain.language import UserError
 from meshtrain.language.errors import abridge
-from meshtrain.layers.lora import is_adapter
+from meshtrain.language.patterns import matches_any
 from meshtrain.pretrained.reading import Gap
 from meshtrain.training import hosts
 from meshtrain.training.model.labels import in_order, order_of_classes
+from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.model.other_run import from_other_run
-from meshtrain.training.run.run import Run
+from meshtrain.training.model.sources import WeightSources
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checkpoints import Checkpoint, RemovedCheckpoint
 from meshtrain.training.storage.retention import saves_in
@@ -26,31 +27,33 @@ Read = Callable[[Iterable[str]], Arrays]
 logger = logging.getLogger(__name__)
 
 
-def initial_variables(run: Run, training: bool = True) -> Arrays:
+def initial_variables(model: LoadedModel) -> Arrays:
     """The variables before any step: from `PRETRAINED`, `INITIAL_CHECKPOINT_PATH` or the seed.
 
     A variable that the first weights lack, in whole or in part, is refused. In training, what is
     missing of a variable that `NEW_VARIABLES` matches is initialised instead.
     """
-    experiment, lowering = run.experiment, run.lowering
-    if not (experiment.pretrained or experiment.initial_checkpoint_path):
-        return lowering.initialize(experiment.seed)
-    return _starting_weights(run, training)(lowering.abstract_variables)
+    return first_weights(model)(model.variables)
 
 
-def _starting_weights(run: Run, training: bool) -> Read:
-    """The weights that a run starts from, with what they lack initialised."""
-    experiment = run.experiment
-    read, gaps = from_public_checkpoint(run) if experiment.pretrained else from_other_run(run)
-    _check_gaps(run, {name: gap for name, gap in gaps.items() if not is_adapter(name)}, training)
-    class_order = order_of_classes(run)
+def first_weights(model: LoadedModel, training: bool = True) -> Read:
+    """The same, not read yet."""
+    sources = model.sources
+    if not sources.start:
+        return functools.partial(_initialized, model)
+    read, gaps = from_public_checkpoint(model) if sources.pretrained else from_other_run(model)
+    own_gaps = {name: gap for name, gap in gaps.items() if not model.definition.is_added(name)}
+    _check_gaps(sources, own_gaps, training)
+    class_order, of_model = order_of_classes(model.definition.model, sources), model.variables
 
     def completed(names: Iterable[str]) -> Arrays:
         names = list(names)
         variables = read(x for x in names if x not in gaps or gaps[x].kept is not None)
-        variables = {name: in_order(run, name, x, class_order) for name, x in variables.items()}
+        variables = {
+            name: in_order(of_model[name], x, class_order) for name, x in variables.items()
+        }
         lacking = [name for name in names if name in gaps]
-        initial = run.lowering.initialize(experiment.seed, only=lacking) if lacking else {}
+        initial = _initialized(model, lacking) if lacking else {}
         for name, new in initial.items():
             if name in variables:
                 fill = jax.jit(jnp.where, out_shardings=new.sharding)
@@ -61,12 +64,15 @@ def _starting_weights(run: Run, training: bool) -> Read:
     return completed
 
 
-def _check_gaps(run: Run, gaps: dict[str, Gap], training: bool) -> None:
+def _initialized(model: LoadedModel, names: Iterable[str]) -> Arrays:
+    scoped = {model.scope + name: name for name in names}
+    return {scoped[name]: x for name, x in model.lowering.initialize(model.seed, scoped).items()}
+
+
+def _check_gaps(sources: WeightSources, gaps: dict[str, Gap], training: bool) -> None:
     """Refuses a gap that the run may not fill by training, and tells of the others."""
-    experiment = run.experiment
-    source = experiment.pretrained or experiment.initial_checkpoint_path
-    patterns = experiment.new_variables if training else ()
-    refused = [name for name in gaps if not any(re.fullmatch(x, name) for x in patterns)]
+    source, patterns = sources.start, sources.new_variables if training else ()
+    refused = [name for name in gaps if not matches_any(name, patterns)]
     if refused:
         lines = [f"  {name}: {gaps[name].reason}" for name in refused[:20]]
         fix = "To train what is missing from scratch, match their names with NEW_VARIABLES."
@@ -87,27 +93,27 @@ def _check_gaps(run: Run, gaps: dict[str, Gap], training: bool) -> None:
     logger.info("The weights come from %s.", source)
 
 
-def trained_weights(run: Run) -> tuple[int, Read]:
+def trained_weights(model: LoadedModel) -> tuple[int, Read]:
     """The step to predict, score or export, and the way to read its variables."""
-    if run.experiment.checkpoint_step == "all":
+    if model.sources.checkpoint_step == "all":
         raise UserError("CHECKPOINT_STEP = 'all' is for --mode=eval; give a step or 'best'")
-    return next(_chosen_weights(run))
+    return next(_chosen_weights(model))
 
 
-def trained_variables(run: Run) -> tuple[int, Arrays]:
+def trained_variables(model: LoadedModel) -> tuple[int, Arrays]:
     """That step, and all its variables."""
-    step, read = trained_weights(run)
-    return step, read(run.lowering.abstract_variables)
+    step, read = trained_weights(model)
+    return step, read(model.variables)
 
 
-def chosen_variables(run: Run) -> Iterator[tuple[int, Arrays]]:
+def chosen_variables(model: LoadedModel) -> Iterator[tuple[int, Arrays]]:
     """Each step that `CHECKPOINT_STEP` stands for, and its variables."""
-    for step, read in _chosen_weights(run):
+    for step, read in _chosen_weights(model):
         try:
-            variables = read(run.lowering.abstract_variables)
+            variables = read(model.variables)
         except RemovedCheckpoint:
             # Hosts may differ in what they found, so only a host that is alone goes on.
-            if run.experiment.checkpoint_step != "all" or jax.process_count() > 1:
+            if model.sources.checkpoint_step != "all" or jax.process_count() > 1:
                 raise
             logger.warning("Step %d was removed or renamed in the meantime, and is left out.", step)
             continue
@@ -115,31 +121,36 @@ def chosen_variables(run: Run) -> Iterator[tuple[int, Arrays]]:
         del variables  # Or two checkpoints would be in memory at once.
 
 
-def _chosen_weights(run: Run) -> Iterator[tuple[int, Read]]:
+def folded(model: LoadedModel, read: Read, names: Iterable[str]) -> Arrays:
+    """The named variables, as a model with no transforms would hold them."""
+    weights, variables = read(names), model.variables
+    for transform, name in itertools.product(model.definition.transforms, list(weights)):
+        if added := [x for x in transform.beside(name) if x in variables]:
+            fold = functools.partial(transform.folded, variables[name])
+            arguments = weights[name], *map(read(added).get, added)
+            weights[name] = jax.jit(fold, out_shardings=weights[name].sharding)(*arguments)
+    return weights
+
+
+def _chosen_weights(model: LoadedModel) -> Iterator[tuple[int, Read]]:
     """The steps of `CHECKPOINT_STEP`, not read yet. Step 0 is what an untrained run starts from."""
-    experiment = run.experiment
-    has_start = experiment.pretrained or experiment.initial_checkpoint_path
-    if has_start and not run.checkpoints.steps and not experiment.checkpoint_step:
-        yield 0, _starting_weights(run, training=False)
+    sources = model.sources
+    if sources.start and not sources.checkpoints.steps and not sources.checkpoint_step:
+        yield 0, first_weights(model, training=False)
         return
-    for step in _chosen_steps(run):
-        logger.info("The weights come from step %d of %s.", step, run.folder.path)
-        yield step, functools.partial(_restore, run, run.checkpoints[step])
+    for step in _chosen_steps(sources):
+        logger.info("The weights come from step %d of %s.", step, sources.checkpoints.path.parent)
+        yield step, functools.partial(_restore, model, sources.checkpoints[step])
 
 
-def _restore(run: Run, checkpoint: Checkpoint, names: Iterable[str]) -> Arrays:
-    return checkpoint.restore("variables", _abstract(run, names))
+def _restore(model: LoadedModel, checkpoint: Checkpoint, names: Iterable[str]) -> Arrays:
+    return checkpoint.restore("variables", model.abstract(names))
 
 
-def _abstract(run: Run, names: Iterable[str]) -> dict[str, jax.ShapeDtypeStruct]:
-    every = run.lowering.abstract_variables
-    return {name: every[name] for name in names}
-
-
-def _chosen_steps(run: Run) -> list[int]:
-    checkpoints, wanted = run.checkpoints, run.experiment.checkpoint_step
+def _chosen_steps(sources: WeightSources) -> list[int]:
+    checkpoints, wanted = sources.checkpoints, sources.checkpoint_step
     if checkpoints.steps and wanted == "best":
-        return [_best_step(run)]
+        return [_best_step(sources)]
     if isinstance(wanted, int) and wanted in checkpoints.steps:
         return [wanted]
     if checkpoints.steps and wanted in ("all", None):
@@ -147,30 +158,32 @@ def _chosen_steps(run: Run) -> list[int]:
     if checkpoints.steps:
         fault = f"CHECKPOINT_STEP = {wanted}, but {checkpoints.path} has steps {checkpoints.steps}."
     else:
-        fault = f"{run.folder.path} has no checkpoint. Train, or name a run with --model_dir."
+        fault = (
+            f"{checkpoints.path.parent} has no checkpoint. Train, or name a run with --model_dir."
+        )
     if renamed := checkpoints.renamed():
         fault += f" To use {abridge(renamed)}, rename it to its step's number."
     raise UserError(fault)
 
 
-def _best_step(run: Run) -> int:
-    retention = run.experiment.retention
-    if best := retention.best(saves_in(run.checkpoints)):
+def _best_step(sources: WeightSources) -> int:
+    retention = sources.retention
+    if best := retention.best(saves_in(sources.checkpoints)):
         return best.step
     raise UserError(
-        f"CHECKPOINT_STEP = 'best', but no checkpoint in {run.checkpoints.path} was evaluated "
+        f"CHECKPOINT_STEP = 'best', but no checkpoint in {sources.checkpoints.path} was evaluated "
         f"for {retention.best_metric or 'loss'} as it was trained"
     )
 
 
-def from_public_checkpoint(run: Run) -> tuple[Read, dict[str, Gap]]:
+def from_public_checkpoint(model: LoadedModel) -> tuple[Read, dict[str, Gap]]:
     """The weights of `PRETRAINED`, and what it lacks."""
-    checkpoint, variables = run.public_checkpoint, run.lowering.graph.all_variables
+    checkpoint, variables = model.sources.public_checkpoint, list(model.variables.values())
     # The hosts pool what they read. A download's folder is named after its commit.
     hosts.agree("their copies of PRETRAINED", {"folder": checkpoint.folder.name})
 
     def read(names: Iterable[str]) -> Arrays:
-        return checkpoint.read(variables, _abstract(run, names))
+        return checkpoint.read(variables, model.abstract(names))
 
-    assert run.corpus.token_ids
-    return read, checkpoint.gaps(variables, run.corpus.token_ids.size)
+    assert model.encoder.token_ids
+    return read, checkpoint.gaps(variables, model.encoder.token_ids.size)

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 import jax
 from rich import filesize
 
-from meshtrain.data.source import SourceSize
-from meshtrain.language import Graph
+from meshtrain.data.dataset import SourceSize
 from meshtrain.lowering import Lowering
 from meshtrain.lowering.kernels.experts.kernels import EXPERT_KERNELS
 from meshtrain.lowering.offload import OFFLOADS, is_on_host
 from meshtrain.lowering.sharding.checks import dimension_names
+from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.run.run import Run
 
 
@@ -40,10 +40,11 @@ def summary(run: Run, rows_to_read: int) -> str:
         "solved": run.solution,
         "attention": ", ".join(sorted(lowering.attention_kernels)),
         "experts": ", ".join(sorted(lowering.kernels_of(EXPERT_KERNELS))),
-        "parameters": _describe_parameters(lowering.graph),
+        "parameters": _describe_parameters(run.loaded),
+        **{role: f"{_parameter_count(x):,} parameters, frozen" for role, x in run.frozen.items()},
         "batch": batch,
         "steps": f"{run.train_steps:,}",
-        "data": f"\n{'':<12}".join(_describe_sources(run.corpus.sizes(), rows_to_read)),
+        "data": f"\n{'':<12}".join(_describe_sources(run.corpus.dataset.sizes(), rows_to_read)),
         "run folder": str(run.folder.path),
         "charts": f"pip install tensorboard && tensorboard --logdir {events}",
     }
@@ -70,7 +71,7 @@ def model_info(run: Run) -> str:
     size_of = filesize.decimal
     totals = [
         f"dimensions: {', '.join(sorted(dimension_names(graph)))}",
-        f"parameters: {_parameter_count(graph):,}",
+        f"parameters: {_parameter_count(run.loaded):,}",
         f"variables: {size_of(total_bytes)} in all, {size_of(device_bytes)} a device",
         f"optimizer slots: {size_of(slot_bytes)} a device",
     ]
@@ -112,15 +113,15 @@ def _describe_mesh(part: Lowering) -> str:
     return f"{part.mesh.shape} {part.layout.rules} on {devices}"
 
 
-def _describe_parameters(graph: Graph) -> str:
-    count = _parameter_count(graph)
-    if frozen := sum(x.shape.size for x in graph.all_variables if x.is_frozen):
-        return f"{count:,}, of which LoRA trains {count - frozen:,}"
+def _describe_parameters(model: LoadedModel) -> str:
+    count = _parameter_count(model)
+    if frozen := sum(x.shape.size for x in model.variables.values() if x.is_frozen):
+        return f"{count:,}, of which {count - frozen:,} are trained"
     return f"{count:,}"
 
 
-def _parameter_count(graph: Graph) -> int:
-    return sum(variable.shape.size for variable in graph.all_variables)
+def _parameter_count(model: LoadedModel) -> int:
+    return sum(variable.shape.size for variable in model.variables.values())
 
 
 def _aligned(table: list[tuple[str, str, str, str, str]]) -> list[str]:

@@ -1,18 +1,22 @@
 """The settings of a run: the root of what gin binds. docs/configuration.md describes each."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 import gin
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from meshtrain.data import Data
 from meshtrain.language import UserError
+from meshtrain.language.patterns import Pattern
 from meshtrain.layers.lora import LoRA
+from meshtrain.layers.transforms import Freeze, Transform
 from meshtrain.lowering.compiler_options import Option
 from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.kernels.experts.kernels import ExpertKernelName
+from meshtrain.methods import Method
 from meshtrain.models import Model
 from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.paths.names import Location
@@ -20,7 +24,6 @@ from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
 from meshtrain.planning.search.plans import Choices, PlanObjective
 from meshtrain.pretrained.reading import resolve_name
-from meshtrain.training.step.optimizers import Pattern
 from meshtrain.training.step.update import Update
 from meshtrain.training.storage.retention import Retention
 
@@ -134,6 +137,13 @@ class Parallelism:
         return free
 
 
+class StoredModel(NamedTuple):
+    """The settings of another run or of a public checkpoint."""
+
+    experiment: "Experiment"
+    in_its_config: Callable[[], contextlib.AbstractContextManager[Any]]  # Binds them in gin.
+
+
 @gin.register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment:
@@ -141,6 +151,7 @@ class Experiment:
 
     Args:
         model: The model, as in `@MyModel()`.
+        method: How it is trained, as in `@MyMethod()`. With None, on its own loss.
         data: Where the examples come from.
         update: How a batch's loss changes the variables.
         parallelism: How the work is split over the devices.
@@ -185,6 +196,7 @@ class Experiment:
     """
 
     model: Model
+    method: Method | None = None
     data: Data
     update: Update
     parallelism: Parallelism = dataclasses.field(default_factory=Parallelism)
@@ -221,6 +233,8 @@ class Experiment:
     price_per_chip_hour: PositiveFloat | Mapping[str, PositiveFloat] | None = None
     wandb_project: Annotated[str, Field(min_length=1)] | None = None
     tune_seconds: PositiveFloat = 600.0
+    # No setting: the reader of the gin files gives this, for the method's frozen models.
+    find_model: Callable[[str], StoredModel] | None = None
 
     def __post_init__(self) -> None:
         self._check_has_one_length()
@@ -249,6 +263,15 @@ class Experiment:
             return None
         alpha = self.lora_alpha or self.lora_rank
         return LoRA(self.lora_rank, float(alpha), self.lora_variables, self.new_variables)
+
+    @property
+    def transforms(self) -> list[Transform]:
+        return [*filter(None, [self.lora]), Freeze(self.update.frozen_variables)]
+
+    @property
+    def model_alone(self) -> "Experiment":
+        """The experiment with no method, whose frozen models prediction and export do not need."""
+        return dataclasses.replace(self, method=None)
 
     @property
     def planner_settings(self) -> list[str]:

@@ -1,23 +1,32 @@
 """An experiment made ready on its devices: its graph and its layout, all checked."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 
+from meshtrain.language import UserError
 from meshtrain.lowering import Lowering, Mesh
 from meshtrain.lowering.multi_mesh import MeshLayout, MultiMeshLowering
 from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.lowering.sharding.mesh import is_stand_in
+from meshtrain.methods import HostBatch
 from meshtrain.placement.submeshes import Placement, numbered, with_submeshes
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.hardware.chips import chip_of
+from meshtrain.training import hosts
+from meshtrain.training.inference.evaluation import Evaluator, SetEvaluator
+from meshtrain.training.model import weights
+from meshtrain.training.model.definition import Definition
+from meshtrain.training.model.loaded import LoadedModel
+from meshtrain.training.model.sources import WeightSources
 from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.run.kernel_trial import try_kernels
 from meshtrain.training.run.setup import Setup
 from meshtrain.training.run.stepping_down import Names, stepping_down
-from meshtrain.training.step.interface import Step
+from meshtrain.training.step.interface import Arrays, Step
 from meshtrain.training.step.segmented_step import SegmentedStep
 from meshtrain.training.step.train_step import TrainStep
 
@@ -31,6 +40,10 @@ class Run(Setup):
         training: Whether `BATCH_SIZE` must divide evenly over the devices and microbatches.
         starts_over: Whether to act as if the run's folder were empty.
         placement: In place of the file that `PLACEMENT` names.
+
+    Attributes:
+        loaded: The model that is trained.
+        frozen: The method's other models, by role.
     """
 
     def __init__(
@@ -47,15 +60,60 @@ class Run(Setup):
         self.microbatches = int(parallelism.microbatches)
         self._offloaded = OFFLOADS[parallelism.offload]
         self.solution = ""  # What the planner chose, if it was asked.
-        self.compiled: dict[Any, Any] = {}  # The functions that evaluation and prediction keep.
         self.placement = placement
         if placement is None and parallelism.placement:
             self.placement = Placement.read(parallelism.placement)
         self._lower = self._checked_lowering(training)
         self.lowering = self._lower(Names())
-        self.check_unchanged("variables", self.variable_shapes)
+        self.loaded = self._load(self.definition, self.sources, scope="")
+        self.frozen = {
+            role: self._load(x.definition, x.sources or self.sources, x.scope)
+            for role, x in self.loss.frozen.items()
+        }
+        # Without its method, a model lacks any variable that the method had.
+        self.check_unchanged("variables", self.variable_shapes, may_have_more=not training)
         if not is_stand_in(self.devices[0]):
-            self.lowering, _ = stepping_down(self.lowering, self._lower, try_kernels)
+            self._lower_with(stepping_down(self.lowering, self._lower, try_kernels)[0])
+
+    def initial_variables(self) -> Arrays:
+        """Those of the training step at step 0."""
+        return weights.initial_variables(self.loaded) | self.frozen_variables()
+
+    def frozen_variables(self) -> Arrays:
+        """Those of the frozen models, by their names in the training step."""
+        arrays: Arrays = {}
+        for role, model in self.frozen.items():
+            if model.sources is not self.sources:
+                _, found = weights.trained_variables(model)
+            elif self.sources.start or "INITIAL_CHECKPOINT_PATH" not in self._saved.get(
+                "model", ()
+            ):
+                first = weights.first_weights(self.loaded)(model.variables)
+                found = {
+                    name: first[name].astype(x.dtype) for name, x in model.abstract(first).items()
+                }
+            else:
+                raise UserError(
+                    f"the {role} is the run's first weights, so set INITIAL_CHECKPOINT_PATH"
+                )
+            arrays |= {model.scope + name: array for name, array in found.items()}
+        return arrays
+
+    def prepared(self, batch: Mapping[str, Any], variables: Arrays, step: int) -> Arrays:
+        """A batch as the step takes it, after the method's work on the host.
+
+        Args:
+            batch: The data's arrays: on the devices, or whole on every host.
+        """
+        batch = {**batch, **self.loss.prepared(HostBatch(batch, step, self.loaded, variables))}
+        shardings = {name: x.sharding for name, x in self.train_step.abstract_batch.items()}
+        on_host = {
+            name: x for name, x in shardings.items() if not isinstance(batch[name], jax.Array)
+        }
+        return {name: batch[name] for name in shardings} | hosts.place(batch, on_host)
+
+    def evaluators(self) -> list[Evaluator]:
+        return [SetEvaluator(self.loaded, self.loss, x) for x in self.corpus.eval_sets()]
 
     @functools.cached_property
     def train_step(self) -> Step:
@@ -76,9 +134,7 @@ class Run(Setup):
             return step, compile(step)
 
         lowering, (self.train_step, compiled) = stepping_down(self.lowering, self._lower, attempt)
-        if lowering is not self.lowering:
-            self.lowering = lowering
-            self.compiled.clear()
+        self._lower_with(lowering)
         return compiled
 
     @property
@@ -103,7 +159,19 @@ class Run(Setup):
 
     @property
     def variable_shapes(self) -> dict[str, str]:
-        return {name: str(x.shape) for name, x in self.lowering.graph.variables.items()}
+        return {name: str(x.shape) for name, x in self.loaded.variables.items()}
+
+    def _load(self, definition: Definition, sources: WeightSources, scope: str) -> LoadedModel:
+        others = tuple(x.scope for x in self.loss.frozen.values() if x.scope != scope)
+        variables, experiment = self.lowering.graph.variables, self.experiment
+        names = [x for x in variables if x.startswith(scope) and not x.startswith(others)]
+        rows = experiment.eval_batch_size or math.ceil(experiment.batch_size / self.microbatches)
+        return LoadedModel(definition, self.lowering, sources, names, scope, experiment.seed, rows)
+
+    def _lower_with(self, lowering: Lowering) -> None:
+        self.lowering = lowering
+        for model in self.loaded, *self.frozen.values():
+            model.lower_with(lowering)
 
     def _step_of(self, lowering: Lowering) -> Step:
         experiment = self.experiment

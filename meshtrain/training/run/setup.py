@@ -1,36 +1,41 @@
 """An experiment's model, data and folder: all that does not depend on its devices."""
 
-import contextlib
 import dataclasses
 import datetime
-import functools
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from etils import epath
 
 from meshtrain.data.corpus import Corpus
-from meshtrain.data.history import History
+from meshtrain.data.files.folders import find_files
+from meshtrain.data.identity import DataIdentity, History
 from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE, load_vocabulary
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language import Graph, UserError, VariableDType
-from meshtrain.language.errors import differences, refuse
-from meshtrain.language.features import Features, checked_features
+from meshtrain.language.errors import differences, located, refuse
+from meshtrain.language.features import checked_features
 from meshtrain.language.graph import BATCH
+from meshtrain.language.shapes import round_up
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.sharding import checks
 from meshtrain.lowering.sharding.layout import Layout
 from meshtrain.lowering.sharding.mesh import device_count_faults, parse_mesh_shape
-from meshtrain.models import Batch
+from meshtrain.methods import OwnLoss
 from meshtrain.models.interface import architecture
+from meshtrain.models.text.text_model import TextModel
 from meshtrain.paths.buckets import is_in_bucket
-from meshtrain.paths.names import find_files
-from meshtrain.pretrained.reading import PublicCheckpoint
+from meshtrain.training.model.definition import Definition
+from meshtrain.training.model.loss import FrozenModel, TrainingLoss
+from meshtrain.training.model.sources import WeightSources
 from meshtrain.training.run.experiment import Experiment
-from meshtrain.training.storage.checkpoints import Checkpoint, Checkpoints
+from meshtrain.training.storage.checkpoints import Checkpoints
 from meshtrain.training.storage.run_folder import RunFolder
-from meshtrain.training.storage.saved_vocabulary import check_same_vocabulary, saved_vocabulary
+from meshtrain.training.storage.saved_vocabulary import (
+    check_same_vocabulary,
+    have_same_ids,
+    saved_vocabulary,
+)
 
 _MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more than this.
 
@@ -49,41 +54,62 @@ class Setup:
         self.checkpoints = Checkpoints(self.folder.checkpoints)
         if starts_over:
             self.checkpoints.steps = []
+        self.sources = WeightSources(
+            self.checkpoints,
+            experiment.checkpoint_step,
+            experiment.retention,
+            experiment.pretrained,
+            experiment.initial_checkpoint_path,
+            experiment.new_variables,
+        )
+        self._own_checkpoint = self.sources.own_checkpoint
+        self._saved = self._own_checkpoint.metadata if self._own_checkpoint else {}
         self.check_unchanged("model", self.identity(self._saved.get("model")))
         activation = experiment.activation_dtype or ("float32" if platform == "cpu" else "bfloat16")
         self.dtype = VariableDType(experiment.master_dtype, experiment.slice_dtype, activation)
-        self.features = checked_features(self.model.features(), type(self.model).__name__)
+
+        method = experiment.method or OwnLoss()
+        names = method.frozen_models()
+        stored = {
+            role: self._stored(role, x, platform) for role, x in names.items() if x is not None
+        }
+        checked_features(self.model.features(), type(self.model).__name__)
         self.corpus = Corpus(
             experiment.data,
-            self.features,
-            self._given_vocabulary(),
+            checked_features(method.features(self.model), type(method).__name__),
+            self._given_vocabulary(stored),
             experiment.seed,
             experiment.model_dir,
             self._history(),
             experiment.restart_data,
             self._chat_template,
         )
+        encoder = self.corpus.encoder
+        self.definition = Definition(self.model, encoder, self.dtype, experiment.transforms)
+        as_it_began = dataclasses.replace(self.definition, dtype=self._frozen_dtype)
+        frozen = {
+            role: stored.get(role) or FrozenModel(_scope(role), as_it_began) for role in names
+        }
+        self.loss = TrainingLoss(method, self.model, frozen)
         if self._own_checkpoint:
-            check_same_vocabulary(self._own_checkpoint, self.corpus)
+            check_same_vocabulary(self._own_checkpoint, encoder)
         if experiment.pretrained:
             self._check_tokenizer_fills_the_model()
+        for role, other in stored.items():
+            theirs = other.definition.encoder
+            if (
+                encoder.token_ids
+                and theirs.token_ids
+                and not have_same_ids(theirs.tokenizer, encoder.tokenizer)
+            ):
+                raise UserError(f"the {role}, {names[role]}, has another tokenizer than this run")
 
-    def build(
-        self,
-        method: Callable[[Batch], Any],
-        features: Features,
-        size: int,
-        training: bool,
-        activation_dtype: str | None = None,
-    ) -> tuple[Graph, Any]:
-        """A new graph on which `method` has built, and what it returned."""
-        dtype = VariableDType(
-            self.dtype.master, self.dtype.slice, activation_dtype or self.dtype.activation
-        )
-        graph, lora = Graph(dtype), self.experiment.lora
-        token_ids = self.corpus.token_ids if training else self.corpus.token_ids_for_inference
-        with graph, lora.applied_to(graph) if lora else contextlib.nullcontext():
-            return graph, method(Batch(features, size, training, token_ids))
+    def training_graph(self, rows: int) -> Graph:
+        """The graph of the loss on so many rows."""
+        graph, _ = self.definition.build(self.loss, self.loss.features, rows, training=True)
+        for transform in self.definition.transforms:
+            transform.check(graph)
+        return graph
 
     def checked_graph(self, device_count: int, training: bool) -> tuple[Graph, Layout]:
         """The graph of the loss on one microbatch, and its layout. Refuses all faults at once."""
@@ -99,9 +125,7 @@ class Setup:
         rounded = round_up(batch_size, batch_ways * microbatches)
         if training and rounded != batch_size:
             faults.append(_uneven_batch_fault(batch_size, microbatches, batch_ways))
-        graph, _ = self.build(self.model.loss, self.features, rounded // microbatches, True)
-        if lora := self.experiment.lora:
-            lora.check_adapts(graph)
+        graph = self.training_graph(rounded // microbatches)
 
         if given_rules is None:
             rules = rules.restricted(checks.dimension_names(graph), mesh_shape)
@@ -127,51 +151,50 @@ class Setup:
         origins = {name: value for name, value in (saved or {}).items() if name in paths}
         origins |= {name: epath.Path(path).name for name, path in paths.items() if path}
         origins["PRETRAINED"] = _last_name(experiment.pretrained or "None")
-        if lora := experiment.lora:
-            origins |= {"LORA_RANK": str(lora.rank), "LORA_ALPHA": str(lora.alpha)}
+        for transform in experiment.transforms:
+            origins |= transform.recorded()
         return origins | architecture(self.model, saved)
 
-    @functools.cached_property
-    def public_checkpoint(self) -> PublicCheckpoint:
-        assert self.experiment.pretrained
-        return PublicCheckpoint(self.experiment.pretrained)
-
-    @functools.cached_property
-    def initial_checkpoint(self) -> Checkpoint:
-        return checkpoint_in(epath.Path(self.experiment.initial_checkpoint_path or ""))
-
-    @property
-    def _own_checkpoint(self) -> Checkpoint | None:
-        """The one that `CHECKPOINT_STEP` numbers, or else the latest, if the run has any."""
-        steps, wanted = self.checkpoints.steps, self.experiment.checkpoint_step
-        if isinstance(wanted, int) and wanted in steps:
-            return self.checkpoints[wanted]
-        return self.checkpoints[steps[-1]] if steps else None
-
-    @property
-    def _saved(self) -> dict[str, Any]:
-        """What that checkpoint says of its run."""
-        return self._own_checkpoint.metadata if self._own_checkpoint else {}
-
-    def check_unchanged(self, part: str, now: dict[str, str]) -> None:
+    def check_unchanged(self, part: str, now: dict[str, str], may_have_more: bool = False) -> None:
         """Refuses a folder of another model: one whose metadata differs from `now` in a `part`."""
-        if self._saved and (changes := differences(self._saved[part], now)):
+        saved = {
+            name: x
+            for name, x in self._saved.get(part, now).items()
+            if name in now or not may_have_more
+        }
+        if changes := differences(saved, now):
             raise UserError(
                 f"{self.folder.path} holds a different model, and is left as it is:\n{changes}\n"
                 "Choose another folder with --model_dir, or use this run's own settings by "
                 "passing --model_dir with no --gin_file. To replace it, train with --start_over."
             )
 
+    def _stored(self, role: str, name: str, platform: str) -> FrozenModel:
+        """A frozen model that is another run's, or a public one. It reads this run's rows."""
+        assert self.experiment.find_model
+        with located(f"the {role}"):
+            experiment, in_its_config = self.experiment.find_model(name)
+            with in_its_config():
+                other = Setup(experiment.model_alone, platform, starts_over=False)
+        model = other.model
+        if isinstance(model, TextModel) and isinstance(self.model, TextModel):
+            model = dataclasses.replace(model, lengths=self.model.lengths)
+        definition = dataclasses.replace(other.definition, model=model, dtype=self._frozen_dtype)
+        return FrozenModel(_scope(role), definition, other.sources, in_its_config)
+
+    @property
+    def _frozen_dtype(self) -> VariableDType:
+        """Weights that are only ever read in bfloat16 need be no wider."""
+        activation = self.dtype.activation
+        stored = activation if activation == "bfloat16" else self.dtype.slice
+        return VariableDType(stored, stored, activation)
+
     def _history(self) -> History:
-        if not (checkpoint := self._own_checkpoint):
+        if not (saved := self._saved):
             return History()
-        saved, version = checkpoint.metadata, checkpoint.metadata["format_version"]
-        if "began" not in saved:
-            return History(
-                saved["data"], version, version, datetime.date.fromtimestamp(checkpoint.saved_at)
-            )
-        date = datetime.date.fromisoformat(saved["began"]["date"])
-        return History(saved["data"], version, saved["began"]["format"], date)
+        identity, began = DataIdentity.model_validate(saved["data"]), saved["began"]
+        date = datetime.date.fromisoformat(began["date"])
+        return History(identity, saved["format_version"], began["format"], date)
 
     def _chat_template(self) -> str | None:
         """The text of `CHAT_TEMPLATE`, unless that is the file that the run has its own copy of."""
@@ -190,21 +213,22 @@ class Setup:
             )
         return None
 
-    def _given_vocabulary(self) -> Vocabulary | None:
-        """The run's own vocabulary, else VOCABULARY, else that of its first weights, if any."""
+    def _given_vocabulary(self, frozen: Mapping[str, FrozenModel]) -> Vocabulary | None:
+        """The run's own, else VOCABULARY, else that of its first weights or of a frozen model."""
         experiment = self.experiment
         if self._own_checkpoint and (saved := saved_vocabulary(self._own_checkpoint)):
             return saved
         if experiment.data.vocabulary:
             return load_vocabulary(epath.Path(experiment.data.vocabulary))
         if experiment.pretrained:
-            return self.public_checkpoint.vocabulary()
+            return self.sources.public_checkpoint.vocabulary()
         if experiment.initial_checkpoint_path and not self._own_checkpoint:
-            return saved_vocabulary(self.initial_checkpoint)
-        return None
+            return saved_vocabulary(self.sources.initial_checkpoint)
+        encoders = (other.definition.encoder for other in frozen.values())
+        return next((x.tokenizer for x in encoders if x.token_features), None)
 
     def _check_tokenizer_fills_the_model(self) -> None:
-        size = self.corpus.vocabulary.token_ids.size
+        size = self.corpus.encoder.tokenizer.token_ids.size
         rows = self.experiment.data.vocab_size or 0  # The checkpoint's config has set this.
         if rows - size > _MOST_SPARE_ROWS:
             raise UserError(
@@ -213,17 +237,8 @@ class Setup:
             )
 
 
-def checkpoint_in(path: epath.Path) -> Checkpoint:
-    """`INITIAL_CHECKPOINT_PATH` is one checkpoint, a folder of them, or a run."""
-    if Checkpoint(path).exists():
-        return Checkpoint(path)
-    for checkpoints in map(Checkpoints, (RunFolder(path).checkpoints, path)):
-        if checkpoints.steps:
-            return checkpoints[checkpoints.steps[-1]]
-    raise UserError(
-        f"INITIAL_CHECKPOINT_PATH: there is no checkpoint in {path}. Name a run's folder "
-        "or one of its checkpoints/<step> folders; for Hugging Face, set PRETRAINED."
-    )
+def _scope(role: str) -> str:
+    return f"frozen_{role}/"
 
 
 def _uneven_batch_fault(batch_size: int, microbatches: int, ways: int) -> str:
@@ -242,8 +257,3 @@ def _last_name(pretrained: str) -> str:
         return epath.Path(pretrained).name
     model, at, revision = pretrained.partition("@")
     return epath.Path(model).name + at + revision
-
-
-def round_up(size: int, multiple: int) -> int:
-    """The least multiple of `multiple` that is at least `size`."""
-    return (size + multiple - 1) // multiple * multiple

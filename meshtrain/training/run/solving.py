@@ -13,8 +13,8 @@ from typing import Any
 import jax
 from etils import epath
 
-from meshtrain.data.rows.packing import token_features
 from meshtrain.language import Graph, UserError
+from meshtrain.language.features import token_features
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.lowering.sharding.checks import dimension_names
@@ -150,7 +150,7 @@ class Solver:
         self._experiment, self._parallelism = experiment, parallelism
         self.setup = setup = Setup(experiment, hardware.chip.platform, starts_over)
         self._started = time.perf_counter()
-        graph, _ = setup.build(setup.model.loss, setup.features, experiment.batch_size, True)
+        graph = setup.training_graph(experiment.batch_size)
         other_graphs = self._inference_graphs() if parallelism.free else []
         workload = workload_of(graph, experiment)
         self.workload = dataclasses.replace(workload, other_graphs=other_graphs)
@@ -232,7 +232,7 @@ class Solver:
         return None
 
     def _assumptions(self) -> Assumptions:
-        experiment, features = self._experiment, token_features(self.setup.features)
+        experiment, features = self._experiment, token_features(self.setup.loss.features)
         lengths = {name: x.length.size for name, x in features.items() if x.holds_words}
         steps = experiment.train_steps
         if experiment.train_tokens and lengths:
@@ -270,7 +270,9 @@ class Solver:
         """The graph that predicts, if the model can. A solved layout must be legal for it too."""
         model, batch_size = self.setup.model, self._experiment.batch_size
         try:
-            graph, _ = self.setup.build(model.predict, model.prompt_features(), batch_size, False)
+            graph, _ = self.setup.definition.build(
+                model.predict, model.prompt_features(), batch_size, False
+            )
         except UserError:
             return []
         return [graph]

@@ -169,9 +169,8 @@ class Tuner:
             candidate.fault = f"it needs {size(candidate.peak_bytes)} a device, and does not fit"
             return
 
-        shardings = {name: x.sharding for name, x in run.train_step.abstract_batch.items()}
-        batches = itertools.cycle([hosts.place(rows, shardings) for rows in self._rows(run)])
         state = run.train_step.initial_state(run.lowering.initialize(run.experiment.seed))
+        batches = itertools.cycle([run.prepared(x, state.variables, 0) for x in self._rows(run)])
 
         def take_steps(count: int) -> tuple[float, Any]:
             """The slowest host's mean seconds, and the last step's metrics."""

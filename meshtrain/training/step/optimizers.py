@@ -3,35 +3,25 @@
 import dataclasses
 import inspect
 import math
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import gin
 import jax
 import optax
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
 )
 
-from meshtrain.language.errors import UserError, abridge, suggest
-from meshtrain.language.graph import Variable
+from meshtrain.language.errors import UserError, abridge
+from meshtrain.language.graph import Graph, Variable
+from meshtrain.language.patterns import Pattern, check_each_matches, matches_any
 from meshtrain.training.step.schedule import Schedule
 
-
-def _checked_pattern(pattern: str) -> str:
-    try:
-        return re.compile(pattern).pattern
-    except re.error as error:
-        raise ValueError(f"must be a regular expression ({error})") from error
-
-
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Pattern = Annotated[str, AfterValidator(_checked_pattern)]  # Matches a variable's whole name.
 
 _RMS_OF_ADAMW_UPDATES = 0.2
 
@@ -278,31 +268,19 @@ def for_each_layer(function: Callable[..., Any], variable: Variable) -> Callable
     return function
 
 
-def matching(patterns: Iterable[str], names: Sequence[str], setting: str) -> list[str]:
-    """The names that match any pattern. A pattern that matches none is refused."""
-    for pattern in patterns:
-        if not any(re.fullmatch(pattern, name) for name in names):
-            raise UserError(
-                f"{setting}: {pattern!r} matches the whole name of no trainable variable. "
-                + suggest(pattern, names)
-            )
-    return [name for name in names if any(re.fullmatch(pattern, name) for pattern in patterns)]
-
-
-def assign_optimizers(
-    names: Sequence[str], optimizers: Sequence[Optimizer], frozen: Sequence[str]
-) -> dict[str, Optimizer]:
-    """The optimizer of each of these variables that is not frozen."""
+def assign_optimizers(graph: Graph, optimizers: Sequence[Optimizer]) -> dict[str, Optimizer]:
+    """The optimizer of each variable that is trained."""
+    trained = [variable.name for variable in graph.trainable_variables]
+    frozen = [variable.name for variable in graph.all_variables if variable.is_frozen]
     owner_of: dict[str, Optimizer] = {}
     for optimizer in optimizers:
-        for name in matching(optimizer.variables or (), names, "Optimizer.variables"):
+        check_each_matches(optimizer.variables or (), trained + frozen, "Optimizer.variables")
+        for name in (x for x in trained if matches_any(x, optimizer.variables or ())):
             if owner_of.setdefault(name, optimizer) is not optimizer:
                 raise UserError(f"Optimizer.variables: two optimizers both match {name}")
     defaults = [optimizer for optimizer in optimizers if optimizer.variables is None]
     if len(defaults) > 1:
         raise UserError("each of OTHER_OPTIMIZERS must choose its own, with Optimizer.variables")
-    excluded = matching(frozen, names, "FROZEN_VARIABLES")
-    trained = [name for name in names if name not in excluded]
     if not trained:
         raise UserError("there is nothing to train: no variable is trainable and not frozen")
     orphans = [name for name in trained if name not in owner_of]

@@ -11,10 +11,11 @@ from pydantic import PositiveFloat
 
 from meshtrain.language import Graph, UserError
 from meshtrain.language.graph import Variable
+from meshtrain.language.patterns import Pattern
 from meshtrain.lowering import Lowering
 from meshtrain.training.step.interface import Arrays, State
 from meshtrain.training.step.loss_scale import LossScale
-from meshtrain.training.step.optimizers import Optimizer, Pattern, assign_optimizers
+from meshtrain.training.step.optimizers import Optimizer, assign_optimizers
 from meshtrain.training.step.slots import SlottedOptimizer
 from meshtrain.training.step.terms import HAS_A_LOSS, Reduction, Terms, has_a_loss, scalars
 
@@ -52,9 +53,8 @@ class Update:
 
     def groups(self, graph: Graph) -> list[tuple[Optimizer, list[Variable]]]:
         """The trained variables, in the groups that are updated together, with their optimizers."""
-        names = [variable.name for variable in graph.trainable_variables]
         optimizers = [self.optimizer, *self.other_optimizers]
-        owners = assign_optimizers(names, optimizers, self.frozen_variables)
+        owners = assign_optimizers(graph, optimizers)
         groups = []
         for optimizer in optimizers:
             variables = [graph.variables[name] for name in owners if owners[name] is optimizer]

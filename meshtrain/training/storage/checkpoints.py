@@ -1,12 +1,10 @@
 """Finds a run's Orbax checkpoints, and reads them with their checksums verified.
 
-    checkpoints/<step>/variables/          the weights
-                       optimizer/          the optimizer state and the step
-                       data/shard_<i>.npz  each data shard's position
-                       metadata/metadata   JSON: the model, the scores, the checksums
-    frozen/1/                              a checkpoint of the weights that LoRA leaves as they are
-
-Format 2 does not say when its run began. Format 1 also has no checksums.
+checkpoints/<step>/variables/          the weights
+                   optimizer/          the optimizer state and the step
+                   data/shard_<i>.npz  each data shard's position
+                   metadata/metadata   JSON: the model, the scores, the checksums
+frozen/1/                              a checkpoint of the frozen weights, which no other holds
 """
 
 import contextlib
@@ -27,6 +25,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from etils.epath.gpath import PosixGPath
 
+from meshtrain import upgrades
 from meshtrain.language.errors import UserError, abridge
 from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
 from meshtrain.training.step.interface import Arrays
@@ -75,7 +74,7 @@ class Checkpoint:
                 )
             if (version > 1 or checksum is not None) and checksum != json_checksum(metadata):
                 raise ValueError("its metadata does not match its checksum")
-        return metadata
+            return upgrades.checkpoint_metadata(metadata, lambda: self.saved_at)
 
     @property
     def saved_at(self) -> float:
@@ -86,26 +85,31 @@ class Checkpoint:
 
     def restore(self, item: str, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
         """Reads the named arrays of "variables" or "optimizer", each part onto its own device."""
-        frozen = self.metadata.get("frozen", {}) if item == "variables" else {}
+        frozen = self.frozen_names if item == "variables" else set()
         elsewhere = {name: x for name, x in abstract.items() if name in frozen}
         own = {name: x for name, x in abstract.items() if name not in frozen}
         restored = self._restore_own(item, own)
         return restored | self._frozen()._restore_own(item, elsewhere) if elsewhere else restored
+
+    @property
+    def frozen_names(self) -> set[str]:
+        """The variables that it leaves to the run's `frozen` folder."""
+        return set(self.metadata["frozen"]) - set(self.metadata["arrays"].get("variables", ()))
 
     def _frozen(self) -> "Checkpoint":
         """The run's one copy of the weights that never change."""
         frozen = Checkpoint(self.path.parent.parent / FROZEN_FOLDER / str(FROZEN_STEP))
         if not frozen.exists() or frozen.metadata["arrays"]["variables"] != self.metadata["frozen"]:
             raise UserError(
-                f"{self.path} holds only what LoRA trains, and {frozen.path} is gone or has other "
-                "weights. Put the run's own back."
+                f"{self.path} holds only the weights that are trained, and {frozen.path} is "
+                "gone or has other weights. Put the run's own back."
             )
         return frozen
 
     def _restore_own(self, item: str, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
         handler = ocp.PyTreeCheckpointHandler()
         restored: Arrays = {}
-        records = self.metadata.get("arrays", {}).get(item, {})
+        records = self.metadata["arrays"].get(item, {})
         # A checksum is of an array in the type that it had then.
         as_saved = {
             name: _on_device(x).update(dtype=records[name]["dtype"] if records else x.dtype)
@@ -125,7 +129,8 @@ class Checkpoint:
     def restore_positions(self, shards: Iterable[int]) -> dict[int, bytes]:
         advice = " With --gin.RESTART_DATA=True the weights go on, and the data starts again."
         with self._reading(advice):
-            return {shard: _read_npz(position_file(self.path / "data", shard)) for shard in shards}
+            saved = {x: _read_npz(position_file(self.path / "data", x)) for x in shards}
+            return {shard: upgrades.data_position(x, self.metadata) for shard, x in saved.items()}
 
     def remove(self) -> None:
         """Marks it unfinished first, so that neither a reader nor a kill finds half of it."""

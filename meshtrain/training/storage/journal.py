@@ -32,13 +32,13 @@ class Journal:
     """
 
     def __init__(self, folder: RunFolder, local: RunFolder, check_lock: locks.Check) -> None:
-        self._folder, self.local, self._check_lock = folder, local, check_lock
+        self.folder, self.local, self._check_lock = folder, local, check_lock
         self._publishing = threading.Lock()
         self._published_sizes: dict[pathlib.Path, int] = {}
 
     def resume(self, last_step: float = math.inf) -> list[Row]:
         """Goes on from the folder's files, less the rows after a step. Returns the rows kept."""
-        log, metrics = self._folder.path / LOG_FILE, self._folder.path / METRICS_FILE
+        log, metrics = self.folder.path / LOG_FILE, self.folder.path / METRICS_FILE
         lines = metrics.read_bytes().splitlines() if metrics.exists() else []
         rows = [row for row in map(_parsed, lines) if row]
         if cut := len(lines) - len(rows):
@@ -47,7 +47,7 @@ class Journal:
             )
         rows = [row for row in rows if row["step"] <= last_step]
         with self._publishing:
-            if self.local != self._folder and log.exists():
+            if self.local != self.folder and log.exists():
                 (self.local.path / LOG_FILE).write_bytes(log.read_bytes())
             self.local.write(METRICS_FILE, "".join(f"{json_line(row)}\n" for row in rows))
         return rows
@@ -59,7 +59,7 @@ class Journal:
     def publish(self) -> None:
         """Uploads the files that have grown, from any thread. Raises only if the lock is lost."""
         try:
-            if self.local != self._folder:
+            if self.local != self.folder:
                 self._upload()
         except CannotSave:
             raise
@@ -73,7 +73,7 @@ class Journal:
             for file in filter(pathlib.Path.is_file, sorted(root.rglob("*"))):
                 if file.stat().st_size != self._published_sizes.get(file):
                     content = file.read_bytes()
-                    (self._folder.path / file.relative_to(root)).write_bytes(content)
+                    (self.folder.path / file.relative_to(root)).write_bytes(content)
                     self._published_sizes[file] = len(content)
 
 

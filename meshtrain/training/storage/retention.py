@@ -30,7 +30,7 @@ def saves_in(checkpoints: Checkpoints) -> list[Save]:
     for step in checkpoints.steps:
         with contextlib.suppress(DamagedCheckpoint, RemovedCheckpoint):
             metadata, time = checkpoints[step].metadata, checkpoints[step].saved_at
-            saves.append(Save(step, time, metadata["scores"], metadata.get("is_interim", False)))
+            saves.append(Save(step, time, metadata["scores"], metadata["is_interim"]))
     return saves
 
 

@@ -9,6 +9,7 @@ from etils import epath
 
 from meshtrain.data.text.tokenizer_files import vocabulary_files_in
 from meshtrain.language.errors import UserError
+from meshtrain.paths import write_bytes
 from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
 from meshtrain.training.storage.checkpoints import FROZEN_FOLDER, Checkpoints, names_in
 
@@ -35,7 +36,7 @@ class RunFolder:
 
     @property
     def frozen(self) -> epath.Path:
-        """Holds the weights that LoRA leaves as they are, once for all the checkpoints."""
+        """Holds the frozen weights, once for all the checkpoints."""
         return self.path / FROZEN_FOLDER
 
     @property
@@ -47,14 +48,9 @@ class RunFolder:
         return self.path / "tensorboard"
 
     def write(self, name: str, text: str) -> None:
-        """Replaces a file so that a kill leaves the old one or the new, as a bucket always does."""
+        """Replaces a file so that a kill leaves the old one or the new."""
         with self.writing():
-            if is_in_bucket(self.path):
-                (self.path / name).write_bytes(text.encode())
-            else:
-                partial = self.path / f"{name}.partial"
-                partial.write_bytes(text.encode())
-                partial.replace(self.path / name)
+            write_bytes(self.path / name, text.encode())
 
     def read_vocabulary(self) -> dict[str, bytes]:
         names = vocabulary_files_in(self.vocabulary)

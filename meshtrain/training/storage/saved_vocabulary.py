@@ -1,7 +1,7 @@
 """Keeps a checkpoint's weights with the vocabulary that they were trained on."""
 
-from meshtrain.data.corpus import Corpus
-from meshtrain.data.text.tokenizer_files import load_vocabulary, pieces_of
+from meshtrain.data.text.encoding import Encoder
+from meshtrain.data.text.tokenizer_files import load_vocabulary, pieces_of, saved_files
 from meshtrain.data.text.vocabulary import SentencePiece, Vocabulary
 from meshtrain.language.errors import UserError
 from meshtrain.training.storage.checkpoints import Checkpoint
@@ -20,7 +20,7 @@ def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
     folder, found = run.vocabulary, file_checksums(run.read_vocabulary())
     if not found:
         return None
-    recorded = checkpoint.metadata.get("vocabulary", {})
+    recorded = checkpoint.metadata["vocabulary"] or {}
     for name, checksum in recorded.items():
         if found.get(name) != checksum:
             raise UserError(
@@ -28,15 +28,15 @@ def saved_vocabulary(checkpoint: Checkpoint) -> Vocabulary | None:
                 f"checksum in {checkpoint.path}. {_ADVICE}"
             )
     vocabulary = load_vocabulary(folder, is_a_copy=True)
-    # Format 1 has no checksums, and a SentencePiece model that is cut between two pieces loads.
+    # With no checksum, a SentencePiece model that is cut between two pieces would load.
     if not recorded and isinstance(vocabulary, SentencePiece) and not vocabulary.is_whole:
         raise UserError(f"the SentencePiece model in {folder} is cut short. {_ADVICE}")
     return vocabulary
 
 
-def check_same_vocabulary(checkpoint: Checkpoint, corpus: Corpus) -> None:
+def check_same_vocabulary(checkpoint: Checkpoint, encoder: Encoder) -> None:
     """Refuses to use a run's own checkpoint with a vocabulary that is not its own."""
-    if not _matches_the_checksums(checkpoint, corpus):
+    if not _matches_the_checksums(checkpoint, encoder):
         run = _run_of(checkpoint)
         fault = "differs from the task's" if run.read_vocabulary() else "is gone"
         raise UserError(
@@ -45,27 +45,36 @@ def check_same_vocabulary(checkpoint: Checkpoint, corpus: Corpus) -> None:
         )
 
 
-def has_same_ids(checkpoint: Checkpoint, corpus: Corpus) -> bool:
-    """Whether each id means in `corpus` what it meant to another run's checkpoint.
+def has_same_ids(checkpoint: Checkpoint, encoder: Encoder) -> bool:
+    """Whether each id means in `encoder` what it meant to another run's checkpoint.
 
     A vocabulary with tokens added at its end passes, and so does the same one in another format.
     """
     if (theirs := saved_vocabulary(checkpoint)) is None:
-        return _matches_the_checksums(checkpoint, corpus)
-    pairs = zip(pieces_of(theirs), pieces_of(corpus.vocabulary), strict=False)
+        return _matches_the_checksums(checkpoint, encoder)
+    return have_same_ids(theirs, encoder.tokenizer)
+
+
+def have_same_ids(first: Vocabulary, second: Vocabulary) -> bool:
+    pairs = zip(pieces_of(first), pieces_of(second), strict=False)
     # seqio spells its sentinels with a leading space, and Hugging Face without.
     return all(old.lstrip("▁") == new.lstrip("▁") for old, new in pairs)
 
 
-def _matches_the_checksums(checkpoint: Checkpoint, corpus: Corpus) -> bool:
-    recorded = checkpoint.metadata.get("vocabulary")  # None in format 1.
-    if corpus.token_ids is None or recorded == {}:
+def vocabulary_files(encoder: Encoder) -> dict[str, bytes]:
+    """What a run's folder keeps of its vocabulary: each file's name and content."""
+    return saved_files(encoder.tokenizer) if encoder.token_features else {}
+
+
+def _matches_the_checksums(checkpoint: Checkpoint, encoder: Encoder) -> bool:
+    recorded = checkpoint.metadata["vocabulary"]  # None if it has no checksums.
+    if encoder.token_ids is None or recorded == {}:
         return True
-    if corpus.trains_vocabulary:
+    if encoder.vocabulary.existing is None:  # A new one would be trained.
         return False
     if recorded is None:
         return True
-    found = file_checksums(corpus.vocabulary_files())
+    found = file_checksums(vocabulary_files(encoder))
     # A chat template gives no id a meaning.
     names = [name for name in found.keys() & recorded.keys() if not name.endswith(".jinja")]
     return bool(found) and all(found[name] == recorded[name] for name in names)

@@ -89,6 +89,7 @@ class Saver:
         self.wait()
         items = self._items(state)
         metadata = {
+            "frozen": {},
             **self._metadata,
             "format_version": FORMAT_VERSION,
             "progress": place.progress,

@@ -5,7 +5,7 @@ import pytest
 
 from meshtrain import UserError
 from meshtrain.cli.flags import parse_flags
-from meshtrain.cli.settings.config import load_experiment
+from meshtrain.cli.settings.config import load_config
 from meshtrain.training.step.optimizers import sgd
 from tests.helpers import make_experiment, write_lines
 
@@ -13,7 +13,7 @@ CONFIG = "--gin_file=configs/bert.gin"
 
 
 def load(*arguments):
-    return load_experiment(parse_flags(arguments))
+    return load_config(parse_flags(arguments))[:2]
 
 
 @pytest.mark.parametrize(
@@ -165,3 +165,9 @@ def test_a_count_that_means_never_may_be_huge(cli):
 def test_a_host_out_of_memory_gets_a_message(cli):
     error = cli("--gin_file=configs/toy.gin", status=2, MAX_EVAL_EXAMPLES=10**15).err
     assert "does not fit in the host's memory" in error
+
+
+def test_reading_a_config_reads_none_of_its_corpus(tmp_path):
+    (tmp_path / "a.jsonl").write_text("This is no JSON.")
+    experiment, _ = load("--gin_file=configs/lm.gin", f"--gin.TRAIN_FILE={tmp_path}/a.jsonl")
+    assert experiment.data.train_patterns == [str(tmp_path / "a.jsonl")]

@@ -25,12 +25,11 @@ def test_constants_are_known():
     assert not registry.is_constant("QUESTION")
 
 
-def test_every_released_spelling_of_a_name_still_finds_it():
-    for released in pathlib.Path(__file__).with_name("released_selectors.txt").read_text().split():
-        parts = released.split(".")
-        for start in range(len(parts)):
-            found = registry.full_selector(".".join(parts[start:]), from_user=False)
-            assert found == registry.our_selector(parts[-1])
-    assert make_experiment("configs/toy.gin", **{"step.Update.clip_norm": 2}).update.clip_norm == 2
+def test_a_saved_config_may_spell_a_class_with_its_former_module(cli):
+    cli("--gin_file=configs/toy.gin", "--model_dir=run", TRAIN_STEPS=1, CLIP_NORM=2)
+    config = pathlib.Path("run/config.gin")
+    config.write_text(config.read_text().replace("\nUpdate.", "\ntraining.step.Update."))
+    assert "training.step.Update.clip_norm" in config.read_text()
+    assert "Trained to step 2" in cli("--model_dir=run", TRAIN_STEPS=2).err
     with pytest.raises(UserError, match="nothing is registered"):
-        registry.full_selector("tep.Update", from_user=True)
+        make_experiment("configs/toy.gin", **{"training.step.Update.clip_norm": 2})

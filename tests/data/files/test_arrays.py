@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from tests.helpers import collectives, make_run, metrics, write_lines
+from tests.helpers import assert_same_run, collectives, make_run, metrics, write_lines
 from tests.processes import hosts
 
 
@@ -83,3 +83,19 @@ def test_the_process_ends_while_data_is_still_being_read_ahead(tmp_path):
     flags = "--gin_file=configs/mnist.gin", "--mode=inspect_data"
     with hosts(1, *flags, TRAIN_FILE=tmp_path / "a.npz") as (host,):
         host.ends_with(0, "1000 examples", seconds=120)
+
+
+@pytest.mark.slow
+def test_an_npz_trains_and_resumes_where_tensorflow_cannot_be_imported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    images = np.random.default_rng(0).integers(0, 256, (50, 28, 28), "uint8")
+    np.savez("a.npz", image=images, label=np.arange(50) % 10)
+    write_lines("tensorflow.py", ["raise SystemExit('TensorFlow was imported')"])
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    settings = {"TRAIN_FILE": "a.npz", "BATCH_SIZE": 16, "HIDDEN_SIZE": 4, "LOG_PERIOD": 1}
+    settings |= {"LEARNING_RATE_DECAY": "constant"}
+    for folder, steps in ("unbroken", 8), ("resumed", 3), ("resumed", 8):
+        flags = "--gin_file=configs/mnist.gin", f"--model_dir={folder}"
+        with hosts(1, *flags, **settings, TRAIN_STEPS=steps) as (host,):
+            host.ends_with(0, f"Trained to step {steps}")
+    assert_same_run("resumed", "unbroken", 8)

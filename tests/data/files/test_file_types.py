@@ -75,7 +75,7 @@ def write(folder, name, content):
 
 
 def texts(path):
-    return [example.get("text") for example in TextFiles().examples(path, True, True)]
+    return [document[0] for document in TextFiles().examples(path, True, True)]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -131,24 +131,19 @@ def archive(kind, member):
     ("name", "content", "message"),
     [
         *((name, LFS_POINTER, "git lfs pull") for name in ("a.txt", "a.parquet", "a.jsonl.zst")),
-        (
-            "a.bin",
-            FILES["a.snappy.parquet"],
-            "a Parquet file. Give it a name that ends in .parquet",
-        ),
-        ("a.parquet", FILES["stream.arrow"], "an Arrow file"),
-        ("a.jsonl", gzip.compress(b"{}"), "compressed with gzip"),
-        ("a.jsonl.gz", lzma.compress(b"{}"), "compressed with xz"),
+        ("a.bin", FILES["a.snappy.parquet"], "this is not utf-8 text"),
+        ("a.parquet", FILES["stream.arrow"], "as Parquet.*give it that suffix"),
+        ("a.jsonl", gzip.compress(b"{}"), "give a compressed file its suffix"),
+        ("a.jsonl.gz", lzma.compress(b"{}"), "is no .gz file"),
         ("a.jsonl.zst", b"", "the file is empty"),
-        ("a.csv", b"\n<!DOCTYPE html>\n<html>", "a web page"),
-        ("a.xlsx", archive("zip", "[Content_Types].xml"), "a spreadsheet"),
-        ("a.zip", archive("zip", "a.txt"), "a zip archive"),
-        ("a.tar.gz", archive("tar", "a.txt"), "a tar archive"),
+        ("a.csv", b"\n<!DOCTYPE html>\n<html>", "no field named .*DOCTYPE"),
+        ("a.zip", archive("zip", "a.txt"), "Unpack an archive"),
+        ("a.tar.gz", archive("tar", "a.txt"), "Unpack an archive"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_that_cannot_be_read_is_called_what_it_is(tmp_path, name, content, message):
-    with pytest.raises(UserError, match=f"cannot read .*{name}: .*{message}"):
+def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
         texts(write(tmp_path, name, content))
 
 
@@ -192,7 +187,8 @@ def test_a_table_gives_its_values_as_they_are(tmp_path):
     files = {"a.jsonl": json_lines([row]), "a.parquet": parquet(pa.Table.from_pylist([row]))}
     for name, content in files.items():
         choices = [{"text": "text"}, {field: field for field in row}]
-        assert list(read_table(write(tmp_path, name, content), choices, "utf-8")) == [(1, row)]
+        (found,) = read_table(write(tmp_path, name, content), choices, "utf-8")
+        assert found.fields == row
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)

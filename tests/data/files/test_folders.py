@@ -4,8 +4,8 @@ import pytest
 from etils import epath
 
 from meshtrain import UserError
+from meshtrain.data.files.folders import find_files
 from meshtrain.data.files.splits import check_splits
-from meshtrain.paths.names import find_files
 
 PAPERWORK = ["README.md", ".gitattributes", "dataset_infos.json", ".git/lfs/a.parquet", "LICENSE"]
 

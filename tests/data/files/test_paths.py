@@ -1,5 +1,6 @@
 """A name that exists is taken as it is, in every setting that names an input."""
 
+import glob
 import os
 import pathlib
 import shutil
@@ -13,10 +14,10 @@ from etils import epath
 from meshtrain import UserError
 from meshtrain.cli.flags import parse_flags
 from meshtrain.cli.settings import gin_reader
-from meshtrain.cli.settings.config import load_experiment
+from meshtrain.cli.settings.config import load_config
+from meshtrain.data.files.folders import find_files
 from meshtrain.data.seqio.tasks import examples_of, find_task
 from meshtrain.data.text.vocabulary import train_sentencepiece
-from meshtrain.paths.names import find_files
 from tests.helpers import TINY, make_experiment, sentences, write_lines
 
 # As a pattern, each of the first three would match the folder `a1`.
@@ -38,8 +39,8 @@ def make_files(*names):
 def train_files(value):
     """What the setting names, which must be the same when the saved config is read."""
     flags = "--gin_file=configs/lm.gin", f"--gin.TRAIN_FILE={value}"
-    experiment, text = load_experiment(parse_flags(flags))
-    saved, _ = load_experiment(parse_flags([f"--gin_file={write_lines('saved.gin', [text])}"]))
+    experiment, text, _ = load_config(parse_flags(flags))
+    saved, _, _ = load_config(parse_flags([f"--gin_file={write_lines('saved.gin', [text])}"]))
     assert saved.data.train_file == experiment.data.train_file
     return [os.path.relpath(path) for path in find_files(saved.data.train_file, "TRAIN_FILE")]
 
@@ -62,8 +63,20 @@ def test_globs_and_lists():
     assert train_files("a[123]/x.txt") == ["a1/x.txt", "a2/x.txt"]
     assert train_files("[a2/*, a1/x.txt]") == ["a2/x.txt", "a2/y.txt", "a1/x.txt"]
     assert train_files("b[2],b[1]") == ["b[2]", "b[1]"]
-    with pytest.raises(UserError, match="not supported"):
-        train_files("**/x.txt")
+    make_files("a2/deep/er/y.txt", "a2/.hidden/y.txt")
+    assert train_files("**/y.txt") == ["a2/deep/er/y.txt", "a2/y.txt"]
+
+
+def test_a_glob_finds_in_a_bucket_what_it_finds_on_a_disk(bucket):
+    names = ["x.txt", "a/x.txt", "a/b/x.txt", "a/b/y.csv", "a/.c/x.txt", "a/.x.txt"]
+    make_files(*names)
+    for name in names:
+        epath.Path(bucket, name).write_text("Text.")
+    for pattern in "*.txt", "*/*.txt", "**/*.txt", "a/**/x.txt", "a/b/[xy].*":
+        found = [
+            str(x.relative_to(bucket)) for x in find_files(f"{bucket}/{pattern}", "TRAIN_FILE")
+        ]
+        assert found == sorted(glob.glob(pattern, recursive=True))
 
 
 @pytest.mark.parametrize("name", ["a[1]", "a*", "a,b", "a #é%20"])
@@ -85,7 +98,7 @@ def test_gin_files_are_found_in_such_a_folder(name, monkeypatch):
         [f"--gin_file={name}/{name}.gin"],
         [f"--gin_file={name}.gin", f"--gin_search_paths=elsewhere,{name}"],
     ):
-        assert load_experiment(parse_flags(flags))[0].model.transformer.d_ff == 24
+        assert load_config(parse_flags(flags))[0].model.transformer.d_ff == 24
     with pytest.raises(UserError, match=r"Did you mean configs/bert\.gin"):
         make_experiment("configs/brt.gin")
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from meshtrain import UserError
 from meshtrain.data import TextFiles, findings
 from meshtrain.data.files import lines
+from meshtrain.data.text.documents import Pair
 
 CLEAN = [{"inputs": 'naïve "猫", 1', "targets": "yes"}, {"inputs": "b", "targets": "0"}]
 
@@ -22,7 +23,7 @@ def read(tmp_path, name, content, **options):
     with findings.collecting() as found:
         examples = list(TextFiles(**options).examples(path, True, True))
     found.warn()
-    return examples
+    return [{k: x for k, x in each._asdict().items() if x is not None} for each in examples]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +109,9 @@ def test_the_units_of_plain_text(tmp_path, unit, texts):
         ("a.jsonl", '{"text": ["a"]}', r"a.jsonl:1: 'text' must be text or a number, not \["),
         ("a.jsonl", '{"text": "\\ud800"}', "a.jsonl:1: 'text' must be text, but is not valid"),
         ("a.jsonl", '{"text": "a"}\n{"inputs": "b"}', "a.jsonl:2: no field named 'text'"),
-        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "a.json:3: bad JSON: the file is cut short"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "a.json:3: bad JSON: Expecting"),
         ("a.json", '[\n{"text": "a"},\n{\n"text" "b"}]', "a.json:4: bad JSON: Expecting ':'"),
-        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json:2: bad JSON: more follows"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json:2: bad JSON: Extra data"),
         ("a.json", '[\n{"text": "é"}]'.encode("cp1252"), "a.json:2: this is not utf-8"),
         ("a.csv", "id,kind\n1,text\n2,code\n", "a.csv:1: no field named .*TEXT_COLUMN"),
         ("a.tsv", "inputs,targets\na,b\n", r"a.tsv:1: no field .* name the file \*\.csv"),
@@ -122,7 +123,7 @@ def test_the_units_of_plain_text(tmp_path, unit, texts):
     ],
 )
 def test_a_fault_is_refused_with_its_file_and_line(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(lines, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(lines, "MAX_CHARACTERS", 100)
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content, labels=[0, 1] if "label" in message else None)
 
@@ -141,7 +142,7 @@ def test_a_tsv_that_a_spreadsheet_has_quoted(tmp_path, quoting):
         writer = csv.DictWriter(file, ["inputs", "targets"], delimiter="\t", quoting=quoting)
         writer.writeheader()
         writer.writerows(pairs)
-    assert list(TextFiles().examples(epath.Path(tmp_path / "a.tsv"), True, True)) == pairs
+    assert read(tmp_path, "a.tsv", (tmp_path / "a.tsv").read_bytes()) == pairs
 
 
 @pytest.mark.parametrize(
@@ -212,19 +213,18 @@ def test_a_text_column_is_found_unless_pairs_are_there_or_are_asked_for(tmp_path
     content = "Export,\nid,Text\n1,a\n"
     assert read(tmp_path, "a.csv", content) == [{"text": "a"}]
     (prompt,) = TextFiles().prompts(epath.Path(tmp_path / "a.csv"), with_targets=True)
-    assert prompt.example == {"inputs": "", "targets": "a"}
+    assert prompt.record == Pair("", "a")
     with pytest.raises(UserError, match="no field named 'inputs' or 'answer' or 'prompt' among"):
         read(tmp_path, "a.csv", content, targets_column="answer")
     both = "text,inputs,targets\na,b,c\n"
     assert read(tmp_path, "a.csv", both) == [{"inputs": "b", "targets": "c"}]
 
 
-@given(st.lists(cells, max_size=4), st.sampled_from([None, 1]), st.integers(2, 40))
-def test_a_json_array_is_read_wherever_its_blocks_end(tmp_path_factory, texts, indent, block):
+@given(st.lists(cells, max_size=4), st.sampled_from([None, 1]))
+def test_a_json_array_may_be_one_long_line(tmp_path_factory, texts, indent):
     content = json.dumps([{"n": [1.5, None], "text": text} for text in texts], indent=indent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_BLOCK_CHARACTERS", block)
-        patch.setattr(lines, "MAX_LINE_CHARACTERS", 10)  # An array may be one long line.
+        patch.setattr(lines, "MAX_CHARACTERS", 10)
         found = read(tmp_path_factory.getbasetemp(), "drawn.json", content)
     assert [row["text"] for row in found] == texts
 

@@ -53,7 +53,7 @@ def test_each_turn_goes_to_one_source_and_none_falls_behind(weights, start):
 def test_each_epoch_has_every_token_once_in_an_order_of_its_own(write, hosts):
     texts = documents(SIZES)
     corpus = corpus_of(write("corpus.jsonl", texts))
-    (size,) = corpus.sizes()
+    (size,) = corpus.dataset.sizes()
     assert (size.examples, size.tokens) == (len(texts), sum(SIZES) + len(texts))
 
     rows = first_rows(corpus, 2 * size.rows, hosts)
@@ -102,7 +102,9 @@ def test_a_mixtures_weights_are_shares_of_the_tokens():
 def test_long_rows_of_short_texts_are_full(write, length, mean):
     sizes = np.random.default_rng(0).integers(2, 2 * mean, 40 * length // mean).tolist()
     corpus = corpus_of(write("corpus.jsonl", documents(sizes)), length)
-    assert (first_rows(corpus, corpus.sizes()[0].rows)["targets_segments"] > 0).mean() > 0.97
+    assert (
+        first_rows(corpus, corpus.dataset.sizes()[0].rows)["targets_segments"] > 0
+    ).mean() > 0.97
 
 
 def test_a_position_is_small_and_any_step_is_reached_at_once():

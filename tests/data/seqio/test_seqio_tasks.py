@@ -27,7 +27,7 @@ def autotuned(monkeypatch):
 
 def format_1_reader():
     """A new reader of the first of that run's two shards."""
-    examples = list(TextFiles().examples(FORMAT_1 / "text.txt", True, False))
+    examples = [x._asdict() for x in TextFiles().examples(FORMAT_1 / "text.txt", True, False)]
     task = example_task("text", {"train": examples.copy})
     return TaskReader(task, "train", ["text"], {}, seed=0, shard=(0, 2))
 

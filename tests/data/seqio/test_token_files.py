@@ -7,7 +7,6 @@ import seqio
 import tensorflow as tf
 
 from meshtrain import UserError
-from meshtrain.data.seqio import tfrecords as token_files
 from tests.helpers import make_run
 
 
@@ -111,12 +110,6 @@ def test_a_cut_file_is_named(tmp_path, suffix):
     (tmp_path / f"a.tfrecord{suffix}").write_bytes(whole[: len(whole) // 2 + 3])
     with pytest.raises(UserError, match=f"a.tfrecord{suffix} is cut short"):
         run_on(tmp_path, {}).corpus.eval_sets()
-
-
-def test_a_record_longer_than_the_tail_that_is_searched_is_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_files, "_READ_BYTES", 64)
-    run = run_on(tmp_path, {"a.tfrecord": [*GOOD, ids_record([5] * 100)]})
-    assert len(run.corpus.eval_sets()[0].examples) == 10
 
 
 def test_an_empty_file_or_list_among_others_is_no_fault(tmp_path):

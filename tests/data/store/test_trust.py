@@ -30,14 +30,14 @@ def test_any_changed_byte_that_is_read_is_noticed(pieces, data):
             for size in pieces:
                 append(unwritten[:size])
                 unwritten = unwritten[size:]
-        wanted = storage.ByteRange(str(path), start, stop, key=7)
-        assert storage.read_ranges([wanted]) == [content[start:stop]]
+        wanted = [storage.ByteRange(str(path), start, stop)]
+        assert storage.read_verified(wanted, keys=[7]) == [content[start:stop]]
         with pytest.raises(UserError, match="checksum"):
-            storage.read_ranges([wanted._replace(key=8)])
+            storage.read_verified(wanted, keys=[8])
         content[data.draw(st.integers(start, stop - 1))] ^= 1
         path.write_bytes(content)
         with pytest.raises(UserError, match="checksum"):
-            storage.read_ranges([wanted])
+            storage.read_verified(wanted, keys=[7])
 
 
 @pytest.mark.parametrize("file", ["parts/*.inputs", "parts/*.targets.crc", "packings/*/spans"])

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import meshtrain as mt
 from meshtrain.data import Classification, Continuation, TextToText
 from meshtrain.data.rows.packing import make_rows
+from meshtrain.data.text.documents import Pair
 from meshtrain.data.text.objectives import framed_text
 from meshtrain.data.text.tokenizer_files import JsonTokenizer, load_vocabulary
 from meshtrain.data.text.vocabulary import train_sentencepiece
@@ -46,7 +47,7 @@ def both(kind):
 def test_a_pairs_ids_are_those_of_the_joined_text(kind, inputs, targets):
     ours, theirs = both(kind)
     inputs = f"red {inputs}"  # With no token of its own, the inputs would get a start token.
-    (example,) = Continuation().from_pairs([{"inputs": inputs, "targets": targets}], ours)
+    (example,) = Continuation().from_pairs([Pair(inputs, targets)], ours)
     joined = theirs(inputs + targets)["input_ids"]
     assert example["inputs"] + example["targets"] == [*joined, theirs.eos_token_id]
     if "é" not in inputs:  # The inputs are as many whole tokens as fit before the targets.
@@ -59,7 +60,7 @@ def test_a_pairs_ids_are_those_of_the_joined_text(kind, inputs, targets):
 def test_start_and_end_tokens_are_not_doubled(kind):
     ours, _ = both(kind)
     bos, eos = ours.token_ids.bos, ours.token_ids.eos
-    pair = {"inputs": "<s>the cat", "targets": " sat</s>"}
+    pair = Pair("<s>the cat", " sat</s>")
     (example,) = Continuation().from_pairs([pair], ours)
     text = framed_text(ours.encode(["<s>the cat sat</s>"])[0], ours)
     for ids in text, example["inputs"] + example["targets"]:
@@ -73,7 +74,7 @@ def test_targets_end_with_the_tokenizers_end_token_and_stop_at_the_configs_too()
         "generation_config.json": json.dumps({"eos_token_id": [2, 5]}).encode(),
     }
     vocabulary = JsonTokenizer(files)
-    pairs = [{"inputs": "the", "targets": text} for text in (" cat", " cat<|eot|>")]
+    pairs = [Pair("the", text) for text in (" cat", " cat<|eot|>")]
     first, second = Continuation().from_pairs(pairs, vocabulary)
     assert first == second
     assert (first["targets"][-1], vocabulary.token_ids.stops) == (5, (5, 2))
@@ -115,8 +116,7 @@ def test_the_tokenizers_config_changes_the_ids_as_in_transformers(tmp_path, conf
 @given(first=texts, second=texts, length=st.integers(6, 14))
 def test_a_classifiers_pair_is_framed_typed_and_cut_as_theirs(kind, first, second, length):
     ours, theirs = both(kind)
-    row = {"inputs": first, "second_inputs": second}
-    example = Classification([0, 1]).from_row(row, ours, with_targets=False)
+    example = Classification([0, 1]).prompt(Pair(first, second_inputs=second), ours)
     features = {"inputs": mt.TokenFeature(mt.Dimension("length", length), has_pairs=True)}
     rows = make_rows([example], features, ours.token_ids)
     options = {"max_length": length, "truncation": True, "padding": "max_length"}

@@ -82,9 +82,9 @@ def random_conversation(rng, has_tools):
 def encoded(messages, tools, vocabulary):
     """The example, and whether anything was found that a run would refuse."""
     read = conversations.as_messages(json.dumps(messages))
-    row = {"messages": conversations.conversation_of(read, {"tools": tools}).to_json()}
+    conversation = conversations.conversation_of(read, {"tools": tools}, "row 1")
     with collecting() as findings:
-        (example,) = chat.encode_conversations([row], vocabulary)
+        (example,) = chat.encode_conversations([conversation], vocabulary)
     return example, bool(findings.faulty_rows)
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from meshtrain import UserError
 from meshtrain.data import FillMask
+from meshtrain.data.text.documents import Pair
 from meshtrain.data.text.vocabulary import train_sentencepiece, trained_token_ids
 from tests.helpers import sentences
 
@@ -25,6 +26,6 @@ def test_a_size_too_small_for_the_alphabet_is_refused():
 def test_a_mask_in_a_prompt_takes_the_place_of_exactly_one_word():
     vocabulary = train_sentencepiece([f"{text}." for text in sentences(500)], 100)
     whole = vocabulary.frame(vocabulary.encode(["cat sat near tree."])[0])
-    masked = FillMask().prompt("[MASK] sat near [MASK].", vocabulary)["targets"]
+    masked = FillMask().prompt(Pair("[MASK] sat near [MASK]."), vocabulary)["targets"]
     hidden = [vocabulary.decode([a]) for a, b in zip(whole, masked, strict=True) if a != b]
     assert hidden == ["cat", "tree"]

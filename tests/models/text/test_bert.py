@@ -13,11 +13,11 @@ def logits_and_pooled(run, size):
         tokens = batch.tokens("targets")
         hidden = run.model.encode(tokens, batch)
         segments = mt.constant([1, 2], "examples:2")
-        return run.model.logits(hidden, batch), pooled_output(
+        return run.model.head(hidden, batch), pooled_output(
             run.model.transformer, hidden, tokens, segments
         )
 
-    return run.build(method, run.features, size, training=False)[1]
+    return run.definition.build(method, run.model.features(), size, training=False)[1]
 
 
 @pytest.mark.parametrize("positions", ["learned", "rotary", "relative"])
@@ -29,8 +29,8 @@ def test_a_packed_example_gives_what_it_gives_alone_whatever_its_neighbour(posit
     rows = [
         make_rows(
             [{"targets": x} for x in (other, example) if x],
-            run.features,
-            run.corpus.token_ids,
+            run.model.features(),
+            run.corpus.encoder.token_ids,
             True,
         )
         for other in neighbours
@@ -45,10 +45,10 @@ def test_a_packed_example_gives_what_it_gives_alone_whatever_its_neighbour(posit
 
 def test_masking_follows_the_recipe_and_spares_special_tokens():
     run = make_run("configs/bert.gin", **TINY)
-    ids = run.corpus.token_ids
-    batch = make_rows([{"targets": [ids.bos, *[7] * 50, ids.eos]}] * 500, run.features, ids)
-    _, outputs = run.build(
-        lambda b: run.model._corrupt(b.tokens("targets"), b), run.features, 500, True
+    ids = run.corpus.encoder.token_ids
+    batch = make_rows([{"targets": [ids.bos, *[7] * 50, ids.eos]}] * 500, run.model.features(), ids)
+    _, outputs = run.definition.build(
+        lambda b: run.model._corrupt(b.tokens("targets"), b), run.model.features(), 500, True
     )
     corrupted, slots = mt.evaluate(outputs, batch)
     chosen = slots.any(-1)

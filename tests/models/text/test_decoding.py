@@ -16,8 +16,10 @@ SMALL = TINY | {"VOCAB_SIZE": 40, "MAX_DECODE_LENGTH": 6, "Parallelism.unroll": 
 
 
 def run_method(run, method, examples, variables):
-    graph, outputs = run.build(method, run.features, len(examples), training=False)
-    rows = make_rows(examples, run.features, run.corpus.token_ids)
+    graph, outputs = run.definition.build(
+        method, run.model.features(), len(examples), training=False
+    )
+    rows = make_rows(examples, run.model.features(), run.corpus.encoder.token_ids)
     return jax.device_get(run.lowering.with_graph(graph).compile(outputs)(variables, rows))
 
 

@@ -25,8 +25,8 @@ def loss_and_logits(run, pack, training):
         run.model.loss(batch)
         return terms_of(batch["targets"].graph), teacher_forced(run.model, batch)
 
-    rows = make_rows(PAIRS, run.features, run.corpus.token_ids, pack)
-    _, outputs = run.build(method, run.features, len(rows["targets"]), training)
+    rows = make_rows(PAIRS, run.model.features(), run.corpus.encoder.token_ids, pack)
+    _, outputs = run.definition.build(method, run.model.features(), len(rows["targets"]), training)
     terms, forced = mt.evaluate(outputs, rows)
     return scalars(terms)["loss"], *forced
 
@@ -76,5 +76,5 @@ def test_label_smoothing_and_z_loss_leave_out_the_vocabularys_padding():
 def test_the_published_sizes(name, published):
     run = make_run(f"configs/{name.split('/')[0]}.gin", f"models/{name}.gin")
     shapes = [variable.shape for variable in run.lowering.graph.all_variables]
-    size = run.corpus.token_ids.size
+    size = run.corpus.encoder.token_ids.size
     assert sum((s.resize("vocab", size) if "vocab" in s else s).size for s in shapes) == published

@@ -51,8 +51,10 @@ def assert_cached_decoding_matches_a_whole_pass(run):
 
     def call(method, targets):
         examples = [{"inputs": p, "targets": t} for p, t in zip(prompts, targets, strict=True)]
-        graph, outputs = run.build(method, run.features, len(examples), training=False)
-        rows = make_rows(examples, run.features, run.corpus.token_ids)
+        graph, outputs = run.definition.build(
+            method, run.model.features(), len(examples), training=False
+        )
+        rows = make_rows(examples, run.model.features(), run.corpus.encoder.token_ids)
         return jax.device_get(run.lowering.with_graph(graph).compile(outputs)(variables, rows))
 
     prompts = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14], [15, 16]]

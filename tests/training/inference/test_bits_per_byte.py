@@ -15,7 +15,6 @@ from meshtrain.data.text.sliding_windows import sliding_windows
 from meshtrain.data.text.vocabulary import train_sentencepiece
 from meshtrain.language import UserError
 from meshtrain.training.inference.bits_per_byte import BitsPerByte
-from meshtrain.training.inference.evaluation import Evaluator
 from meshtrain.training.step.terms import Ratio, Terms
 from tests.helpers import TINY, make_run, sentences, write_lines
 from tests.pretrained.comparison import load, their_logits
@@ -136,8 +135,9 @@ def counted_bytes(tmp_path, rows, **settings):
     run = make_run(
         "configs/lm.gin", EVAL_FILE=write_rows(tmp_path / "test.jsonl", rows), **TINY, **settings
     )
-    one_bit = Terms({"cross_entropy": [Ratio(np.log(2), np.float64(1))]}, {})
-    return 1 / BitsPerByte(run, run.corpus.eval_sets()[0])(one_bit)["bits_per_byte"]
+    bits_per_byte = BitsPerByte(run.loaded, run.corpus.eval_sets()[0])
+    one_bit = Terms({"cross_entropy": [Ratio(np.log(2), np.float64(bits_per_byte.tokens))]}, {})
+    return 1 / bits_per_byte({}, one_bit)["bits_per_byte"]
 
 
 @pytest.mark.parametrize("stride", [1, 7])
@@ -165,7 +165,7 @@ def test_a_pair_counts_the_targets_that_fit_in_the_row(tmp_path, sentencepiece_f
 
 def test_bare_ids_have_tokens_and_no_bytes():
     run = make_run("configs/lm.gin", **TINY, TASK_FEATURE_LENGTHS={"targets": 8})
-    row = Evaluator(run, run.corpus.eval_sets()[0])(run.lowering.initialize(), 0)
+    row = run.evaluators()[0](run.lowering.initialize(), 0)
     assert row["tokens"] == row["examples"] * 7
     assert "bits_per_byte" not in row
 

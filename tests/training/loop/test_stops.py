@@ -10,7 +10,7 @@ import pytest
 
 from meshtrain.data.rows.stream import Mixture
 from meshtrain.language import UserError
-from meshtrain.training.inference.evaluation import Evaluator
+from meshtrain.training.inference.evaluation import SetEvaluator
 from meshtrain.training.loop.monitor import Outcomes
 from meshtrain.training.storage.journal import Journal
 from tests.helpers import TINY, assert_same_run, saved_steps, sentences, write_lines
@@ -66,7 +66,7 @@ def test_data_that_fails_in_mid_run_is_saved_and_resumes_exactly(cli, monkeypatc
 @pytest.mark.parametrize(
     ("victim", "error", "status"),
     [
-        ((Evaluator, "__call__"), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room"), 2),
+        ((SetEvaluator, "__call__"), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room"), 2),
         ((Journal, "append"), OSError("no room"), 1),
     ],
     ids=["evaluation", "metrics"],

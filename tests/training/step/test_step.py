@@ -27,7 +27,7 @@ def one_device():
     """Ten packed batches whose rows differ in their number of tokens, and training on them."""
     run, rng = make_run("configs/bert.gin", **BERT), np.random.default_rng(0)
     examples = [{"targets": rng.integers(5, 40, rng.integers(3, 14))} for _ in range(900)]
-    rows = make_rows(examples, run.features, run.corpus.token_ids, pack=True)
+    rows = make_rows(examples, run.model.features(), run.corpus.encoder.token_ids, pack=True)
     order = rng.permutation(len(rows["targets"]))
     batches = [select_rows(rows, order[32 * i : 32 * (i + 1)]) for i in range(10)]
     return batches, *train_steps(run, batches)[:2]

@@ -8,6 +8,7 @@ from meshtrain.training.step import optimizers
 from meshtrain.training.step.optimizers import Optimizer, Schedule
 from meshtrain.training.step.train_step import TrainStep
 from meshtrain.training.step.update import Update
+from tests.helpers import assert_same_run, make_run, saved_arrays
 
 X = np.arange(12.0, dtype=np.float32).reshape(6, 2)
 WEIGHTS = np.float32([[1, 0], [2, 1], [0, 0], [1, 0], [0, 3], [0, 0]])
@@ -46,18 +47,16 @@ def test_each_reduction_by_hand(reduction, denominator, devices, microbatches):
     assert_allclose(state.variables["c"], -0.1, rtol=1e-6)
 
 
-def test_optimizers_own_variables_by_name_and_frozen_ones_stay():
+def test_optimizers_own_variables_by_name():
     momentum = Optimizer(optimizers.momentum(0.5), Schedule(1.0), ["c"])
-    state, _ = trained(Update(sgd(0.1), [momentum], ["b"], loss_reduction="sum"), [X, X])[-1]
-    assert state.variables == pytest.approx({"a": -8, "b": 0, "c": -2.5})
+    state, _ = trained(Update(sgd(0.1), [momentum], loss_reduction="sum"), [X, X])[-1]
+    assert state.variables == pytest.approx({"a": -8, "b": -8, "c": -2.5})
     assert list(state.slots) == ["c/trace"]
 
 
 @pytest.mark.parametrize(
     ("update", "message"),
     [
-        (Update(sgd(1), frozen_variables=["z"]), "FROZEN_VARIABLES: 'z' matches"),
-        (Update(sgd(1), frozen_variables=[".*"]), "nothing to train"),
         (Update(sgd(1, ["a|b"]), [sgd(1, ["b|c"])]), "both match b"),
         (Update(sgd(1, ["a"])), "no optimizer has b, c"),
         (Update(sgd(1), [sgd(1)]), "must choose its own"),
@@ -91,3 +90,18 @@ def test_float16_backs_off_until_nothing_overflows_and_grows_again():
     assert results[4][0].variables["a"] == 0
     assert results[5][0].variables["a"] == pytest.approx(-0.04)
     assert scales[1004:] == [2**10, 2**11, 2**10]
+
+
+def test_frozen_variables_stay_are_saved_once_and_resume(cli):
+    toy = "--gin_file=configs/toy.gin"
+    settings = {"FROZEN_VARIABLES": ["layer_0/.*"], "LEARNING_RATE_DECAY": "constant"}
+    cli(toy, "--model_dir=unbroken", **settings, TRAIN_STEPS=4, LOG_PERIOD=1)
+    cli(toy, "--model_dir=run", **settings, TRAIN_STEPS=2, LOG_PERIOD=1)
+    cli("--model_dir=run", TRAIN_STEPS=4)
+    assert_same_run("run", "unbroken", 4)
+    assert not [name for name in saved_arrays("run", 4) if name.startswith("layer_0/")]
+    first, last = make_run("configs/toy.gin").initial_variables(), mt.load("run").variables
+    for name in first:
+        assert np.array_equal(first[name], last[name]) == name.startswith("layer_0/")
+    assert "FROZEN_VARIABLES: 'z' matches" in cli(toy, status=2, FROZEN_VARIABLES=["z"]).err
+    assert "nothing to train" in cli(toy, status=2, FROZEN_VARIABLES=[".*"]).err

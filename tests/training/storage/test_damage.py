@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshtrain.cli.settings.saved_config import is_whole
 from meshtrain.data.text.vocabulary import train_sentencepiece
-from meshtrain.training.inference.evaluation import Evaluator
+from meshtrain.training.inference.evaluation import SetEvaluator
 from meshtrain.training.storage.checksums import array_checksums
 from tests.helpers import (
     TINY,
@@ -79,7 +79,7 @@ def test_a_run_turns_to_float16_and_back(cli):
 
 def test_a_cut_position_costs_only_the_place_in_the_data(cli):
     cli(TOY, TRAIN_STEPS=2)
-    cut("runs/toy/checkpoints/2/data/shard_3.npz", 300)
+    cut("runs/toy/checkpoints/2/data/shard_3.npz", 100)
     assert "RESTART_DATA=True" in cli(TOY, status=2).err
     assert "Resuming from step 2" in cli(TOY, TRAIN_STEPS=3, RESTART_DATA=True).err
 
@@ -117,11 +117,11 @@ def test_evaluating_again_never_replaces_a_row(cli):
 def test_a_checkpoint_that_is_pruned_while_all_are_evaluated_is_left_out(cli, monkeypatch):
     cli(TOY, TRAIN_STEPS=3, CHECKPOINT_PERIOD=1)
 
-    def evaluate(*arguments, real=Evaluator.__call__):
+    def evaluate(*arguments, real=SetEvaluator.__call__):
         shutil.rmtree("runs/toy/checkpoints/2", ignore_errors=True)
         return real(*arguments)
 
-    monkeypatch.setattr(Evaluator, "__call__", evaluate)
+    monkeypatch.setattr(SetEvaluator, "__call__", evaluate)
     result = cli(RUN, "--mode=eval", CHECKPOINT_STEP="all")
     assert [row["step"] for row in result.rows] == [1, 3]
     assert "Step 2 was removed" in result.err

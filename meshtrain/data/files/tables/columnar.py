@@ -10,29 +10,22 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from etils import epath
 
-from meshtrain.data.files.file_types import check_content, compression, file_type, open_bytes
-from meshtrain.data.files.lines import MAX_LINE_CHARACTERS
-from meshtrain.data.files.tables.columns import (
-    OTHERS,
-    Columns,
-    NameTest,
-    NumberedFields,
-    column_names,
-)
+from meshtrain.data.files.file_types import compression, file_type, open_bytes
+from meshtrain.data.files.lines import MAX_CHARACTERS, too_long
+from meshtrain.data.files.tables.columns import Columns, NameTest, Row, column_names
 from meshtrain.language.errors import UserError
 
 _BATCH_ROWS = 256  # Few, since a row may be a whole book.
 _READ_BYTES = 2**22  # Without a size, pyarrow reads a row group's whole column at once.
-_MAX_CELL_BYTES = 4 * MAX_LINE_CHARACTERS  # No character takes more than 4.
+_MAX_CELL_BYTES = 4 * MAX_CHARACTERS  # No character takes more than 4.
 _ARROW_FILE_START = b"ARROW1"
 _ARROW_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def read_columnar(path: epath.Path, choices: Sequence[Columns], others: NameTest) -> NumberedFields:
+def read_columnar(path: epath.Path, choices: Sequence[Columns], others: NameTest) -> Iterator[Row]:
     """As `read_table`. Of a Parquet file, only the wanted columns are read."""
     is_parquet = file_type(path) == ".parquet"
     with open_bytes(path) as stream:
-        check_content(path, stream, expected=file_type(path))
         # Both formats are read from their end first, which a decompressor cannot do.
         file = io.BytesIO(stream.read()) if compression(path) else stream
         try:
@@ -44,20 +37,19 @@ def read_columnar(path: epath.Path, choices: Sequence[Columns], others: NameTest
             else:
                 schema, batches = _open_arrow(file)
             names = column_names(schema.names, choices, str(path))
-            other_names = list(filter(others, schema.names)) if others else []
+            other_names = list(filter(others, schema.names))
             wanted = list(dict.fromkeys([*names.values(), *other_names]))
             if is_parquet:
                 _check_row_groups(table.metadata, wanted, path)
                 batches = table.iter_batches(_BATCH_ROWS, columns=wanted, use_threads=False)
-            for number, row in _rows(batches, wanted, path):
+            for place, row in _rows(batches, wanted, str(path)):
                 fields = {field: row[name] for field, name in names.items()}
-                if others:
-                    fields[OTHERS] = {name: row[name] for name in other_names}
-                yield number, fields
+                yield Row(place, fields, {name: row[name] for name in other_names})
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise UserError(
                 f"cannot read {path} as {'Parquet' if is_parquet else 'Arrow'}: "
-                f"{str(error).strip().rstrip('.')}. If it is cut short or damaged, fetch it again."
+                f"{str(error).strip().rstrip('.')}. If it is cut short or damaged, fetch it again. "
+                "If it has another format, give it that suffix."
             ) from error
 
 
@@ -77,9 +69,9 @@ def _open_arrow(file: IO[bytes]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
 
 
 def _rows(
-    batches: Iterator[pa.RecordBatch], names: Sequence[str], path: epath.Path
-) -> NumberedFields:
-    """Each row's number, and its value in each of the named columns."""
+    batches: Iterator[pa.RecordBatch], names: Sequence[str], path: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place, and its value in each of the named columns."""
     first = 1
     for batch in batches:
         for start in range(0, len(batch), _BATCH_ROWS):  # An Arrow file's batch may be all of it.
@@ -87,9 +79,9 @@ def _rows(
             for name, column in zip(names, columns, strict=True):
                 column.validate(full=True)  # Damaged offsets would crash the process.
                 if (index := _first_long_cell(column)) is not None:
-                    raise _too_long(f"{path}, row {first + index}", name)
+                    raise too_long(f"{path}, row {first + index}: {name!r}")
             for number, values in enumerate(zip(*map(_values, columns), strict=True), first):
-                yield number, dict(zip(names, values, strict=True))
+                yield f"{path}, row {number}", dict(zip(names, values, strict=True))
             first += len(columns[0])
 
 
@@ -122,15 +114,15 @@ def _check_row_groups(metadata: pq.FileMetaData, names: Sequence[str], path: epa
                 name in names
                 and chunk.total_uncompressed_size > group.num_rows * _MAX_CELL_BYTES > 0
             ):
-                raise _too_long(f"{path}, from row {first} on", name)
+                raise too_long(f"{path}, from row {first} on: {name!r}")
         first += group.num_rows
 
 
 def _first_long_cell(column: pa.Array) -> int | None:
-    if column.nbytes <= MAX_LINE_CHARACTERS:
+    if column.nbytes <= MAX_CHARACTERS:
         return None
     sizes = (_characters(column.slice(index, 1)) for index in range(len(column)))
-    return next((i for i, size in enumerate(sizes) if size > MAX_LINE_CHARACTERS), None)
+    return next((i for i, size in enumerate(sizes) if size > MAX_CHARACTERS), None)
 
 
 def _characters(cells: pa.Array) -> int:
@@ -145,9 +137,3 @@ def _characters(cells: pa.Array) -> int:
     if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
         return pc.sum(pc.utf8_length(cells.cast(pa.large_string()))).as_py() or 0
     return cells.nbytes
-
-
-def _too_long(where: str, column: str) -> UserError:
-    return UserError(
-        f"{where}: {column!r} is over the limit of {MAX_LINE_CHARACTERS:,} characters; break it up"
-    )

@@ -4,19 +4,23 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from meshtrain.data.files.lines import MAX_CHARACTERS, too_long
 from meshtrain.language.errors import UserError, abridge
 
 Column = str | int  # A name in the header, or a place counted from 0 in a file that has none.
 Columns = Mapping[str, Column]  # The column that holds each wanted field.
-# For each entry of a file, the number of its first line or of its row, and its `{field: value}`.
-NumberedFields = Iterator[tuple[int, dict[str, Any]]]
+NameTest = Callable[[str], bool]
 
-# A reader that is given a test of names adds this field: `{name: value}` for the columns that pass.
-OTHERS = "other columns"
-NameTest = Callable[[str], bool] | None
+
+class Row(NamedTuple):
+    """One row of a table."""
+
+    place: str  # Its file, and its first line or its number.
+    fields: dict[str, Any]  # The wanted values, by field.
+    others: dict[str, Any]  # Those of the columns that pass a `NameTest`, by column.
 
 
 def choose_columns(names: Sequence[str], choices: Sequence[Columns], where: str) -> Columns:
@@ -91,6 +95,8 @@ def as_text(value: object, column: Column) -> str:
     """A text, a number, a truth value or a date as text. Lists, objects and nulls are refused."""
     try:
         if isinstance(value, str):
+            if len(value) > MAX_CHARACTERS:
+                raise too_long(repr(column))
             if not value.isascii():
                 value.encode()  # JSON can spell half of a surrogate pair, which is not text.
             return value

@@ -15,18 +15,16 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from etils import epath
 
 from meshtrain.data.files.file_types import file_type
-from meshtrain.data.files.lines import MAX_LINE_CHARACTERS, NumberedLine, read_lines
+from meshtrain.data.files.lines import MAX_CHARACTERS, NumberedLine, read_lines
 from meshtrain.data.files.tables.columns import (
-    OTHERS,
     Columns,
     NameTest,
-    NumberedFields,
-    choose_columns,
+    Row,
     column_indices,
     column_names,
     missing_columns_error,
@@ -34,13 +32,11 @@ from meshtrain.data.files.tables.columns import (
 from meshtrain.data.findings import Finding, note
 from meshtrain.language.errors import UserError
 
-_NumberedCells = Iterator[tuple[int, list[str]]]
-
 _MAX_TITLE_LINES = 20
 _ROWS_BEYOND_DOUBT = 100
 _UNCLOSED = r'"(?:[^"]++|"")*+'  # An opening quote, then text in which each quote is doubled.
 _UNCLOSED_CELL = re.compile(_UNCLOSED)
-_QUOTED_CELL = re.compile(f'{_UNCLOSED}"')
+_ESCAPED_CELL = re.compile(rf'(?=.+""){_UNCLOSED}"')  # No writer would quote `"a"`, so that stays.
 _WRITERS_CELL = rf'(?:{_UNCLOSED}"|[^"\t]*+)'
 _WRITERS_ROW = re.compile(rf"{_WRITERS_CELL}(?:\t{_WRITERS_CELL})*")
 
@@ -49,147 +45,118 @@ class _Header(NamedTuple):
     line_number: int  # 0 if the file has no header.
     delimiter: str
     names: list[str]  # Empty if the first row must tell how many there are.
-    indices: dict[str, int]  # Each wanted field's index among the cells.
 
-    @property
-    def named_width(self) -> int:
-        """The number of cells that a row must have: those up to the last column with a name."""
-        return max((count for count, name in enumerate(self.names, 1) if name.strip()), default=0)
+
+class _Cells(NamedTuple):
+    line_number: int
+    text: str
+    cells: list[str]
+
+
+class _BadQuoting(UserError):
+    """A quoted cell is never closed, or text follows its closing quote."""
 
 
 def read_delimited(
     path: epath.Path,
     choices: Sequence[Columns],
     encoding: str,
+    others: NameTest = lambda _: False,
     usual_header: Sequence[str] = (),
-    others: NameTest = None,
-) -> NumberedFields:
+) -> Iterator[Row]:
     """As `read_table`, for a file that is split at tabs unless it is named as a CSV.
 
     Args:
         usual_header: The columns of a file that has no header. One with fewer has the last of them.
     """
     # The limit is the whole process's, so it is raised only when it is needed, and never lowered.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    is_csv = file_type(path) == ".csv"
-    lines = read_lines(path, encoding)
-    top = list(itertools.islice(lines, _MAX_TITLE_LINES + 1))
-    if not any(line.strip() for _, line in top):
-        raise UserError(f"{path} is empty")
-    header = _find_header(path, top, ",;\t" if is_csv else "\t", choices, usual_header)
-    body = itertools.chain(top[header.line_number :], lines)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    is_csv, name, lines = file_type(path) == ".csv", str(path), read_lines(path, encoding)
+    top = dict(itertools.islice(lines, _MAX_TITLE_LINES + 1))
+    header, indices = _find_header(name, top, ",;\t" if is_csv else "\t", choices, usual_header)
+    body = itertools.chain(list(top.items())[header.line_number :], lines)
 
-    header_text = dict(top).get(header.line_number, "")
-    is_padded = _is_padded(header_text, header.delimiter)
+    # A header that is typed as `a, b, c` shows that the spaces around a cell are not text.
+    header_text = top.get(header.line_number, "")
+    is_padded = {x[0] for x in header_text.split(header.delimiter)[1:] if x} == {" "}
     if is_csv or header_text.startswith('"'):
-        rows = _split_csv(path, body, header.delimiter, is_padded)
+        rows = _split_csv(name, body, header.delimiter, is_padded)
     else:
         is_quoted = functools.cache(lambda: _is_quoted_by_a_writer(path, encoding, header))
-        rows = _split_tsv(path, body, is_quoted, is_padded)
-    yield from _wanted_fields(path, rows, header, others)
-
-
-# The header.
+        rows = _split_tsv(name, body, is_quoted, is_padded)
+    for place, cells in _of_the_right_width(name, rows, header, max(indices.values())):
+        columns = [x.strip() for x in header.names] or map(str, range(len(cells)))
+        other_cells = {x: y for x, y in zip(columns, cells, strict=False) if x and others(x)}
+        yield Row(place, {field: cells[index] for field, index in indices.items()}, other_cells)
 
 
 def _find_header(
-    path: epath.Path,
-    top: Sequence[NumberedLine],
+    path: str,
+    top: dict[int, str],
     delimiters: str,
     choices: Sequence[Columns],
     usual_header: Sequence[str],
-) -> _Header:
-    """The first of the `top` lines that names every wanted column, with any of the delimiters."""
-    candidates = []
-    for number, line in top:
-        if line.strip():
-            for delimiter in delimiters:
-                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                candidates.append(_Header(number, delimiter, names, indices={}))
+) -> tuple[_Header, dict[str, int]]:
+    """The first of the `top` lines that names the wanted columns, and each field's index there."""
+    candidates = [
+        _Header(number, x, next(csv.reader([line], delimiter=x, skipinitialspace=True)))
+        for number, line in top.items()
+        if line.strip()
+        for x in delimiters
+    ]
+    if not candidates:
+        raise UserError(f"{path} is empty")
     # Within a line, the delimiter that gives the most cells is the likeliest.
     candidates.sort(key=lambda candidate: (candidate.line_number, -len(candidate.names)))
-    first = candidates[0]
-
-    best = choices[0]
-    numbered = {field: column for field, column in best.items() if isinstance(column, int)}
-    if len(numbered) == len(best):
-        return _Header(0, first.delimiter, names=[], indices=numbered)
+    first, best = candidates[0], choices[0]
+    if len(numbered := {field: x for field, x in best.items() if isinstance(x, int)}) == len(best):
+        return _Header(0, first.delimiter, names=[]), numbered
     if usual_header:
         width = max(len(first.names), len(best))
-        candidates.append(_Header(0, first.delimiter, list(usual_header[-width:]), indices={}))
+        candidates.append(_Header(0, first.delimiter, list(usual_header[-width:])))
     for candidate in candidates:
         indices = column_indices(candidate.names, best, f"{path}:{candidate.line_number}")
         if len(indices) == len(best):
-            return candidate._replace(indices=indices)
+            return candidate, indices
 
     # Only titles may be above a lesser choice, or a row with the word `text` would be the header.
-    for candidate in _fuller_than_all_above(candidates):
-        where = f"{path}:{candidate.line_number or first.line_number}"
-        if column_indices(candidate.names, choose_columns(candidate.names, choices, where), where):
-            found = column_names(candidate.names, choices, where)
-            return candidate._replace(indices=column_indices(candidate.names, found, where))
+    widest = 0
+    for candidate in candidates:
+        names, where = candidate.names, f"{path}:{candidate.line_number or first.line_number}"
+        width = sum(bool(name.strip()) for name in names)
+        if width > widest and any(column_indices(names, choice, where) for choice in choices):
+            return candidate, column_indices(names, column_names(names, choices, where), where)
+        widest = max(widest, width)
     error = missing_columns_error(first.names, choices, f"{path}:{first.line_number}")
     if len(first.names) == 1 and re.search("[,;]", first.names[0]):
         raise UserError(f"{error} If commas or semicolons divide its fields, name the file *.csv.")
     raise error
 
 
-def _fuller_than_all_above(candidates: Sequence[_Header]) -> Iterator[_Header]:
-    """The lines that have more cells with text than any before them."""
-    most = 0
-    for candidate in candidates:
-        count = sum(1 for name in candidate.names if name.strip())
-        if count > most:
-            most = count
-            yield candidate
-
-
-def _is_padded(header_text: str, delimiter: str) -> bool:
-    """Whether the header is typed as `a, b, c`, which shows that the spaces are not text."""
-    later_names = [name for name in header_text.split(delimiter)[1:] if name]
-    return bool(later_names) and all(name.startswith(" ") for name in later_names)
-
-
-# The rows.
-
-
-def _wanted_fields(
-    path: epath.Path, rows: _NumberedCells, header: _Header, others: NameTest
-) -> NumberedFields:
-    """Checks each row's width, and picks out its fields.
-
-    A blank row is skipped. In a table of one column it is an empty value, unless only blank rows
-    follow it.
-    """
-    least, most = header.named_width, len(header.names)
-    pending_blanks: list[int] = []  # Their line numbers.
-
-    def fields_of(cells: Sequence[str]) -> dict[str, Any]:
-        fields: dict[str, Any] = {field: cells[index] for field, index in header.indices.items()}
-        if others:
-            names = [name.strip() for name in header.names] or map(str, range(len(cells)))
-            fields[OTHERS] = {x: y for x, y in zip(names, cells, strict=False) if x and others(x)}
-        return fields
-
-    for number, cells in rows:
+def _of_the_right_width(
+    path: str, rows: Iterable[_Cells], header: _Header, last_index: int
+) -> Iterator[tuple[str, list[str]]]:
+    """Each row's place and cells. In a table of one column, a blank row is an empty value."""
+    most = len(header.names)
+    least = max((count for count, name in enumerate(header.names, 1) if name.strip()), default=0)
+    blanks = []  # They count only if a row follows them.
+    for number, _, cells in rows:
+        place = f"{path}:{number}"
         if not _has_text(cells):
-            if least == 1 and len(cells) == 1:
-                pending_blanks.append(number)
+            if least == len(cells) == 1:
+                blanks.append((place, [""]))
             continue
-        for blank_number in pending_blanks:
-            yield blank_number, fields_of([""])
-        pending_blanks.clear()
-
         if not least:
-            least = most = max(len(cells), max(header.indices.values()) + 1)
+            least = most = max(len(cells), last_index + 1)
         if len(cells) < least or _has_text(cells[most:]):
             raise UserError(
-                f"{path}:{number}: the row has {len(cells)} field(s) where {most} are expected; "
+                f"{place}: the row has {len(cells)} field(s) where {most} are expected; "
                 f"look for a missing or stray {header.delimiter!r} or quote"
             )
         if _has_text(cells[least:]):
-            note({Finding.UNNAMED_COLUMNS: f"{path}:{number}"})
-        yield number, fields_of(cells)
+            note({Finding.UNNAMED_COLUMNS: place})
+        yield from (*blanks, (place, cells))
+        blanks.clear()
 
 
 def _has_text(cells: Sequence[str]) -> bool:
@@ -197,60 +164,49 @@ def _has_text(cells: Sequence[str]) -> bool:
 
 
 def _split_csv(
-    path: epath.Path, lines: Iterable[NumberedLine], delimiter: str, is_padded: bool
-) -> _NumberedCells:
-    """Each row's cells. A space that starts one is text, unless an opening quote follows it."""
-    for number, text, cells in _parse(path, lines, delimiter):
-        if is_padded or text.startswith(" ") or f"{delimiter} " in text:
-            cells = _respaced(cells, text, is_padded)
-        yield number, cells
+    path: str, lines: Iterable[NumberedLine], delimiter: str, is_padded: bool
+) -> Iterator[_Cells]:
+    """A quoted cell may span lines. A space that starts a cell is text, unless a quote follows."""
+    taken: list[NumberedLine] = []  # The lines that the parser has taken for this row.
+    raw_cell = re.compile(rf'{delimiter}(?: *{_UNCLOSED}"|([^{delimiter}]*))')
 
+    def fed_lines() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line[1] + "\n"
 
-def _respaced(cells: Sequence[str], text: str, is_padded: bool) -> list[str]:
-    """A row's cells, of which the unquoted have all the spaces around them or, if padded, none.
-
-    The parser skips a cell's first spaces, to find any quote after them. `text` still has them.
-    """
-    restored = []
-    start = 0  # Of the cell, in `text`.
-    for cell in cells:
-        content = start
-        while text.startswith(" ", content):
-            content += 1
-        if text.startswith('"', content):
-            restored.append(cell)
-            end = content + len(cell) + cell.count('"') + 2  # Its quotes are doubled, within two.
-        else:
-            end = content + len(cell)
-            restored.append(cell.rstrip(" ") if is_padded else text[start:end])
-        start = end + 1
-    return restored
+    parser = csv.reader(fed_lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for cells in parser:
+            text = "\n".join([line for _, line in taken])
+            if is_padded or text.startswith(" ") or f"{delimiter} " in text:
+                # The parser has dropped the first spaces of each cell, to find any quote.
+                for index, match in enumerate(raw_cell.finditer(delimiter + text)):
+                    if match[1] is not None and cells:
+                        cells[index] = match[1].strip(" ") if is_padded else match[1]
+            yield _Cells(taken[0][0], text, cells)
+            taken.clear()
+    except csv.Error as error:
+        raise _BadQuoting(
+            f"{path}:{taken[0][0]}: bad CSV: {error}. Close each quoted field, and double any "
+            "quote inside one."
+        ) from error
 
 
 def _split_tsv(
-    path: epath.Path, lines: Iterator[NumberedLine], is_quoted: Callable[[], bool], is_padded: bool
-) -> _NumberedCells:
-    """Each row's cells. `is_quoted` is asked whether an unclosed quote goes on past its cell."""
+    path: str, lines: Iterator[NumberedLine], is_quoted: Callable[[], bool], is_padded: bool
+) -> Iterator[_Cells]:
+    """`is_quoted` is asked whether an unclosed quote goes on past its cell."""
     for number, line in lines:
-        cells = line.split("\t")
-        if is_padded:
-            cells = [cell.strip(" ") for cell in cells]
+        cells = [x.strip(" ") for x in line.split("\t")] if is_padded else line.split("\t")
         if line == '""':  # A writer's empty row, in a table of one column.
             cells = [""]
+        elif '"' in line and any(map(_UNCLOSED_CELL.fullmatch, cells)) and is_quoted():
+            rest = itertools.chain([(number, line)], lines)
+            cells = next(_split_csv(path, rest, "\t", is_padded)).cells
         elif '"' in line:
-            if any(map(_UNCLOSED_CELL.fullmatch, cells)) and is_quoted():
-                _, text, cells = next(_parse(path, itertools.chain([(number, line)], lines), "\t"))
-                cells = _respaced(cells, text, is_padded)
-            else:
-                cells = [_unescaped(cell) for cell in cells]
-        yield number, cells
-
-
-def _unescaped(cell: str) -> str:
-    """Turns a writer's `"a ""b"" c"` into `a "b" c`. No writer would quote `"a"`, so it stays."""
-    if _QUOTED_CELL.fullmatch(cell) and '"' in cell[1:-1]:
-        return cell[1:-1].replace('""', '"')
-    return cell
+            cells = [x[1:-1].replace('""', '"') if _ESCAPED_CELL.fullmatch(x) else x for x in cells]
+        yield _Cells(number, line, cells)
 
 
 def _is_quoted_by_a_writer(path: epath.Path, encoding: str, header: _Header) -> bool:
@@ -262,7 +218,7 @@ def _is_quoted_by_a_writer(path: epath.Path, encoding: str, header: _Header) -> 
     width = len(header.names)
     telling_rows = 0  # Those that would be of the wrong width if their quotes were text.
     try:
-        for _, text, cells in _parse(path, body, "\t"):
+        for _, text, cells in _split_csv(str(path), body, "\t", is_padded=False):
             if not text:
                 continue
             width = width or len(cells)
@@ -277,30 +233,3 @@ def _is_quoted_by_a_writer(path: epath.Path, encoding: str, header: _Header) -> 
     if not telling_rows and width > 1:
         note({Finding.QUOTED_LINES: str(path)})
     return True
-
-
-class _BadQuoting(UserError):
-    """A quoted cell is never closed, or text follows its closing quote."""
-
-
-def _parse(
-    path: epath.Path, lines: Iterable[NumberedLine], delimiter: str
-) -> Iterator[tuple[int, str, list[str]]]:
-    """Each row's first line number, its text and its cells. A quoted cell may span lines."""
-    lines_of_row: list[NumberedLine] = []  # Those that the parser has taken for this row.
-
-    def fed_lines() -> Iterator[str]:
-        for number, line in lines:
-            lines_of_row.append((number, line))
-            yield line + "\n"
-
-    parser = csv.reader(fed_lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in parser:
-            yield lines_of_row[0][0], "\n".join([line for _, line in lines_of_row]), cells
-            lines_of_row.clear()
-    except csv.Error as error:
-        raise _BadQuoting(
-            f"{path}:{lines_of_row[0][0]}: bad CSV: {error}. Close each quoted field, and double "
-            "any quote inside one."
-        ) from error

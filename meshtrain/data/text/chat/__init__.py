@@ -6,43 +6,42 @@ turn. To read the code, start at `turns.py`.
 """
 
 import bisect
-import contextlib
 from collections.abc import Sequence
 
-from meshtrain.data.files.conversations import ASSISTANT, Conversation
-from meshtrain.data.files.formats import GIVEN, Example
 from meshtrain.data.findings import FAULTS, note
 from meshtrain.data.text.chat.rendering import ChatTemplate
 from meshtrain.data.text.chat.transcript import Transcript, transcript_of
 from meshtrain.data.text.chat.turns import Span, learned_spans, turn_ends
+from meshtrain.data.text.documents import ASSISTANT, GIVEN, Conversation, Example
 from meshtrain.data.text.vocabulary import DEFAULT_TEMPLATE, TOOL_TEMPLATE, Located, Vocabulary
 from meshtrain.language.errors import UserError, located
 
 
-def encode_conversations(rows: Sequence[Example], vocabulary: Vocabulary) -> list[Example]:
+def encode_conversations(
+    conversations: Sequence[Conversation], vocabulary: Vocabulary
+) -> list[Example]:
     """Each conversation's `targets`, and for each whether it is only given, and not learned."""
     texts, spans = [], []
-    for row in rows:
-        with _at_its_place(row):
-            transcript = _transcript(Conversation.from_json(row["messages"]), vocabulary)
+    for conversation in conversations:
+        with located(conversation.place):
+            transcript = _transcript(conversation, vocabulary)
             spans.append(learned_spans(transcript))
         texts.append(transcript.text)
-        _note_findings(transcript, row)
+        _note_findings(transcript)
     return [
         {"targets": tokens.ids, GIVEN: _is_given(tokens, learned)}
         for tokens, learned in zip(vocabulary.locate(texts), spans, strict=True)
     ]
 
 
-def encode_for_a_reply(row: Example, vocabulary: Vocabulary) -> list[int]:
+def encode_for_a_reply(conversation: Conversation, vocabulary: Vocabulary) -> list[int]:
     """The ids that prompt the assistant's next turn. A last turn of its own is written anew."""
-    conversation = Conversation.from_json(row["messages"])
     if conversation.messages and conversation.messages[-1]["role"] == ASSISTANT:
-        conversation.messages.pop()
-    with _at_its_place(row):
+        conversation = conversation._replace(messages=conversation.messages[:-1])
+    with located(conversation.place):
         transcript = _transcript(conversation, vocabulary, is_a_prompt=True)
     transcript.findings = {x: at for x, at in transcript.findings.items() if x in FAULTS}
-    _note_findings(transcript, row)
+    _note_findings(transcript)
     return vocabulary.encode([transcript.text])[0]
 
 
@@ -90,13 +89,9 @@ def _template(name: str, vocabulary: Vocabulary) -> ChatTemplate:
     return ChatTemplate(source, special_tokens, tuple(filter(str.strip, stops)), vocabulary.date)
 
 
-def _at_its_place(row: Example) -> contextlib.AbstractContextManager[None]:
-    return located(row["place"]) if "place" in row else contextlib.nullcontext()
-
-
-def _note_findings(transcript: Transcript, row: Example) -> None:
+def _note_findings(transcript: Transcript) -> None:
     def place(index: int) -> str:
-        where, messages = row.get("place", "a conversation"), transcript.marked.messages
+        where, messages = transcript.marked.place, transcript.marked.messages
         return f"{where}, message {index + 1} ({messages[index]['role']})" if index >= 0 else where
 
     note({finding: place(index) for finding, index in transcript.findings.items()})

@@ -4,13 +4,12 @@ Templates disagree about tool calls. Most want the arguments as an object, and D
 text. A call with no text must have no `content` for some, and an empty or a null one for others.
 """
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from meshtrain.data.files.conversations import Conversation, Message, parsed
+from meshtrain.data.text.documents import Conversation, Message, parsed
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Each is some template's name.
 
@@ -22,8 +21,7 @@ def forms_of(conversation: Conversation) -> Iterator[Conversation]:
     given: list[Conversation] = []
     for is_wrapped, as_text, no_text in itertools.product((False, True), (False, True), _NO_TEXT):
         tools = conversation.tools
-        form = dataclasses.replace(
-            conversation,
+        form = conversation._replace(
             messages=[_message(x, is_wrapped, as_text, no_text) for x in conversation.messages],
             tools=[_wrapped(tool) for tool in tools] if tools and is_wrapped else tools,
         )

@@ -13,12 +13,11 @@ no change of case and no JSON escaping alters.
 
 import collections
 import copy
-import dataclasses
 import re
 from typing import Any, Literal, NamedTuple
 
-from meshtrain.data.files.conversations import USER, Conversation
 from meshtrain.data.text.chat.forms import REASONING_KEYS, function_of
+from meshtrain.data.text.documents import USER, Conversation
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
@@ -93,7 +92,7 @@ def with_marks(conversation: Conversation) -> tuple[Conversation, list[Part]]:
             message["content"] = mark(message["content"], index, "content", message["role"] == USER)
         for function in map(function_of, message.get("tool_calls", ())):
             function["name"] = mark(function["name"], index, "call")
-    return dataclasses.replace(conversation, messages=messages, tools=tools), parts
+    return conversation._replace(messages=messages, tools=tools), parts
 
 
 def _places_for_marks(text: str) -> list[int]:

@@ -11,8 +11,8 @@ import sys
 import threading
 from typing import Any
 
-from meshtrain.data.files.conversations import Conversation
 from meshtrain.data.text import sandbox
+from meshtrain.data.text.documents import Conversation
 from meshtrain.language.errors import UserError
 
 # Of CPU time for one text. Some real templates look at every pair of messages.

@@ -1,15 +1,14 @@
 """A conversation as its template writes it, with the place of each part and what was left out."""
 
 import collections
-import dataclasses
 import statistics
 from collections.abc import Iterator
 
-from meshtrain.data.files.conversations import ASSISTANT, USER, Conversation
 from meshtrain.data.findings import FAULTS, Finding
 from meshtrain.data.text.chat.forms import forms_of, writes_python
 from meshtrain.data.text.chat.marks import Part, unmarked, with_marks
 from meshtrain.data.text.chat.rendering import ChatTemplate, TemplateFailed
+from meshtrain.data.text.documents import ASSISTANT, USER, Conversation
 
 
 class Transcript:
@@ -77,7 +76,7 @@ def transcript_of(
     """
     findings = dict(_unusable(conversation))
     if Finding.BAD_TOOLS in findings:
-        conversation = dataclasses.replace(conversation, tools=None)
+        conversation = conversation._replace(tools=None)
 
     def fault_count(transcript: Transcript) -> int:
         faults = FAULTS & transcript.findings.keys()

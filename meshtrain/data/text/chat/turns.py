@@ -11,18 +11,17 @@ That also lets a prompt be rendered from the last few messages alone, which keep
 
 import bisect
 import contextlib
-import dataclasses
 import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from meshtrain.data.files.conversations import ASSISTANT, USER, Conversation, Message, is_learned
 from meshtrain.data.findings import FAULTS, Finding
 from meshtrain.data.text.chat.marks import TAG, unmarked
 from meshtrain.data.text.chat.rendering import ChatTemplate, TemplateFailed
 from meshtrain.data.text.chat.transcript import Transcript, transcript_of
+from meshtrain.data.text.documents import ASSISTANT, USER, Conversation, Message, is_learned
 
 _PART_OF_A_TAG = re.compile(r"(<[^<>\s]*|\[/?[A-Z_]*)\Z")
 
@@ -81,7 +80,7 @@ def _agreement(
 ) -> tuple[int, bool]:
     """How far into the text the rendering of some messages reaches, and whether all of it does."""
     messages = transcript.marked.messages
-    excerpt = dataclasses.replace(transcript.marked, messages=[messages[i] for i in context])
+    excerpt = transcript.marked._replace(messages=[messages[i] for i in context])
     other = unmarked(transcript.template(excerpt, is_a_prompt))
 
     shared = [(0, 0, 0)]  # Each mark's message, its place in `other`, and its place in the text.

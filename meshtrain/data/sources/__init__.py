@@ -1,0 +1,1 @@
+"""`TRAIN_FILE`: its sources, and the dataset that mixes them. Start at `dataset.py`."""

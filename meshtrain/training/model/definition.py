@@ -1,0 +1,45 @@
+"""A model with all that decides its graphs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meshtrain.data.text.encoding import Encoder
+from meshtrain.language import Graph, VariableDType
+from meshtrain.language.features import Features
+from meshtrain.layers.transforms import Transform, transforming
+from meshtrain.models import Batch, Model
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """It has no devices and no weights, so the planner can use it too.
+
+    Attributes:
+        encoder: Has the model's vocabulary, and turns documents into its examples.
+    """
+
+    model: Model
+    encoder: Encoder
+    dtype: VariableDType
+    transforms: Sequence[Transform] = ()
+
+    def build(
+        self, function: Callable[[Batch], Any], features: Features, size: int, training: bool
+    ) -> tuple[Graph, Any]:
+        """A new graph on which `function` has built, and what it returned."""
+        token_ids = self.encoder.token_ids if training else self.encoder.token_ids_for_inference
+        with Graph(self.dtype) as graph, transforming(self.transforms):
+            outputs = function(Batch(features, size, training, token_ids))
+        for variable in graph.trainable_variables:
+            if any(transform.freezes(variable.name) for transform in self.transforms):
+                variable.freeze()
+        return graph, outputs
+
+    def is_added(self, name: str) -> bool:
+        """Whether a variable is a transform's, and not the model's own."""
+        return any(transform.adds(name) for transform in self.transforms)
+
+    def computing_in(self, activation: Any) -> "Definition":
+        dtype = VariableDType(self.dtype.master, self.dtype.slice, activation)
+        return dataclasses.replace(self, dtype=dtype)
