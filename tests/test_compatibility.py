@@ -106,3 +106,11 @@ def test_a_damaged_prepared_folder_of_format_2_is_refused(cli):
     tokens = pathlib.Path("tokens/parts/00000-00000.text")
     tokens.write_bytes(bytes(tokens.stat().st_size))
     assert "does not match its checksum" in cli("--model_dir=run", status=2, TRAIN_STEPS=7).err
+
+
+def test_a_correction_does_not_excuse_other_rows(cli):
+    copy_of("format_2")
+    chats = pathlib.Path("weighted_chats.jsonl")
+    chats.write_text(chats.read_text().partition("\n")[2])
+    error = cli("--model_dir=weighted_chat_run", status=2, TRAIN_STEPS=4).err
+    assert "the data has changed" in error

@@ -207,4 +207,4 @@ class Corpus:
         saved = self.history.identity
         if not (saved and self._awaits_corrections) or saved.content == self.dataset.content():
             return []
-        return list(older_runs.corrections_to_tokens(self.dataset, self.data, self.encoder))
+        return older_runs.corrections_to_tokens(self.dataset, saved.content, self.encoder)

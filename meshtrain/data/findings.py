@@ -33,6 +33,8 @@ class Finding(enum.Enum):
     EMPTY_TARGETS = "rows have empty targets, and are kept"
     NO_REPLY = "rows have empty replies (no `assistant` message to learn), and are skipped"
     UNREAD_CONTEXT = "rows have `system` or `tools`, which only a conversation has a place for"
+    UNREAD_COMPLETION = "rows have a `completion` that is not read, since another column is"
+    UNDESIRABLE = "rows have `label: false`, which marks a completion not to learn, and are skipped"
     UNUSED_WEIGHT = "rows give a weight to a message that is not the assistant's, to no effect"
     EARLIER_REASONING = "rows have reasoning in an earlier turn, which the chat template cuts"
     LAST_REASONING = "rows have reasoning in their last turn, which the chat template cuts"

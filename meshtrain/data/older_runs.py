@@ -7,6 +7,7 @@ its position is TensorFlow's.
 
 import functools
 import itertools
+import lzma
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +16,20 @@ import numpy as np
 from etils import epath
 
 from meshtrain.data.dataset import Dataset, SourceSize
+from meshtrain.data.files import templates
 from meshtrain.data.files.conversations import given_context
-from meshtrain.data.files.file_types import DELIMITED_TYPES, TABLE_TYPES, compression, file_type
+from meshtrain.data.files.file_types import (
+    DELIMITED_TYPES,
+    TABLE_TYPES,
+    compression,
+    file_type,
+    open_bytes,
+)
 from meshtrain.data.files.folders import find_files
 from meshtrain.data.files.records import Records
+from meshtrain.data.files.tables.columns import as_text, is_null
 from meshtrain.data.files.text_files import TextFiles
+from meshtrain.data.findings import Finding
 from meshtrain.data.identity import Content, SourceIdentity
 from meshtrain.data.rows.packing import is_truncated
 from meshtrain.data.settings import Data
@@ -139,18 +149,68 @@ def corrections_to_rows(dataset: Dataset) -> Iterator[str]:
         yield "a conversation with nothing left to learn is left out"
 
 
-def corrections_to_tokens(dataset: Dataset, data: Data, encoder: Encoder) -> Iterator[str]:
-    """Those since format 2 that can explain why the checksum of its tokens no longer matches."""
-    sources = dataset.sources if isinstance(dataset, FileDataset) else []
-    for files in (source.files for source in sources if source.files):
-        if len(files.paths) < sum(len(find_files(x, "TRAIN_FILE")) for x in files.patterns):
-            yield "a file that is named twice is read once"
-        if any(compression(path) == ".xz" for path in files.paths):
-            yield "every stream of an xz file is read"
-        if getattr(data.files, "inputs_template", None):
-            yield "INPUTS_TEMPLATE takes false and 0 to be false"
-        if _has_a_corrected_conversation(files, encoder):
-            yield "every part of a conversation is used, and a reply is trained from its start"
+def corrections_to_tokens(dataset: Dataset, saved: Content, encoder: Encoder) -> list[str]:
+    """Those since format 2 that explain every checksum that no longer matches; or else none."""
+    now = dataset.content().sources
+    if not isinstance(dataset, FileDataset) or len(now) != len(saved.sources):
+        return []
+    corrections = []
+    for source, opened, old, new in zip(
+        dataset.sources, dataset.opened, saved.sources, now, strict=True
+    ):
+        if old == new:
+            continue
+        if not source.files or old.weight != new.weight:
+            return []
+        no_reply = opened.findings.counts.get(Finding.NO_REPLY.name, 0)
+        gained = opened.examples - (old.examples or 0)
+        if not (found := list(_corrections_to(source.files, gained, no_reply, encoder))):
+            return []
+        corrections += found
+    return corrections
+
+
+def _corrections_to(files: FileSet, gained: int, no_reply: int, encoder: Encoder) -> Iterator[str]:
+    """Those that change these files' tokens, and can account for the examples `gained`."""
+    if gained < 0 and len(files.paths) < sum(
+        len(find_files(x, "TRAIN_FILE")) for x in files.patterns
+    ):
+        yield "a file that is named twice is read once"
+    if gained > 0 and any(map(_has_unread_xz_streams, files.paths)):
+        yield "every stream of an xz file is read"
+    if gained == 0 and _tests_a_false_value(files):
+        yield "INPUTS_TEMPLATE takes false and 0 to be false"
+    only_calls = sum(
+        not any(x.get("content") for x in record.messages if x["role"] == ASSISTANT)
+        for record in files.records()
+        if isinstance(record, Conversation)
+    )
+    if -no_reply <= gained <= only_calls and _has_a_corrected_conversation(files, encoder):
+        yield "every part of a conversation is used, and a reply is trained from its start"
+
+
+def _has_unread_xz_streams(path: epath.Path) -> bool:
+    if compression(path) != ".xz":
+        return False
+    with path.open("rb") as stored, lzma.open(stored) as as_before, open_bytes(path) as whole:
+        return sum(map(len, as_before)) < sum(map(len, whole))
+
+
+def _tests_a_false_value(files: FileSet) -> bool:
+    """Whether the template gives any row other inputs than when every cell was a text."""
+    if not (template := getattr(files.format, "inputs_template", None)):
+        return False
+    for path in files.paths:
+        for _, shown, _ in files.format.prompts(path, with_targets=True):
+            cells = {name.strip().casefold(): x for name, x in shown.items()}
+            as_texts = {
+                name: "" if is_null(x) else x if isinstance(x, list | dict) else as_text(x, name)
+                for name in templates.variables_of(template)
+                for x in [cells.get(f"input_{name}".casefold(), cells.get(name.casefold()))]
+            }
+            if templates.render(template, as_texts) != shown["inputs"]:
+                return True
+    return False
 
 
 def _has_a_corrected_conversation(files: FileSet, encoder: Encoder) -> bool:
@@ -174,7 +234,7 @@ def _has_tools_or_a_system_column(files: FileSet) -> bool:
 def _is_as_before(conversation: Conversation, example: Example, tokenizer: Vocabulary) -> bool:
     """Format 2 read only roles and contents, and trained a reply's content and one token more."""
     messages = conversation.messages
-    if any(message.keys() != {"role", "content"} for message in messages):
+    if any(x.keys() != {"role", "content"} or x["role"] == "tool" for x in messages):
         return False
     runs = itertools.groupby(zip(example["targets"], example[GIVEN], strict=True), lambda x: x[1])
     learned = [[token for token, _ in run][:-1] for is_given, run in runs if not is_given]

@@ -1,5 +1,6 @@
 """The `export` mode: writes a checkpoint as a folder that transformers loads."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Sequence
@@ -58,6 +59,9 @@ def _write_adapter(
 
     variables, size = list(model.variables.values()), model.encoder.token_ids.size
     adapter = AdapterExport(lora, model.definition.model, export.family, variables, size, to_host)
+    if not adapter.adapts_a_module:
+        logger.warning("No adapter is written, since every adapted module is also trained whole.")
+        return
     base = model.sources.pretrained if _is_the_base(model, read) else None
     if not base:
         logger.warning(
@@ -70,10 +74,13 @@ def _write_adapter(
 
 
 def _is_the_base(model: LoadedModel, read: Read) -> bool:
-    """Whether `PRETRAINED` still has the frozen weights. A hub's model is not fetched to see."""
-    name = model.sources.pretrained
-    if not name or not (name.startswith("/") or is_in_bucket(name)):
-        return bool(name)
+    """Whether `PRETRAINED` still has the frozen weights. A hub's are not fetched to see."""
+    if not (name := model.sources.pretrained):
+        return False
+    if not (name.startswith("/") or is_in_bucket(name)):
+        with contextlib.suppress(UserError):  # The hub may be out of reach.
+            return not model.sources.public_checkpoint.adapter
+        return True
     if not epath.Path(name).exists():  # It may be on another machine.
         return True
     try:

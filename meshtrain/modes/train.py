@@ -71,6 +71,8 @@ def _has_ended(job: Job, run: Run, last_step: int) -> bool:
         return False
     is_of_an_old_release = not run.corpus.history.is_strict
     changes = job.changes_since(run.folder.read_config(), is_of_an_old_release)
+    if start > last_step and not is_of_an_old_release:
+        changes = changes or f"  {setting} would end it at step {last_step}"
     if changes := changes or _changes_in_files(run):
         raise UserError(
             f"{run.folder.path} has ended at step {start}, so these changes would have no effect:\n"

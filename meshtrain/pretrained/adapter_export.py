@@ -20,7 +20,12 @@ from meshtrain.language.graph import Variable
 from meshtrain.layers.lora import LoRA
 from meshtrain.models import Classifier, EncoderDecoder, LanguageModel, Model
 from meshtrain.pretrained import naming
-from meshtrain.pretrained.adapter_import import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, PREFIX
+from meshtrain.pretrained.adapter_import import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILE,
+    LABELS_FILE,
+    PREFIX,
+)
 from meshtrain.pretrained.family import Family
 from meshtrain.pretrained.reading import OUTPUT_TABLE
 
@@ -55,6 +60,7 @@ class AdapterExport:
         read: ReadToHost,
     ) -> None:
         self._lora, self._family = lora, family
+        self._labels = getattr(model, "labels", None) or ()
         self._task_type = next(
             (x for cls, x in _TASK_TYPES.items() if isinstance(model, cls)), None
         )
@@ -78,6 +84,11 @@ class AdapterExport:
                 a, b = _fused_factors(group, layer, weights, lora)
                 self._tensors |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
                 self._ranks[module] = len(b)
+
+    @property
+    def adapts_a_module(self) -> bool:
+        """False if every adapted module is saved whole. PEFT refuses such an adapter."""
+        return bool(self._ranks)
 
     def write(self, folder: epath.Path, base: str | None) -> None:
         """`base` is the folder or the hub's `model[@revision]` that has the frozen weights."""
@@ -103,6 +114,8 @@ class AdapterExport:
         folder.mkdir(exist_ok=True)
         (folder / ADAPTER_WEIGHTS_FILE).write_bytes(safetensors.numpy.save(named))
         (folder / ADAPTER_CONFIG_FILE).write_text(json.dumps(config, indent=2))
+        if self._labels:
+            (folder / LABELS_FILE).write_text(json.dumps(dict(enumerate(map(str, self._labels)))))
 
 
 def _their_tensors(

@@ -14,6 +14,7 @@ from meshtrain.pretrained.tensor_files import StoredTensor, stored_tensors
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+LABELS_FILE = "labels.json"  # Ours. PEFT has no place for a classifier's `id2label`.
 PREFIX = "base_model.model."
 
 _FACTOR = re.compile(r"(?P<module>.*)\.lora_(?P<table>embedding_)?A(\.weight)?")
@@ -52,6 +53,7 @@ def with_adapter(
     folder: epath.Path,
     config: Mapping[str, Any],
     canonical: Callable[[str], str],
+    is_gpt2: bool,
 ) -> dict[str, StoredTensor | AdaptedTensor]:
     """The tensors of the adapted model, by their `canonical` names."""
     _check_is_plain_lora(folder, config)
@@ -71,8 +73,9 @@ def with_adapter(
         name = canonical(f"{module}.weight")
         if name in plain and other in stored:
             a, b = stored[factor[0]], stored[other]
+            # PEFT saves one `fan_in_fan_out`, though GPT-2 has kernels of both kinds.
             transposed = bool(
-                factor["table"] or (config.get("fan_in_fan_out") and "lm_head" not in name)
+                factor["table"] or (re.search(r"\.c_(attn|proj|fc)$", module) and is_gpt2)
             )
             if [b.shape[0], a.shape[1]][:: -1 if transposed else 1] == plain[name].shape:
                 scale = _scale(config, module, rank=a.shape[0])

@@ -28,6 +28,7 @@ from meshtrain.pretrained import hub, naming
 from meshtrain.pretrained.adapter_import import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
+    LABELS_FILE,
     AdaptedTensor,
     with_adapter,
 )
@@ -49,6 +50,7 @@ _HUB_FILES = (
     f"{NAMED_TEMPLATES_FOLDER}/*.jinja",
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
+    LABELS_FILE,
 )
 # Causal masks, indices and rotary frequencies, which older versions saved.
 _NOT_WEIGHTS = re.compile(r".*(attn\.(attention\.)?(masked_)?bias|position_ids|inv_freq)")
@@ -151,7 +153,10 @@ class PublicCheckpoint:
         table = self._canonical(self._table)
         if self.family.settings(self._config_and_facts)["tied"] and self._has_an_output_table:
             base.setdefault(OUTPUT_TABLE, base[table])
-        self._tensors = with_adapter(base, folder, config, self._canonical)
+        is_gpt2 = self.family.model_type == "gpt2"
+        self._tensors = with_adapter(base, folder, config, self._canonical, is_gpt2)
+        if (folder / LABELS_FILE).exists():
+            self.config["id2label"] = _read_json(folder / LABELS_FILE)
         if self._tensors.get(OUTPUT_TABLE) is self._tensors[table] is base[table]:
             self._tensors.pop(OUTPUT_TABLE)
         self.config["vocab_size"] = self._tensors[table].shape[0]

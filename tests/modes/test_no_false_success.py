@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import shutil
 
 import gin
 import pytest
@@ -39,6 +40,19 @@ def test_a_finished_run_refuses_settings_that_it_would_ignore(cli, settings):
     assert "training data: 40 examples" in again(2)
     pathlib.Path("a.txt").unlink()
     assert "at step 1 already" in again(0)
+
+
+def test_a_finished_run_refuses_an_earlier_end_and_other_first_weights(cli, settings):
+    def again(status, **changes):
+        return cli(LM, "--model_dir=next", status=status, **settings | changes).err
+
+    settings |= {"TRAIN_STEPS": 2}
+    again(0, INITIAL_CHECKPOINT_PATH="run")
+    assert "TRAIN_STEPS would end it at step 1" in again(2, TRAIN_STEPS=1)
+    shutil.copytree("run", "elsewhere/run")
+    assert "INITIAL_CHECKPOINT_PATH: " in again(2, INITIAL_CHECKPOINT_PATH="elsewhere/run")
+    shutil.rmtree("run")
+    assert "at step 2 already" in again(0, INITIAL_CHECKPOINT_PATH="elsewhere/run")
 
 
 def test_first_weights_are_neither_erased_nor_given_another_meaning(cli, settings):

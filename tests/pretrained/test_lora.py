@@ -90,9 +90,10 @@ def test_a_classifiers_head_trains_beside_the_adapters(cli, family):
     texts = sentences(60)
     file = write_lines("a.tsv", ["inputs\ttargets", *(f"{x}\t{int('cat' in x)}" for x in texts)])
     settings = LORA | {"TASK_FEATURE_LENGTHS": {"inputs": 16}, "TRAIN_FILE": file, "TRAIN_STEPS": 9}
-    cli("--gin_file=configs/bert_classifier.gin", "--model_dir=run", **settings)
+    cli("--gin_file=configs/bert_classifier.gin", "--model_dir=run", **settings, LABELS=[1, 0])
     cli("--model_dir=run", "--mode=export", "--export_dir=out")
     assert len(losses("run")) == 9
+    assert mt.load("out/adapter").predict(texts) == mt.load("run").predict(texts)
     pathlib.Path("out/adapter").rename("adapter")
     load_classifier = transformers.AutoModelForSequenceClassification.from_pretrained
     adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained("adapter").eval()
@@ -167,6 +168,7 @@ def test_an_adapter_with_variables_trained_whole_gives_the_merged_models_logits(
             },
         ),
         slow("gpt2", {}),
+        slow("gpt2", {"target_modules": ["c_proj", "lm_head"]}),
         slow("qwen2", {"target_modules": ["embed_tokens", "q_proj"]}),
         slow("qwen2", {"modules_to_save": ["embed_tokens"], "bias": "lora_only"}),
     ],

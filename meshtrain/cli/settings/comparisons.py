@@ -11,6 +11,7 @@ from meshtrain.cli.settings.bindings import Bindings, Key, Macro, Reference, ori
 from meshtrain.cli.settings.registry import configurable, our_selector
 from meshtrain.language.errors import UserError, differences, refuse
 from meshtrain.models.interface import architecture
+from meshtrain.paths import real_path
 from meshtrain.training.model.sources import checkpoint_in
 from meshtrain.training.run.experiment import Experiment
 
@@ -20,10 +21,10 @@ _FIELDS_WITHOUT_EFFECT = {
     *("model_dir", "log_period", "eval_period", "checkpoint_period", "profile_steps"),
     *("wandb_project", "debug_nans", "restart_data", "max_skipped_steps", "eval_batch_size"),
     *("hardware", "chips", "price_per_chip_hour", "device_memory_bytes", "allow_dropped_parts"),
-    # The loop compares the length with the step, and `Setup` the sources of the first weights.
+    # The length is compared with the step instead.
     *("train_steps", "train_epochs", "train_tokens", "total_steps"),
-    *("pretrained", "initial_checkpoint_path", "vocabulary"),
 }
+_FIRST_PATHS = ("pretrained", "initial_checkpoint_path", "vocabulary")
 
 
 def changed_settings(saved: Bindings, now: Bindings, among: Collection[Key] | None) -> str:
@@ -37,10 +38,20 @@ def changed_settings(saved: Bindings, now: Bindings, among: Collection[Key] | No
     for key in saved | now:
         if key.is_macro or key.selector in without_effect or key.name in _FIELDS_WITHOUT_EFFECT:
             continue
-        name = origin_of(now, key)
+        name, old, new = origin_of(now, key), _value_of(saved, key), _value_of(now, key)
+        if key.name in _FIRST_PATHS and (not old or not new or _has_moved(old, new)):
+            continue
         if among is None or name in among:
-            before[str(name)], after[str(name)] = _value_of(saved, key), _value_of(now, key)
+            before[str(name)], after[str(name)] = old, new
     return differences(before, after)
+
+
+def _has_moved(old: str, new: str) -> bool:
+    """Whether two names can be one folder's. `Setup` has compared their last parts."""
+    first, second = epath.Path(old), epath.Path(new)
+    if not first.exists():
+        return second.exists()
+    return real_path(first) == real_path(second)
 
 
 def _value_of(bindings: Bindings, key: Key) -> Any:

@@ -5,7 +5,10 @@ ShareGPT's keys and roles are renamed to it. A list or an object may come as JSO
 as it must in a CSV and often does in Parquet.
 """
 
+import ast
+import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,11 +21,16 @@ CONTEXT_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
 
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+# pandas writes a list to a CSV as Python would.
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])""")
 _ROLES = {
     "human": USER,
     **dict.fromkeys(["gpt", "chatgpt", "model", "function_call"], ASSISTANT),
     **dict.fromkeys(["observation", "function", "function_response"], "tool"),
 }
+_ROLE_NAMES = "|".join([*_ROLES, USER, ASSISTANT, "system", "developer", "tool"])
+_A_KNOWN_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({_ROLE_NAMES})["']""", re.IGNORECASE)
 
 
 def conversation_of(
@@ -55,7 +63,7 @@ def given_context(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 def as_messages(value: Any) -> list[Message]:
     """The messages of one cell."""
-    value = parsed(value)
+    value = _from_text(value)
     items: list[Any] = [parsed(item) for item in value] if isinstance(value, list) else [None]
     if not all(isinstance(item, dict) for item in items):
         raise UserError(
@@ -66,10 +74,17 @@ def as_messages(value: Any) -> list[Message]:
 
 def holds_messages(value: Any) -> bool:
     """Whether a cell of a pair has messages, and not a text."""
-    if isinstance(value, str) and value.startswith("[{"):
-        value = parsed(value)
+    if isinstance(value, str):
+        return bool(_MESSAGES_AS_TEXT.match(value) and _A_KNOWN_ROLE.search(value))
     first = parsed(value[0]) if isinstance(value, list) and value else None
     return isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
+
+
+def _from_text(cell: Any) -> Any:
+    if isinstance(cell, str) and (start := _MESSAGES_AS_TEXT.match(cell)) and start[1] == "'":
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))  # NumPy has no commas.
+    return parsed(cell)
 
 
 def prompt_then_completion(prompt: Any, completion: Any) -> list[Message]:
@@ -103,9 +118,8 @@ def _message(item: dict[str, Any], number: int) -> Message:
 def _calls(message: Message, number: int) -> list[dict[str, Any]]:
     """Takes a message's calls out of it. ShareGPT's and OpenAI's older ones are bare functions."""
     calls = [parsed(call) for call in _listed(parsed(message.pop("tool_calls", None) or []))]
-    if "function_call" in message:
-        functions = _listed(parsed(message.pop("function_call")))
-        calls += [{"type": "function", "function": function} for function in functions]
+    functions = _listed(parsed(message.pop("function_call", None)) or [])
+    calls += [{"type": "function", "function": function} for function in functions]
     for call in calls:
         function = call.get("function", call) if isinstance(call, dict) else call
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -113,14 +127,24 @@ def _calls(message: Message, number: int) -> list[dict[str, Any]]:
                 f"message {number}: a tool call is a JSON object with a `name` and `arguments`, "
                 f"not {_shown(function)}"
             )
-        if function.get("arguments") is None:  # Parquet cannot hold an empty object.
-            function["arguments"] = {}
+        given = [function.pop(key, None) for key in _ARGUMENT_KEYS]
+        # Parquet cannot hold an empty object, and OpenAI writes one as an empty text.
+        function["arguments"] = arguments = next((x for x in given if x not in (None, "")), {})
+        if (
+            isinstance(arguments, str)
+            and arguments.lstrip()[:1] == "{"
+            and parsed(arguments) is arguments
+        ):
+            raise UserError(
+                f"message {number}: the arguments are not valid JSON: {_shown(arguments)}"
+            )
     return calls
 
 
 def _content(content: Any, role: str, number: int) -> str:
     are_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
-    if are_parts and all(part.get("type") == "text" for part in content):
+    is_an_empty_result = role == "tool" and content == []
+    if are_parts and not is_an_empty_result and all(part.get("type") == "text" for part in content):
         return "".join(as_text(part.get("text"), "content") for part in content)
     has_media = are_parts and any(part.keys() & {"image", "image_url"} for part in content)
     if role == "tool" and isinstance(content, list | dict) and not has_media:

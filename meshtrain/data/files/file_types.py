@@ -1,5 +1,6 @@
 """What format a file's name tells, and how the file is opened."""
 
+import bz2
 import contextlib
 import functools
 import gzip
@@ -43,19 +44,19 @@ def _suffixes(path: epath.Path) -> tuple[str, str]:
     return os.path.splitext(_SHARD_NUMBER.sub("", stem))[1], last
 
 
-def _open_with_arrow(codec: str, file: io.BufferedReader) -> Any:
+def _open_zstd(file: io.BufferedReader) -> Any:
     import pyarrow  # Only a run that needs it pays for the import.
 
     if not file.peek(1):  # pyarrow would take it for a whole file with no content.
         raise EOFError("the file is empty")
-    return pyarrow.CompressedInputStream(file, codec)
+    return pyarrow.CompressedInputStream(file, "zstd")
 
 
-class _XzStreams(io.RawIOBase):
-    """All the streams of an xz file. `lzma.open` stops in silence at one that it cannot start."""
+class _AllStreams(io.RawIOBase):
+    """Those of an xz or bz2 file. `lzma.open` stops in silence at one that it cannot start."""
 
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._file, self._stream = file, lzma.LZMADecompressor()
+    def __init__(self, decompressor: Callable[[], Any], file: io.BufferedReader) -> None:
+        self._file, self._new_stream, self._stream = file, decompressor, decompressor()
 
     def readable(self) -> bool:
         return True
@@ -69,7 +70,7 @@ class _XzStreams(io.RawIOBase):
                 while not (packed := packed.lstrip(b"\0")):  # Zeros may pad a stream.
                     if not (packed := self._file.read(_BUFFER_BYTES)):
                         return 0
-                self._stream = lzma.LZMADecompressor()
+                self._stream = self._new_stream()
             elif self._stream.needs_input and not (packed := self._file.read(_BUFFER_BYTES)):
                 raise EOFError("it ends within a stream")
             content = self._stream.decompress(packed, len(buffer))
@@ -80,10 +81,10 @@ class _XzStreams(io.RawIOBase):
 # Each reads files that were compressed in several parts, and raises if one is cut or damaged.
 _DECOMPRESSORS: dict[str, Callable[[io.BufferedReader], Any]] = {
     ".gz": gzip.open,
-    ".bz2": functools.partial(_open_with_arrow, "bz2"),
-    ".xz": _XzStreams,
-    ".zst": functools.partial(_open_with_arrow, "zstd"),
-    ".zstd": functools.partial(_open_with_arrow, "zstd"),
+    ".bz2": functools.partial(_AllStreams, bz2.BZ2Decompressor),
+    ".xz": functools.partial(_AllStreams, lzma.LZMADecompressor),
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
 }
 
 

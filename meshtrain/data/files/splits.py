@@ -24,14 +24,25 @@ SPLITS = {
 WANTED_SPLITS = {"TRAIN_FILE": ["train"], "EVAL_FILE": ["validation", "test"]}  # Best first.
 
 _SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in words}
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ANY_WORD = "|".join(_SPLIT_OF_WORD)
 # The hub names a split's shards `train_sft-00000-of-00003`, and `save_to_disk` its folder.
 _VARIANT = re.compile(rf"(?<![a-z])((?:{_ANY_WORD})(?:_[a-z]+)*)(?![a-z])(-\d+-of-\d+|/)?")
 
 
 def splits_named(name: str) -> set[str]:
+    """Those that a path names as `datasets` would find them."""
     words = re.findall("[a-z]+", name.lower())
     return {_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD}
+
+
+def _splits_of(name: str) -> set[str]:
+    """Those of the last part that names any: `training/myTestset.csv` is test."""
+    for part in reversed(name.split("/")):
+        words = [word.lower().removesuffix("set") for word in _WORD.findall(part)]
+        if splits := {_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD}:
+            return splits
+    return set()
 
 
 def check_splits(name: epath.Path, files: Sequence[epath.Path], setting: str) -> None:
@@ -40,24 +51,26 @@ def check_splits(name: epath.Path, files: Sequence[epath.Path], setting: str) ->
     # Each file's path from the first part that the user did not spell out.
     fixed = len(name.parts) if is_folder else _fixed_parts(name, files)
     pattern, found = "/".join(name.parts[fixed:]), ["/".join(x.parts[fixed:]) for x in files]
-    allowed = {*WANTED_SPLITS[setting], *splits_named(pattern)}
+    allowed = {*WANTED_SPLITS[setting], *_splits_of(pattern)}
 
-    named = [path for path in found if splits_named(path)]
-    if file_type(files[0]) not in TABLE_TYPES and len(named) < len(found) / 2:
-        # Among many documents, `test_io.py` is no split, and `test.txt` or `test/` is.
-        named = [
-            path for path in named if re.fullmatch(rf"({_ANY_WORD})[-_\d]*([./].*)?", path.lower())
-        ]
-    if unwanted := [path for path in named if splits_named(path).isdisjoint(allowed)]:
+    named = [path for path in found if _splits_of(path)]
+    is_table = file_type(files[0]) in TABLE_TYPES
+    has_wanted = any(_splits_of(path) <= allowed for path in named)
+    if len(named) < len(found) / 2 and not (is_table and has_wanted):
+        # Among many files, `test_io.py` and `dev_tools.csv` are no split. `test.txt` or `test/` is.
+        ending = rf"{'(.*[-_./])?' * is_table}({_ANY_WORD})[-_\d]*(of[-\d]+)?([./].*)?"
+        named = [path for path in named if re.fullmatch(ending, path.lower())]
+    if unwanted := [path for path in named if _splits_of(path) - allowed]:
         raise UserError(
             f"{setting} = '{name}' takes {abridge(unwanted, 4)}, of the "
-            f"{min(splits_named(unwanted[0]))} split. Name only the files that you mean. To use "
-            "that split too, give it an entry of its own in a list."
+            f"{min(_splits_of(unwanted[0]) - allowed)} split. Name only the files that you mean. "
+            "To use that split too, give it an entry of its own in a list."
         )
 
     matches = filter(None, (_VARIANT.search(path.lower()) for path in named))
-    variants = sorted({match[1] for match in matches if is_folder or match[2]})
-    if len({variant.partition("_")[2] for variant in variants}) > 1:
+    variants = sorted({match[1] for match in matches if match[2] or not _splits_of(pattern)})
+    suffixes = {variant.partition("_")[2] for variant in variants}
+    if len(suffixes) > 1 and "aa" not in suffixes:  # `split` names its pieces aa, ab and so on.
         first = next(path for path in named if variants[-1] in path.lower())
         glob = epath.Path(*name.parts[:fixed]) / re.sub(r"\d+-of-[^.]*", "*", first)
         raise UserError(

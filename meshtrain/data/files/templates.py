@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import numbers
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,29 +14,48 @@ from meshtrain.data.files.tables.columns import Row, as_text, is_null
 from meshtrain.data.text import sandbox
 from meshtrain.language.errors import UserError
 
-_NUMBER_OR_TRUTH = re.compile(r"\s*([-+]?\d+(\.\d*)?|true|false)?\s*", re.IGNORECASE)
+_NUMBER_OR_TRUTH = re.compile(r"\s*([-+]?\d{1,30}(\.\d*)?|true|false)?\s*", re.IGNORECASE)
 _ROWS_THAT_TELL_A_TYPE = 1000
 
 
-class _TypedCell(str):
-    """A CSV's cell that spells a number or a truth value. It tests as that, and prints as it is."""
+class _Spelled:
+    """A cell's number. It prints as the file spells it, and beside a text it is that spelling."""
 
-    @property
-    def _value(self) -> float:
-        word = self.strip().lower()
-        return float(word == "true") if word in ("true", "false", "") else float(word)
+    spelling: str
 
-    def __bool__(self) -> bool:
-        return bool(self._value)
+    def __str__(self) -> str:
+        return self.spelling
 
     def __eq__(self, other: object) -> bool:
-        is_number = isinstance(other, int | float) and self.strip()
-        return self._value == other if is_number else super().__eq__(other)
+        return self.spelling == other if isinstance(other, str) else super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    __hash__ = str.__hash__
+    def __hash__(self) -> int:
+        return super().__hash__()
+
+    def __add__(self, other: Any) -> Any:
+        return self.spelling + other if isinstance(other, str) else self.real + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + (self.spelling if isinstance(other, str) else self.real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("spelling"), name)
+
+
+class _Int(_Spelled, int): ...
+
+
+class _Float(_Spelled, float): ...
+
+
+def _spelled(text: str) -> _Spelled:
+    word = {"true": "1", "false": "0"}.get(text.strip().lower(), text.strip())
+    value = _Int(word) if word.lstrip("+-").isdecimal() else _Float(word)
+    value.spelling = text
+    return value
 
 
 def render(template: str, cells: Mapping[str, Any]) -> str:
@@ -70,8 +90,8 @@ def with_typed_cells(rows: Iterator[Row]) -> Iterator[Row]:
     typed = [x for x in fields if all(_NUMBER_OR_TRUTH.fullmatch(row.fields[x]) for row in first)]
     for row in itertools.chain(first, rows):
         for field in typed:
-            if _NUMBER_OR_TRUTH.fullmatch(row.fields[field]):
-                row.fields[field] = _TypedCell(row.fields[field])
+            if (cell := row.fields[field]).strip() and _NUMBER_OR_TRUTH.fullmatch(cell):
+                row.fields[field] = _spelled(cell)
         yield row
 
 
@@ -79,4 +99,7 @@ def _variable(value: Any, column: str) -> Any:
     """Numbers, truth values, lists and objects stay so, or `false` and `0` would be true."""
     if isinstance(value, str | bytes):
         return as_text(value, column)
-    return "" if is_null(value) else value
+    if is_null(value):
+        return ""
+    is_plain_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return _spelled(str(value)) if is_plain_number else value

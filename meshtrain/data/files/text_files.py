@@ -21,6 +21,7 @@ from meshtrain.data.text.objectives import label_name
 from meshtrain.language.errors import UserError, refuse
 
 _Column = str | NonNegativeInt
+_TRLS_COLUMNS = ("prompt", "completion", "label")
 _PAIR_COLUMN_SETTINGS = ("inputs_column", "inputs_template", "targets_column")
 
 
@@ -82,6 +83,8 @@ class TextFiles(FileFormat):
             columns = {"text", "messages", self.text_column, str(self.inputs_column)}
             return map(Text, passages(path, self.encoding, self.unit, columns))
         rows = self._documents(path, choices, others=_is_context)
+        if not self._is_set("targets_column") and self.text_column is None:
+            rows = _as_trl_means_them(rows)
         return map(self.prefixed, _with_something_to_learn(path, rows))
 
     def prompts(self, path: epath.Path, with_targets: bool) -> Iterator[Prompt]:
@@ -215,7 +218,7 @@ class TextFiles(FileFormat):
 
 def _is_context(column: str) -> bool:
     """Whether a column goes with a conversation. `prompt` may hold one as JSON text."""
-    return column.strip().lower() in (*conversations.CONTEXT_COLUMNS, "prompt")
+    return column.strip().lower() in (*conversations.CONTEXT_COLUMNS, *_TRLS_COLUMNS)
 
 
 def _has_unread_context(others: dict[str, Any], columns: Columns) -> bool:
@@ -227,6 +230,16 @@ def _are_messages(pair: dict[str, Any], in_trls_columns: bool) -> bool:
     cells = [pair.get("inputs"), pair.get("targets")]
     may_be = [cell for cell in cells if in_trls_columns or isinstance(cell, list)]
     return any(map(conversations.holds_messages, may_be))
+
+
+def _as_trl_means_them(rows: Iterator[tuple[Row, Document]]) -> Iterator[tuple[Row, Document]]:
+    for row, document in rows:
+        if row.others.get("completion") and "targets" not in row.fields:
+            note({Finding.UNREAD_COMPLETION: row.place})
+        if "completion" in row.others and str(row.others.get("label")).lower() == "false":
+            note({Finding.UNDESIRABLE: row.place})
+        else:
+            yield row, document
 
 
 def _with_something_to_learn(

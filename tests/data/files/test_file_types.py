@@ -84,7 +84,7 @@ def test_every_format_gives_the_same_texts(tmp_path, bucket, name):
     assert texts(write(tmp_path, name, content)) == TEXTS
     assert texts(write(bucket, name, content)) == TEXTS
     for suffix, compress in COMPRESSORS.items():
-        in_two_parts = compress(content[:1001]) + compress(content[1001:])
+        in_two_parts = compress(content[:1001]) + compress(b"") + compress(content[1001:])
         assert texts(write(tmp_path, name + suffix, in_two_parts)) == TEXTS
     assert texts(write(bucket, f"{name}.zst", COMPRESSORS[".zst"](content))) == TEXTS
 
@@ -160,6 +160,7 @@ def test_a_text_that_only_starts_like_another_format_is_text(tmp_path):
         (pa.array(["é".encode()]), ["é"]),
         (pa.array([7, None]), ["7"]),
         (pa.array([3.8, 5, np.nan, None], pa.float32()), ["3.8", "5.0"]),
+        (pa.array([1], pa.timestamp("ns")), ["1970-01-01 00:00:00.000000001"]),
         (pa.array([True]), ["true"]),
     ],
     ids=lambda value: str(getattr(value, "type", "")),

@@ -132,3 +132,28 @@ def test_a_glob_reads_no_readme_and_no_script_in_silence(tmp_path, caplog):
 def test_a_folder_that_leaves_a_doubt_is_refused(tmp_path, names, setting, message):
     with pytest.raises(UserError, match=f"{setting} names the folder .*{message}"):
         found(tmp_path, [*names, *PAPERWORK], setting)
+
+
+@pytest.mark.parametrize(
+    ("names", "setting", "pattern"),
+    [
+        (["training_data/train.csv", "training_data/test.csv"], "TRAIN_FILE", "*/*.csv"),
+        (["sft_training_test.csv", "sft_training.csv"], "TRAIN_FILE", "*"),
+        (["eval_train.csv", "eval_dev.csv"], "EVAL_FILE", "eval_*"),
+        (["trainset.csv", "testset.csv"], "TRAIN_FILE", ""),
+        (["myTrainData.csv", "myTestData.csv"], "TRAIN_FILE", "*"),
+        (["a.csv", "b.csv", "b_test.csv"], "TRAIN_FILE", "*"),
+        (["train_sft.jsonl", "train_gen.jsonl"], "TRAIN_FILE", "*"),
+    ],
+)
+def test_a_split_is_known_however_it_is_spelled(tmp_path, names, setting, pattern):
+    with pytest.raises(UserError, match=" split"):
+        found(tmp_path, names, setting, pattern)
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [(["train_aa.txt", "train_ab.txt"], ""), (["a.csv", "b.csv", "dev_tools.csv"], "*")],
+)
+def test_a_name_that_only_looks_like_a_split_is_read(tmp_path, names, pattern):
+    assert found(tmp_path, names, pattern=pattern) == names

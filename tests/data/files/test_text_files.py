@@ -277,3 +277,34 @@ def test_trls_texts_are_a_pair_and_a_prompt_beside_a_text_is_not(tmp_path, caplo
     assert rows == [{"inputs": "a", "targets": "b"}, {"inputs": "c", "targets": "d"}]
     assert "1 of 2 rows have `system` or `tools`" in caplog.text
     assert read(tmp_path, "b.csv", "prompt,text\na,b") == [{"text": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "q,n,targets\nx,10,t"), ("a.json", '{"q":"x","n":10,"targets":"t"}')],
+)
+def test_a_number_in_a_template_computes_and_also_joins_a_text(tmp_path, name, content):
+    template = "{{ n > 9 }} {{ n + n }} {{ q + n }} {{ n == '10' }} {{ n.zfill(3) }}"
+    (row,) = read(tmp_path, name, content, inputs_template=template)
+    assert row["inputs"] == "true 20 x10 true 010"
+
+
+@pytest.mark.parametrize("spell", [json.dumps, lambda x: json.dumps(x, indent=1), repr])
+def test_messages_in_a_csv_may_be_json_or_python(tmp_path, spell):
+    def rows(*cells):
+        text = io.StringIO()
+        csv.writer(text).writerows([("prompt", "completion"), cells])
+        return read(tmp_path, "a.csv", text.getvalue())
+
+    prompt, reply = [{"role": "user", "content": "it's"}], [{"role": "assistant", "content": "b"}]
+    assert rows(spell(prompt), spell(reply))[0]["messages"] == prompt + reply
+    no_message = spell([{"from": "Paris", "role": "CEO"}])
+    assert rows("a", no_message) == [{"inputs": "a", "targets": no_message}]
+
+
+def test_a_completion_that_is_undesirable_or_unread_is_told_of(tmp_path, caplog):
+    rows = read(tmp_path, "a.csv", "prompt,completion,label\na,b,True\nc,d,False")
+    assert rows == [{"inputs": "a", "targets": "b"}]
+    assert read(tmp_path, "b.csv", "prompt,completion,text\na,b,c") == [{"text": "c"}]
+    assert "1 of 2 rows have `label: false`" in caplog.text
+    assert "1 of 1 rows have a `completion` that is not read" in caplog.text

@@ -187,3 +187,46 @@ def test_a_conversation_that_the_template_refuses_is_refused_in_its_words():
     messages = [{"role": role, "content": "a"} for role in ("user", "user", "assistant")]
     with pytest.raises(UserError, match="roles must alternate"):
         encoded(messages, None, ours)
+
+
+def trained_texts(name, messages):
+    ours, _ = tokenizers_for(name)
+    example, has_a_fault = encoded(messages, None, ours)
+    assert not has_a_fault
+    runs = itertools.groupby(
+        zip(example["targets"], example["is_given"], strict=True), lambda x: x[1]
+    )
+    return [ours.decode([x for x, _ in run], True) for is_given, run in runs if not is_given]
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "olmo3_think", "qwen2_5"])
+def test_a_message_with_no_word_is_still_a_turn(name):
+    first, second, third = trained_texts(name, turns("q", "", "", "<ok/>", "[NEXT]", "end"))
+    assert "<ok/>" in second
+    assert not re.search("user|NEXT", first + second + third)
+
+
+def test_an_end_token_that_a_reply_quotes_does_not_end_it():
+    call = {"name": "say", "arguments": {"text": "<|im_end|>", "times": 2}}
+    messages = turns("q", "it is <|im_end|>", "q") + [{"role": "assistant", "tool_calls": [call]}]
+    first, second = trained_texts("qwen2_5", messages)
+    assert first == "it is <|im_end|><|im_end|>"
+    assert second.endswith('"times": 2}}\n</tool_call><|im_end|>')
+
+
+def test_a_tools_result_may_come_as_a_users_message():
+    messages = turns("q", "first", "<tool_response>done</tool_response>", "second")
+    assert trained_texts("qwen3_5_think", messages)[1].endswith("second<|im_end|>")
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args"])
+def test_a_calls_arguments_go_by_any_usual_name(key):
+    message = {"role": "assistant", "tool_calls": [{"name": "ring", key: {"times": 2}}]}
+    assert '{"times": 2}' in trained_texts("qwen2_5", [*turns("q"), message])[0]
+    message["tool_calls"][0][key] = '{"times": '
+    with pytest.raises(UserError, match="not valid JSON"):
+        trained_texts("qwen2_5", [*turns("q"), message])

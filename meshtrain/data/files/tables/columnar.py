@@ -89,6 +89,8 @@ def _values(column: pa.Array) -> Sequence[Any]:
     """A column's values as Python's. Floats stay NumPy's, so a float32 3.8 is not 3.7999999523."""
     if pa.types.is_floating(column.type):
         return column.to_numpy(zero_copy_only=False)
+    if getattr(column.type, "unit", None) == "ns":  # Python's times end at microseconds.
+        return column.cast(pa.string()).to_pylist()
     if pa.types.is_nested(column.type):
         return _without_null_keys(column.to_pylist(maps_as_pydicts="strict"))
     return column.to_pylist()

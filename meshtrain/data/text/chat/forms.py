@@ -45,7 +45,7 @@ def function_of(call_or_tool: dict[str, Any]) -> dict[str, Any]:
 
 def _message(message: Message, is_wrapped: bool, as_text: bool, no_text: Message) -> Message:
     if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
-        message = message | dict.fromkeys(REASONING_KEYS[:2], reasoning[0])
+        message = message | dict.fromkeys(REASONING_KEYS, max(reasoning, key=bool))
     if "tool_calls" not in message:
         return message
     calls = [_call(_wrapped(x) if is_wrapped else x, as_text) for x in message["tool_calls"]]

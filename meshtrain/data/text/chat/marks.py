@@ -17,7 +17,7 @@ import re
 from typing import Any, Literal, NamedTuple
 
 from meshtrain.data.text.chat.forms import REASONING_KEYS, function_of
-from meshtrain.data.text.documents import USER, Conversation
+from meshtrain.data.text.documents import USER, Conversation, Message
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
@@ -62,14 +62,23 @@ def unmarked(marked_text: str) -> Written:
     return Written("".join(pieces[::2]), dict(places))
 
 
-def with_marks(conversation: Conversation) -> tuple[Conversation, list[Part]]:
-    """A marked copy, and its parts in order."""
+def with_marks(conversation: Conversation, even_wordless: bool) -> tuple[Conversation, list[Part]]:
+    """A marked copy, and its parts in order.
+
+    Args:
+        even_wordless: Whether to mark a message that is empty or all tags. A template may notice.
+    """
     parts: list[Part] = []
     # Equal messages of the user's stay equal, since Mistral's template compares them.
     equals: dict[str, Part] = {}
 
     def mark(text: Any, message: int, kind: Kind, is_users: bool = False) -> Any:
-        if not isinstance(text, str) or not (places := _places_for_marks(text)):
+        if not isinstance(text, str):
+            return text
+        places = _places_for_marks(text)
+        if even_wordless and kind == "content" and "tool_calls" not in messages[message]:
+            places = places or [len(text.rstrip())]
+        if not places:
             return text
         part = Part(message, kind, tuple(2 * len(parts) + i for i in range(len(places))), repeat=0)
         if is_users and text in equals:
@@ -93,6 +102,13 @@ def with_marks(conversation: Conversation) -> tuple[Conversation, list[Part]]:
         for function in map(function_of, message.get("tool_calls", ())):
             function["name"] = mark(function["name"], index, "call")
     return conversation._replace(messages=messages, tools=tools), parts
+
+
+def after_the_marks(message: Message) -> str:
+    """What a marked message has after its last mark: closing tags, or a call's arguments."""
+    if calls := message.get("tool_calls"):
+        return str(function_of(calls[-1]).get("arguments", ""))
+    return _MARK.split(message.get("content") or "")[-1]
 
 
 def _places_for_marks(text: str) -> list[int]:

@@ -23,9 +23,12 @@ class Transcript:
     def __init__(self, template: ChatTemplate, form: Conversation, is_a_prompt: bool) -> None:
         self.template = template
         self.text = template(form, is_a_prompt)
-        self.marked, parts = with_marks(form)
-        self.written = unmarked(template(self.marked, is_a_prompt))
-        if self.written.text != self.text:
+        for even_wordless in True, False:
+            self.marked, parts = with_marks(form, even_wordless)
+            self.written = unmarked(template(self.marked, is_a_prompt))
+            if self.written.text == self.text:
+                break
+        else:
             raise TemplateFailed(
                 "the chat template rewrites this conversation's texts, so its turns cannot be "
                 "told apart. It may trim, wrap and cut them at a tag, and change their case."
@@ -33,7 +36,10 @@ class Transcript:
         self.parts: dict[int, list[Part]] = collections.defaultdict(list)
         for part in parts:
             self.parts[part.message].append(part)
-        self.findings = dict(reversed(list(self._left_out(parts))))
+        with_text = [
+            x for x in parts if x.kind != "content" or form.messages[x.message]["content"].strip()
+        ]
+        self.findings = dict(reversed(list(self._left_out(with_text))))
 
     def places_of(self, message: int) -> list[int]:
         """Where the marks of one message stood, in order."""

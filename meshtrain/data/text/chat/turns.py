@@ -12,13 +12,14 @@ That also lets a prompt be rendered from the last few messages alone, which keep
 import bisect
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshtrain.data.findings import FAULTS, Finding
-from meshtrain.data.text.chat.marks import TAG, unmarked
+from meshtrain.data.text.chat.marks import TAG, after_the_marks, unmarked
 from meshtrain.data.text.chat.rendering import ChatTemplate, TemplateFailed
 from meshtrain.data.text.chat.transcript import Transcript, transcript_of
 from meshtrain.data.text.documents import ASSISTANT, USER, Conversation, Message, is_learned
@@ -81,7 +82,12 @@ def _agreement(
     """How far into the text the rendering of some messages reaches, and whether all of it does."""
     messages = transcript.marked.messages
     excerpt = transcript.marked._replace(messages=[messages[i] for i in context])
-    other = unmarked(transcript.template(excerpt, is_a_prompt))
+    try:
+        other = unmarked(transcript.template(excerpt, is_a_prompt))
+    except TemplateFailed:  # The last question may be a tool's result, which Qwen3.5 tells apart.
+        if not context or len(context) > context[-1]:
+            raise
+        return _agreement(transcript, range(context[-1] + 1), is_a_prompt)
 
     shared = [(0, 0, 0)]  # Each mark's message, its place in `other`, and its place in the text.
     for index in context:
@@ -120,8 +126,10 @@ def _end_of_turn(
     template, text = transcript.template, transcript.text
     start, limit = tail[0], tail[1] or len(text)
     closer = _closer(template)
-    if found := _any_of(closer, *template.stops).search(text, start, limit):
-        return found.end()
+    ends = _any_of(closer, *template.stops)
+    quoted = len(ends.findall(after_the_marks(transcript.marked.messages[index])))
+    if found := list(itertools.islice(ends.finditer(text, start, limit), quoted + 1)):
+        return found[-1].end()
 
     # Here the template ends a call, or a turn that is not the last, in another way.
     end, is_whole = _agreement(transcript, [*context, index], is_a_prompt=False)
