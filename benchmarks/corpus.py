@@ -10,6 +10,7 @@ Usage: python benchmarks/corpus.py prepare|read|fill|start TEXTS.jsonl TOKENIZER
 TEXTS.jsonl has a `text` in each line. TOKENIZER is anything that `VOCABULARY` takes.
 """
 
+import io
 import json
 import os
 import pathlib
@@ -26,7 +27,6 @@ from etils import epath
 from settings import experiment_of
 
 from meshtrain.cli.environment import prepare_process
-from meshtrain.data.rows.stream import position_after
 from meshtrain.data.text.tokenizer_files import load_vocabulary
 from meshtrain.training.run.setup import Setup
 
@@ -132,7 +132,9 @@ def start(path: str, tokenizer: str) -> None:
         for step in 1, 1_000_000:
             began = time.perf_counter()
             stream = corpus_of(f"TRAIN_FILE={store}", 2048).stream(64, shards=8)
-            stream.restore(dict.fromkeys(range(8), position_after(step)))
+            record = json.dumps({"weights": [1]})
+            np.savez(position := io.BytesIO(), rows=64 * step, sequence=record)
+            stream.restore(dict.fromkeys(range(8), position.getvalue()))
             stream.read()
             seconds, saved = time.perf_counter() - began, sum(map(len, stream.state().values()))
             print(f"    the data alone, at step {step:>9,}: {seconds:.2f} s; {saved:,} bytes saved")

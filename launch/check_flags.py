@@ -1,9 +1,10 @@
 """Finds what would stop a job at its start, with no device and no data.
 
-Usage: check_flags.py HARDWARE ANSWER_FILE MESHTRAIN_FLAGS...
+Usage: check_flags.py HARDWARE VARIABLES ANSWER_FILE MESHTRAIN_FLAGS...
 
-tpu.sh runs this in the folder that the workers will have a copy of. HARDWARE may be empty. The
-run's folder, which a gin file may name, is written to ANSWER_FILE.
+The scripts run this in the folder that the workers will have a copy of. HARDWARE may be empty.
+VARIABLES are the names that --env gives. ANSWER_FILE gets two lines: the run's folder, which a gin
+file may name, and the extras that the settings need.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ import pathlib
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.flags import check_mode_settings, parse_flags
@@ -25,8 +26,13 @@ if TYPE_CHECKING:
     from meshtrain.training.run.experiment import Experiment
 
 
-def check(hardware: str, arguments: Sequence[str]) -> str:
-    """Raises a `UserError`, or returns the run's folder if gin files are given."""
+class Answers(NamedTuple):
+    model_dir: str = ""
+    extras: str = ""  # With commas between.
+
+
+def check(hardware: str, arguments: Sequence[str], variables: Sequence[str] = ()) -> Answers:
+    """Raises a `UserError`. With no gin file, it has no answers."""
     # Imported here, since `prepare_process` must come before TensorFlow's import.
     from meshtrain.cli.settings.config import load_config
 
@@ -34,13 +40,15 @@ def check(hardware: str, arguments: Sequence[str]) -> str:
     if flags.input_file:
         _check_is_copied("--input_file", flags.input_file)
     if not flags.gin_file:
-        return ""  # The settings are a saved run's, in a folder that may be out of reach.
+        return Answers()  # The settings are a saved run's, in a folder that may be out of reach.
     for name in flags.gin_file:
         if pathlib.Path(name).exists():  # Any other is a shipped one, or is refused below.
             _check_is_copied("--gin_file", name)
-    # The run's bucket is not read here, so this machine needs no gcsfs for it.
+    # The run's bucket is not read here, so this machine needs no client for it.
     given, flags.model_dir = flags.model_dir, "unused" if flags.model_dir else None
-    experiment = load_config(flags).experiment
+    experiment, config_text, _ = load_config(flags)
+    if experiment.wandb_project and {"WANDB_API_KEY", "WANDB_MODE"}.isdisjoint(variables):
+        raise UserError("WANDB_PROJECT needs your key on the workers; add --env=WANDB_API_KEY")
     check_mode_settings(flags.mode, vars(experiment))
     if flags.mode in ("train", "check"):
         data = experiment.data
@@ -49,7 +57,9 @@ def check(hardware: str, arguments: Sequence[str]) -> str:
                 _check_is_copied(macro, _as_written(path))
         if hardware:
             _check_plan(experiment, hardware)
-    return given or _as_written(experiment.model_dir)
+    needs = {"wandb": experiment.wandb_project, "s3": "s3://" in f"{config_text} {arguments}"}
+    extras = ",".join(name for name, is_needed in needs.items() if is_needed)
+    return Answers(given or _as_written(experiment.model_dir), extras)
 
 
 def _as_written(path: str) -> str:
@@ -90,6 +100,7 @@ def _check_plan(experiment: "Experiment", name: str) -> None:
 if __name__ == "__main__":
     prepare_process(cpu_devices=None)
     try:
-        pathlib.Path(sys.argv[2]).write_text(check(sys.argv[1], sys.argv[3:]))
+        answers = check(sys.argv[1], sys.argv[4:], sys.argv[2].split(","))
+        pathlib.Path(sys.argv[3]).write_text("".join(f"{line}\n" for line in answers))
     except UserError as error:
         sys.exit(f"meshtrain: {error}")

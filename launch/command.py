@@ -6,7 +6,7 @@ import pathlib
 import signal
 import sys
 
-_SCRIPTS = ("local", "slurm", "ssh", "tpu")
+_SCRIPTS = ("local", "sky", "slurm", "ssh", "tpu")
 
 
 def run() -> None:

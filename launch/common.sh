@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the launch scripts share.
 
-dry_run=false env=''
+dry_run=false env='' create_flags=() ssh_flags=() sky_flags=()
 
 # Prints the comment at the top of the running script.
 usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
@@ -41,8 +41,11 @@ read_options() {
         [[ $known == *" $option "* ]] || fail "there is no option ${1%%=*}; meshtrain's own go after --"
         case $1 in
           --env=*) env+=${env:+,}${1#*=} ;;
+          --create-flag=*) create_flags+=("${1#*=}") ;;
+          --ssh-flag=*) ssh_flags+=("${1#*=}") ;;
+          --sky-flag=*) sky_flags+=("${1#*=}") ;;
           *=*) printf -v "$option" '%s' "${1#*=}" ;;
-          --spot | --no-check) printf -v "$option" true ;;
+          --spot | --no-check | --keep) printf -v "$option" true ;;
           *) fail "$1 needs a value, as in $1=VALUE" ;;
         esac
         ;;

@@ -28,6 +28,9 @@ if [[ ! $cpus_per_task && ${SLURM_JOB_CPUS_PER_NODE:-} ]]; then
     say 'each process has one CPU to read data and to compile; add "#SBATCH --cpus-per-gpu=8"'
 fi
 
+# These would reach srun from "#SBATCH --gpus-per-task", and hide a node's other GPUs from each task.
+unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_TRES_BIND SLURM_GPU_BIND
+
 command=(srun "--nodes=$nodes" "--ntasks-per-node=$tasks_per_node" "--gpus-per-node=$gpus_per_node"
   "--cpus-per-task=${cpus_per_task:-$((4 * gpus_per_node / tasks_per_node))}"
   meshtrain --multihost "${arguments[@]}")

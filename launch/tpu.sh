@@ -4,37 +4,42 @@
 # Usage: tpu.sh ACTION --name=NAME --zone=ZONE [OPTIONS] [--dry-run] [-- MESHTRAIN_FLAGS...]
 #
 #   create    Asks for the pod and waits for it: --type=v5e-16 [--slices=1] [--spot]
-#             [--runtime=VERSION]
+#             [--runtime=VERSION] [--create-flag=FLAG for gcloud, such as --reserved; repeatable]
 #   install   Installs on every worker: [--wheel=FILE, else this meshtrain] [--files=DIR of yours]
+#             [--extras=wandb,...] [--requirements=FILE of further packages]
 #   run       Runs on every worker, in the copy of --files: [--env=NAME,... of this shell]
 #             The job outlives the connection. If it is running already, this attaches to it.
-#   persist   Does all three, and again after each preemption, until the job ends.
+#   persist   Does all three, and again after each preemption, until the job ends. It restarts a
+#             failed job while its checkpoints advance. Then it deletes the pod, unless --keep.
 #   logs      Shows the end of every worker's log.
 #   stop      Makes the job save a checkpoint and end.
 #   delete    Deletes the pod. It is billed until then.
 #
+# --ssh-flag=FLAG goes to gcloud's ssh and scp, as in --ssh-flag=--internal-ip.
 # The flags and gin files are checked on this machine first, unless you add --no-check.
 # --model_dir must be a bucket or another folder that all the workers share and that outlives them.
 set -euo pipefail
 here=$(cd -- "$(dirname "$0")" && pwd -P)
 # shellcheck source=launch/common.sh
 source "$here/common.sh"
+# shellcheck source=launch/job.sh
+source "$here/job.sh"
 # shellcheck source=launch/tpu_checks.sh
 source "$here/tpu_checks.sh"
 
 action=${1:---help}
 [[ $action == -* ]] || shift
-name='' zone='' type='' slices=1 spot=false runtime='' wheel='' files='' no_check=false poll=30
-read_options 'name zone type slices spot runtime wheel files env no_check poll' "${@:-$action}"
+name='' zone='' type='' slices=1 spot=false runtime='' keep=false poll=30
+read_options 'name zone type slices spot runtime create_flag ssh_flag wheel files extras requirements env keep no_check poll' "${@:-$action}"
 [[ $name =~ ^[A-Za-z][A-Za-z0-9_-]*$ && $zone =~ ^[a-z][a-z0-9-]*$ ]] ||
   fail 'give --name and --zone, of letters, digits and hyphens'
 [[ $poll =~ ^[0-9]+(\.[0-9]+)?$ ]] || fail '--poll takes a number of seconds'
 
-python=${MESHTRAIN_PYTHON:-python3}
 # What must outlast both the pod and this script.
 memory=${XDG_STATE_HOME:-$HOME/.local/state}/meshtrain/$zone/$name
 scratch=$(mktemp -d)
-hardware='' nodes=() job='' may_be_billed=false
+nodes=() job='' may_be_billed=false
+most_tries=60 # To reach the workers of a pod that has no job yet.
 
 on_exit() {
   rm -rf "$scratch"
@@ -65,7 +70,9 @@ request() {
   [[ $spot == false ]] || options+=(--spot)
   may_be_billed=true
   touch "$scratch/created"
-  queue create "${options[@]}" "--accelerator-type=$type" "--runtime-version=$runtime" && return
+  remember rented-by "$action"
+  $dry_run || rm -f "$memory/has-run"
+  queue create "${options[@]}" "--accelerator-type=$type" "--runtime-version=$runtime" "${create_flags[@]}" && return
   [[ $(state) == ABSENT ]] || return 1
   may_be_billed=false
   fail "gcloud did not create $name"
@@ -81,6 +88,27 @@ create() {
 }
 
 delete() { queue delete --force --quiet; }
+
+# Ends a persist's rental. The workers' logs go to the run's folder first.
+release() {
+  [[ $action == persist ]] || return 0
+  ((${#nodes[@]} == 0)) || on_workers keep_log "$model_dir" || say 'not every log could be kept'
+  if [[ $keep == true ]] || ! { $dry_run || grep -qsx persist "$memory/rented-by"; }; then
+    return 0
+  elif [[ $model_dir != *://* && -e $memory/has-run ]]; then
+    say "$name is kept, since --model_dir is in no bucket and may be on its disk"
+  else
+    say "deleting $name; --keep would keep it"
+    until [[ $(state) == ABSENT ]] || delete; do sleep "$poll"; done
+    may_be_billed=false
+  fi
+}
+
+give_up() {
+  say "$@"
+  release
+  exit 2
+}
 
 # Returns once the pod is active, whatever has become of it.
 acquire() {
@@ -109,7 +137,7 @@ find_nodes() {
 
 # tpu_vm SUFFIX ARGUMENTS... calls gcloud for all nodes at once, with the node and SUFFIX last.
 tpu_vm() {
-  local target targets=("${nodes[@]/%/$1}") command=(gcloud compute tpus tpu-vm "${@:2}" "--zone=$zone")
+  local target targets=("${nodes[@]/%/$1}") command=(gcloud compute tpus tpu-vm "${@:2}" "${ssh_flags[@]}" "--zone=$zone")
   if $dry_run; then
     for target in "${targets[@]}"; do quoted "${command[@]}" "$target"; done
   else
@@ -139,18 +167,20 @@ answers() { sed -n "s/^worker: $1 *//p" "$scratch/answers"; }
 
 # Runs a command that needs a connection. Under persist, tries until it works or the pod is lost.
 insist() {
-  local failure now
+  local failure now tries=0
   until : >"$scratch/answers" && "$@"; do
     failure=$(answers failed: | sort -u)
     now=ACTIVE
     # A preemption makes commands fail too, and takes a moment to show.
     [[ $action != persist ]] || { sleep "$poll" && now=$(state); }
     [[ $now == ACTIVE || $now == UNKNOWN ]] || return 1
-    [[ ! $failure || $now == UNKNOWN ]] || fail "$failure"
+    [[ ! $failure || $now == UNKNOWN ]] || { [[ $failure == *job\ is\ running* ]] && fail "$failure"; } || give_up "$failure"
     if [[ $action != persist ]]; then
       say "cannot reach every worker of $name. A job that has started goes on; run attaches to it."
       exit 255
     fi
+    [[ $now == UNKNOWN || -e $memory/has-run ]] || ((++tries < most_tries)) ||
+      give_up "the workers of $name have not answered in $most_tries tries"
     say "cannot reach every worker of $name, which is billed meanwhile; trying again"
   done
 }
@@ -158,18 +188,9 @@ insist() {
 # Installing
 
 # Packs meshtrain and --files once, so that every pod of one persist gets the same.
-pack() {
-  local bundle=$scratch/bundle
-  mkdir "$bundle"
-  if [[ $wheel ]]; then
-    cp -- "$wheel" "$bundle"
-  elif [[ ${here##*/} == launch ]]; then
-    perform python3 -m pip wheel --quiet --no-deps "--wheel-dir=$bundle" "$here/.."
-  else
-    perform "$python" -P "$here/repack.py" "$bundle"
-  fi
-  if [[ $files ]]; then ln -s "$(cd -- "$files" && pwd)" "$bundle/files"; else mkdir "$bundle/files"; fi
-  COPYFILE_DISABLE=1 perform tar -chf "$scratch/bundle.tar" -C "$bundle" .
+pack_once() {
+  pack tpu
+  COPYFILE_DISABLE=1 perform tar -chf "$scratch/bundle.tar" -C "$scratch/bundle" .
 }
 
 install() {
@@ -201,7 +222,7 @@ survey() {
   if $dry_run; then
     job=0
   elif [[ $(answers running) ]]; then
-    job=running
+    job=running running_checksums=$(answers running | sort -u)
   elif grep -qx 'worker: stopped' "$scratch/answers"; then
     job=stopped
   elif grep -qxE 'worker: (absent|ended 143)' "$scratch/answers"; then
@@ -225,12 +246,13 @@ start() {
     insist send "$scratch/exports-$id" || return
   fi
   remember unfinished "$checksum"
+  remember has-run ''
   insist on_workers start "$id" "$checksum" "${flags[@]}" && job=running
 }
 
 attach() {
   if ((${#arguments[@]})); then
-    [[ $(answers running | sort -u) == "$checksum" ]] ||
+    [[ $running_checksums == "$checksum" ]] ||
       fail "$name is running a job with other flags. Attach to it with run and no flags, or stop it."
     remember unfinished "$checksum"
   fi
@@ -257,15 +279,25 @@ finish() {
   esac
 }
 
+# Sets `step` to that of the latest checkpoint, if the first worker can tell.
+find_step() {
+  insist on_first_worker latest_step "$model_dir" || return
+  step=$(answers step)
+}
+
 persist() {
-  local now
+  local now step before
   while true; do
     acquire
-    if survey && { [[ $job == running ]] || install; } && run; then
+    if survey && { [[ $job == running ]] || install; } && find_step && before=$step && run; then
       case $job in 0 | stopped) break ;; esac
       until sleep "$poll" && now=$(state) && [[ $now != UNKNOWN ]]; do :; done
-      # A job that fails on a pod that is still there would only fail again.
-      [[ $job == interrupted || $now != ACTIVE ]] || break
+      if [[ $job != interrupted && $now == ACTIVE ]] && find_step; then
+        # A job that has saved nothing new would only fail again.
+        [[ $step && $step != "$before" ]] || break
+        say "the job failed with status $job after saving step $step; starting it again"
+        continue
+      fi
     fi
     say "$name was preempted; starting again"
   done
@@ -273,6 +305,7 @@ persist() {
 
 check() {
   check_paths
+  check_ssh_key
   exports >/dev/null
   [[ $action == run && ! $type ]] || read_type
   if [[ $action == persist ]] || ((${#arguments[@]})); then check_flags; fi
@@ -285,7 +318,7 @@ case $action in
     ;;
   install)
     check_paths
-    pack
+    pack_once
     survey
     install
     ;;
@@ -301,12 +334,13 @@ case $action in
     [[ $before == ABSENT ]] || may_be_billed=true
     [[ $before != UNKNOWN ]] || fail "gcloud cannot say whether $name exists"
     check
-    pack
+    pack_once
     persist
+    [[ $job == stopped ]] || release
     finish
     ;;
   logs) insist find_nodes && insist on_workers logs ;;
   stop) insist find_nodes && insist on_workers stop && forget_job ;;
-  delete) delete ;;
+  delete) if ! $dry_run && [[ $(state) == ABSENT ]]; then say "$name does not exist"; else delete; fi ;;
   *) fail "there is no action $action; see --help" ;;
 esac

@@ -30,51 +30,16 @@ read_type() {
   type=$chip-$size
 }
 
-check_paths() {
-  [[ ! $files || -d $files ]] || fail "--files=$files is not a folder"
-  [[ ! $wheel || (-f $wheel && $wheel == *.whl) ]] || fail "--wheel=$wheel is not a .whl file"
-}
-
-# Prints the value that meshtrain's flags give to one of these names; the first name wins.
-flag_value() {
-  local flag word before='' value=''
-  for flag in "$@"; do
-    for word in "${arguments[@]}"; do
-      [[ $word != "$flag="* ]] || value=${word#*=}
-      [[ $before != "$flag" ]] || value=$word
-      before=$word
-    done
-    [[ ! $value ]] || break
-  done
-  value=${value#[\'\"]}
-  printf '%s\n' "${value%[\'\"]}"
-}
-
-# Refuses a path that would lie in the job's own folder on a worker.
-check_outlives_install() {
-  if [[ $2 != *://* && ($2 != [/~]* || $2/ == */meshtrain-job/*) ]]; then
-    fail "$1 is ${2:-missing}, so the results would be in a folder that install deletes." \
-      "Name a bucket, as in $1=gs://my-bucket/run, or a shared folder by its absolute path."
+# gcloud's own check comes with its first copy, when the pod is billed already.
+check_ssh_key() {
+  local flag held key=~/.ssh/google_compute_engine
+  for flag in "${ssh_flags[@]}"; do [[ $flag != --ssh-key-file=* ]] || key=${flag#*=}; done
+  key=${key/#\~/$HOME}
+  if held=$(ssh-add -l 2>/dev/null); then
+    [[ -e $key ]] || fail "gcloud needs its key in your ssh agent. Run: $(quoted ssh-keygen -t rsa -f "$key") && $(quoted ssh-add "$key")"
+    [[ $held == *"$(ssh-keygen -lf "$key" | cut -d' ' -f2)"* ]] ||
+      fail "your ssh agent has keys, but not gcloud's. Run: $(quoted ssh-add "$key")"
+  elif [[ -e $key ]] && ! ssh-keygen -y -P '' -f "$key" >/dev/null 2>&1; then
+    fail "gcloud's key has a passphrase, which no one would be there to type. Run: $(quoted ssh-add "$key")"
   fi
-  [[ $2 == *://* ]] || say "$1 is not in a bucket. It is lost with the pod, unless it is on a mount."
-}
-
-check_flags() {
-  local model_dir output_file
-  model_dir=$(flag_value --model_dir --gin.MODEL_DIR)
-  if [[ $no_check == true || ($action == run && ! $files) ]]; then
-    : # Without --files, run cannot know what install has copied.
-  elif "$python" -P -c 'import importlib.util as u; assert u.find_spec("meshtrain")' 2>/dev/null; then
-    say 'checking the flags and the gin files'
-    mkdir "$scratch/empty"
-    (cd -- "${files:-$scratch/empty}" && JAX_PLATFORMS=cpu "$python" -B -P "$here/check_flags.py" \
-      "$hardware" "$scratch/model_dir" "${arguments[@]}") ||
-      fail 'the job would fail. If it needs what only the workers have, add --no-check.'
-    model_dir=${model_dir:-$(<"$scratch/model_dir")}
-  else
-    say "the gin files are NOT checked, because meshtrain is not installed for $python"
-  fi
-  check_outlives_install --model_dir "$model_dir"
-  output_file=$(flag_value --output_file)
-  [[ ! $output_file ]] || check_outlives_install --output_file "$output_file"
 }

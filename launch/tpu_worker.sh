@@ -34,14 +34,19 @@ status() {
 
 unpack() { rm -rf bundle && mkdir bundle && tar -xf bundle.tar -C bundle; }
 
+# Runs uv in the copy of --files, from where --requirements may name a package of the user's.
+with_packages() { (cd "$1" && uv "${@:2}" "$OLDPWD/bundle/requirements.txt"); }
+
+wanted() { echo "meshtrain[$(<bundle/extras)] @ file://$(echo "$PWD"/bundle/*.whl)"; }
+
 # Chooses a version of every package. That of uv decides which Python 3.12 it brings.
 resolve() {
   take_turn
   {
     unpack && python3 -m pip install --quiet --user uv &&
-      printf '%s\n' uv "./$(echo bundle/*.whl)[tpu]" |
-      uv pip compile --quiet --python-version=3.12 --no-header --no-annotate \
-        --no-emit-package=meshtrain - | sed 's/^/worker: version /'
+      printf '%s\n' uv "$(wanted)" |
+      with_packages bundle/files pip compile --quiet --python-version=3.12 --no-header \
+        --no-annotate --no-emit-package=meshtrain - | sed -n 's/^[^ ]*==/worker: version &/p'
   } || refuse "cannot choose the packages' versions"
 }
 
@@ -54,8 +59,8 @@ install() {
     unpack && rm -rf files && mv bundle/files files &&
       python3 -m pip install --quiet --user --constraint=versions.txt uv &&
       uv venv --quiet --clear --python=3.12 venv &&
-      uv pip install --quiet --compile-bytecode --python=venv --constraint=versions.txt \
-        "./$(echo bundle/*.whl)[tpu]"
+      with_packages files pip install --quiet --compile-bytecode --python=../venv \
+        --constraint=../versions.txt "$(wanted)" --requirement
   } || refuse "cannot install with the versions in $1"
   rm install.unfinished
 }
@@ -98,5 +103,11 @@ stop() {
 }
 
 logs() { tail -n 40 log; }
+
+run_folder() { venv/bin/python -m meshtrain_launch.run_folder "$@"; }
+
+latest_step() { echo "worker: step $(run_folder step "$1" || true)"; }
+
+keep_log() { run_folder keep "$1" log; }
 
 "$@"

@@ -10,6 +10,7 @@ their own: the batches of `data/older_runs.py`, and the checksums of `data/store
 import ast
 import datetime
 import io
+import json
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -78,7 +79,7 @@ def _data_identity(saved: Json) -> Json:
             {
                 "examples": int(source["examples"]),
                 "checksum": int(source["checksum"], 16),
-                "weight": float(source["weight"] or 1),
+                "weights": {0: float(source["weight"] or 1)},
             }
             for source in _SOURCE.finditer(words)
         ]
@@ -89,13 +90,17 @@ def _data_identity(saved: Json) -> Json:
 
 
 def data_position(content: bytes, metadata: Json) -> bytes:
-    """A shard's npz. Synthetic data had a task's position, with one chunk for each batch."""
+    """A shard's npz. It counted batches, and for synthetic data a task's chunks, one a batch."""
     if metadata["format_version"] > 2:
         return content
     arrays, data = dict(np.load(io.BytesIO(content))), metadata["data"]
     if data["content"].get("task") == "synthetic":
         unused_rows = len(arrays.get(next(iter(data["features"])), ()))
         arrays = {"batches": arrays["_chunks"] - unused_rows * data["shards"] // data["batch_size"]}
+    if "batches" in arrays:
+        weights = [source["weights"][0] for source in data["content"].get("sources", ())]
+        rows = arrays["batches"] * data["batch_size"]
+        arrays = {"rows": rows, "sequence": json.dumps({"weights": weights})}
     elif "_chunks" in arrays:
         arrays = {"_chunks_to_skip": 0, "_held": np.frombuffer(b"[]", np.uint8)} | arrays
     np.savez(file := io.BytesIO(), **arrays)

@@ -73,6 +73,23 @@ def bucket(emulator):
     return f"gs://bucket/{uuid.uuid4().hex}"
 
 
+@pytest.fixture(scope="session")
+def s3_port():
+    from tests.emulator import environment_for, running_s3
+
+    with running_s3() as port, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment_for("s3", port).items():
+            patch.setenv(name, value)
+        yield port
+
+
+@pytest.fixture(params=["gs", "s3"])
+def any_bucket(request):
+    """As `bucket`, once in each kind."""
+    request.getfixturevalue("emulator" if request.param == "gs" else "s3_port")
+    return f"{request.param}://bucket/{uuid.uuid4().hex}"
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capfd):
     """Runs the command in this process and in an empty folder. Keywords are gin settings."""

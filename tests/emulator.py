@@ -1,4 +1,4 @@
-"""Google Cloud Storage on loopback: gcp-storage-emulator, with what TensorStore needs besides.
+"""Buckets on loopback: moto for S3, and gcp-storage-emulator with what TensorStore needs besides.
 
 Usage: python -m tests.emulator   (prints the variables that lead to it, and serves until stopped)
 """
@@ -6,6 +6,7 @@ Usage: python -m tests.emulator   (prints the variables that lead to it, and ser
 import contextlib
 import functools
 import http.server
+import io
 import logging
 import re
 import threading
@@ -40,9 +41,14 @@ class Handler(RequestHandler):
 
     def find_generation(self):
         """That of the object which the request names, or "0" if there is none."""
-        name = re.search(r"/o/([^?]+)|[?&]name=([^&]+)", self.path)
+        match = re.search(r"/o/([^?]+)|[?&]name=([^&]+)", self.path)
+        name = unquote(match[1] or match[2]) if match else ""
+        if not match and "ifGenerationMatch" in self.path:  # gcsfs names it in the body.
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            self.rfile = io.BytesIO(body)
+            name = re.search(rb'"name": "([^"]*)"', body)[1].decode()
         try:
-            found = self.storage.get_file_obj(BUCKET, unquote(name[1] or name[2]) if name else "")
+            found = self.storage.get_file_obj(BUCKET, name)
         except NotFound:
             return "0"
         return found["generation"]
@@ -73,17 +79,33 @@ class Emulator(http.server.ThreadingHTTPServer):
 
     @property
     def environment(self):
-        """Leads gcsfs, TensorStore and Orbax here, and keeps them from any real credentials."""
-        address = f"127.0.0.1:{self.server_port}"
+        return environment_for("gs", self.server_port)
+
+
+def environment_for(scheme, port):
+    """Leads fsspec, TensorStore and Orbax to a port, and keeps them from any real credentials."""
+    address = f"127.0.0.1:{port}"
+    if scheme == "s3":
         return {
-            "STORAGE_EMULATOR_HOST": f"http://{address}",
-            "TENSORSTORE_GCS_HTTP_URL": f"http://{address}",
-            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
-            "GOOGLE_APPLICATION_CREDENTIALS": "/no/credentials.json",
-            "GCE_METADATA_ROOT": address,
-            "GCE_METADATA_HOST": address,
-            "NO_GCE_CHECK": "true",
+            "AWS_ENDPOINT_URL": f"http://{address}",
+            "AWS_ENDPOINT_URL_S3": f"http://{address}",
+            "AWS_ACCESS_KEY_ID": "none",
+            "AWS_SECRET_ACCESS_KEY": "none",
+            "AWS_REGION": "us-east-1",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_SHARED_CREDENTIALS_FILE": "/no/credentials",
+            "AWS_CONFIG_FILE": "/no/config",
         }
+    return {
+        "STORAGE_EMULATOR_HOST": f"http://{address}",
+        "TENSORSTORE_GCS_HTTP_URL": f"http://{address}",
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+        "GOOGLE_APPLICATION_CREDENTIALS": "/no/credentials.json",
+        "GCE_METADATA_ROOT": address,
+        "GCE_METADATA_HOST": address,
+        "NO_GCE_CHECK": "true",
+    }
 
 
 @contextlib.contextmanager
@@ -95,6 +117,23 @@ def running_emulator():
             yield emulator
         finally:
             emulator.shutdown()
+
+
+@contextlib.contextmanager
+def running_s3():
+    """Gives the port."""
+    import requests
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    try:
+        _, port = server.get_host_and_port()
+        requests.put(f"http://127.0.0.1:{port}/{BUCKET}", timeout=30).raise_for_status()
+        yield port
+    finally:
+        server.stop()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from meshtrain.cli.settings.config import load_config
 from meshtrain.lowering.collectives import collectives as read_collectives
 from meshtrain.paths.names import absolute
 from meshtrain.training.run.run import Run
+from meshtrain.training.storage.orbax_patches import patch_orbax
 
 TINY = {"NUM_LAYERS": 2, "D_MODEL": 16, "NUM_HEADS": 4, "D_FF": 32, "BATCH_SIZE": 8}
 TENSOR_PARALLEL = "heads:model,kv_heads:model,d_ff:model,vocab:model"
@@ -50,6 +51,7 @@ def losses(run_folder, split="train"):
 
 def saved_arrays(run_folder, step):
     """The variables and the slots, as Orbax alone reads them."""
+    patch_orbax()
     handler, arrays = ocp.PyTreeCheckpointHandler(), {}
     for item in ("variables", "optimizer"):
         folder = epath.Path(absolute(str(run_folder))) / "checkpoints" / str(step) / item

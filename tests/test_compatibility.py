@@ -68,7 +68,6 @@ def test_a_field_added_to_a_model_is_a_change_only_once_it_is_set():
     [
         ("format_2", "chat_run"),
         *(slow(f"format_{n}", f"{x}_run") for n in (1, 2) for x in ("task", "arrays", "synthetic")),
-        slow("format_1", "tfrecord_run"),
         slow("format_2", "frozen_run"),
     ],
 )

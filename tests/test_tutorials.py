@@ -54,6 +54,6 @@ def test_a_model_of_ones_own(cli):
 
 
 @pytest.mark.slow
-def test_a_plan(cli, monkeypatch):
+def test_a_plan(cli, monkeypatch, emulator):
     monkeypatch.setattr("meshtrain.modes.plan.target_devices", lambda hardware: None)
     assert "meshtrain-launch" in follow(cli, "pod.md")

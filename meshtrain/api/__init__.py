@@ -17,6 +17,7 @@ def train(
     gin_files: Path | Sequence[Path] = (),
     model_dir: Path | None = None,
     start_over: bool = False,
+    branch_from: Path | None = None,
     **macros: Any,
 ) -> dict[str, Any]:
     """Trains as the command does, and returns the last evaluation's row of metrics.
@@ -29,6 +30,7 @@ def train(
     Args:
         gin_files: With none, the settings are those that the run in `model_dir` saved.
         start_over: Whether to replace the run in the folder.
+        branch_from: A checkpoint's folder, from which the run in `model_dir` starts.
         **macros: As `--gin.NAME=VALUE`. A text that starts with `@` or `%` is gin's own syntax.
     """
     from meshtrain.api.calls import as_the_command
@@ -39,7 +41,11 @@ def train(
         from meshtrain.api import training
 
         return training.train(
-            [os.fspath(file) for file in files], folder or None, start_over, macros
+            [os.fspath(file) for file in files],
+            folder or None,
+            start_over,
+            (branch_from and os.fspath(branch_from)) or None,
+            macros,
         )
 
 

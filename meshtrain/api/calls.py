@@ -6,13 +6,11 @@ import os
 import sys
 from collections.abc import Iterator
 
-import fsspec.config
-
 from meshtrain.cli.environment import DEFAULT_VARIABLES
 from meshtrain.cli.logs import ScreenHandler
 from meshtrain.cli.settings.registry import with_an_empty_config
 from meshtrain.cli.tensorflow_log import QuietTensorFlow
-from meshtrain.paths.buckets import disable_listing_cache, explained_bucket_errors
+from meshtrain.paths.buckets import explained_bucket_errors, use_our_clients
 from meshtrain.training.device_errors import explained_device_errors
 
 
@@ -49,10 +47,8 @@ def _own_log() -> Iterator[None]:
 @contextlib.contextmanager
 def _own_environment() -> Iterator[None]:
     variables, path = dict(os.environ), list(sys.path)
-    bucket_options = fsspec.config.conf.get("gcs")
     os.environ.update(DEFAULT_VARIABLES | variables)
-    fsspec.config.conf["gcs"] = dict(bucket_options or {})
-    disable_listing_cache()
+    use_our_clients()
     sys.meta_path.insert(0, hook := QuietTensorFlow())
     try:
         yield
@@ -61,6 +57,3 @@ def _own_environment() -> Iterator[None]:
         for name in os.environ.keys() - variables.keys():  # TensorFlow's import adds some too.
             del os.environ[name]
         sys.path[:] = path
-        del fsspec.config.conf["gcs"]
-        if bucket_options is not None:
-            fsspec.config.conf["gcs"] = bucket_options

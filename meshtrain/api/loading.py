@@ -12,6 +12,7 @@ from meshtrain.cli.flags import check_mode_settings
 from meshtrain.cli.settings.config import stored_config
 from meshtrain.language import UserError
 from meshtrain.models.text.text_model import TextModel
+from meshtrain.pretrained import hub
 from meshtrain.training.model.weights import trained_variables
 from meshtrain.training.run.experiment import Experiment, Parallelism
 from meshtrain.training.run.run import Run
@@ -21,6 +22,7 @@ _MESH_MACROS = {"MESH_SHAPE", "LAYOUT", "STORAGE_LAYOUT", "MESH_DEVICES", "SUBME
 
 
 def load(name: str, step: int | str | None, macros: Mapping[str, Any]) -> TrainedModel:
+    hub.commits.clear()
     experiment, config_text, _ = stored_config(name, step, macros)
     check_mode_settings("predict", vars(experiment))
     start_backend()

@@ -12,17 +12,29 @@ from etils import epath
 from meshtrain.cli.backend import start_backend
 from meshtrain.cli.flags import as_flags, check_mode_settings
 from meshtrain.cli.settings.config import changes_since_saved, fitted_to_the_data, load_config
+from meshtrain.language import UserError
 from meshtrain.modes import train as train_mode
 from meshtrain.modes.job import Job
+from meshtrain.pretrained import hub
 from meshtrain.training import hosts
 from meshtrain.training.failures import Terminated
+from meshtrain.training.storage.branching import branch
 from meshtrain.training.storage.journal import Row
 from meshtrain.training.storage.run_folder import METRICS_FILE
 
 
 def train(
-    gin_files: Sequence[str], model_dir: str | None, start_over: bool, macros: Mapping[str, Any]
+    gin_files: Sequence[str],
+    model_dir: str | None,
+    start_over: bool,
+    branch_from: str | None,
+    macros: Mapping[str, Any],
 ) -> Row:
+    hub.commits.clear()
+    if branch_from and start_over:
+        raise UserError("start_over would remove what branch_from copies; give one of them")
+    if branch_from:
+        branch(branch_from, model_dir)
     flags = as_flags(gin_files, model_dir, macros, start_over=start_over)
     config = load_config(flags)
     check_mode_settings("train", vars(config.experiment))

@@ -11,12 +11,15 @@ import sys
 import jax
 
 from meshtrain.cli.tensorflow_log import QuietTensorFlow
-from meshtrain.paths.buckets import disable_listing_cache
+from meshtrain.paths.buckets import use_our_clients
 from meshtrain.planning.hardware.chips import GPU_MEMORY_FRACTION
 
 DEFAULT_VARIABLES = {
     "TF_ENABLE_ONEDNN_OPTS": "0",  # Or TensorFlow announces it, whatever its log level.
-    "EPATH_USE_TF": "false",  # Buckets are reached through gcsfs, with no TensorFlow.
+    "EPATH_USE_TF": "false",  # Buckets are reached through fsspec, with no TensorFlow.
+    # Or TensorStore waits for ever on a connection that has gone silent.
+    "TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS": "60",
+    "TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _GC_THRESHOLD = 50_000  # At Python's own, importing and tracing spend much of their time in it.
@@ -31,7 +34,7 @@ def prepare_process(cpu_devices: int | None) -> None:
         os.environ.setdefault(name, value)
     if not any(isinstance(finder, QuietTensorFlow) for finder in sys.meta_path):
         sys.meta_path.insert(0, QuietTensorFlow())
-    disable_listing_cache()
+    use_our_clients()
     _give_gpus_what_plans_assume()
 
     if jax.config.values["jax_compilation_cache_dir"] is None:

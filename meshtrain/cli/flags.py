@@ -35,6 +35,8 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
             "--start_over cannot stand in a --flagfile, where it would erase the run at every "
             "resume; give it on the command line"
         )
+    if flags.start_over and flags.branch_from:
+        raise UserError("--start_over would remove what --branch_from copies; give one of them")
     if flags.cpu_devices is not None and flags.cpu_devices < 1:
         raise UserError("--cpu_devices must be at least 1")
     _check_mode_flags(flags)
@@ -85,11 +87,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tfds_data_dir", metavar="DIR", help="where TFDS data sets are")
     add("--cpu_devices", type=int, metavar="N", help="run on N simulated CPU devices")
     add("--start_over", action="store_true", default=None, help="remove the folder's run first")
+    add("--branch_from", metavar="RUN/checkpoints/STEP", help="start --model_dir from that step")
     add("--multihost", action="store_true", help="find the other hosts, on TPU VMs and Slurm")
     add("--coordinator_address", metavar="HOST:PORT", help="or name the first host,")
     add("--process_count", type=int, metavar="N", help="the number of hosts,")
     add("--process_index", type=int, metavar="I", help="and this one, from 0")
-    add("--host_timeout", type=int, metavar="SECONDS", help="for a missing host (default: 120)")
+    add("--host_timeout", type=int, metavar="SECONDS", help="for a missing or silent host")
     return parser
 
 

@@ -25,7 +25,6 @@ from meshtrain.paths.buckets import explained_bucket_errors
 from meshtrain.training.device_errors import explained_device_errors
 from meshtrain.training.failures import Terminated
 
-_HOST_TIMEOUT_SECONDS = 120
 _UNSAVED_SETTINGS = ("checkpoint_step", "debug_nans", "restart_data")  # Not in the config's text.
 _ENDINGS_WITH_A_MESSAGE = (UserError, TrainingFailed, Terminated, KeyboardInterrupt)
 
@@ -59,9 +58,14 @@ def main(arguments: Sequence[str]) -> int:
 def _run_mode(flags: argparse.Namespace) -> None:
     from meshtrain.cli.settings.config import changes_since_saved, fitted_to_the_data, load_config
     from meshtrain.modes.job import Job
+    from meshtrain.pretrained import hub
     from meshtrain.training import hosts
+    from meshtrain.training.storage.branching import branch
 
     mode = MODES[flags.mode]
+    hub.commits.clear()
+    if flags.branch_from:
+        branch(flags.branch_from, flags.model_dir)
     config = load_config(flags)
     check_mode_settings(flags.mode, vars(config.experiment))
     if (
@@ -100,8 +104,9 @@ def _run_on_several_hosts(flags: argparse.Namespace) -> None:
     from meshtrain.cli.compile_cache import configure_compile_cache
     from meshtrain.training import hosts
 
-    timeout = flags.host_timeout or _HOST_TIMEOUT_SECONDS
-    hosts.join(flags.coordinator_address, flags.process_count, flags.process_index, timeout)
+    hosts.join(
+        flags.coordinator_address, flags.process_count, flags.process_index, flags.host_timeout
+    )
     try:
         start_backend(needs_accelerator=MODES[flags.mode].needs_the_accelerator)
     except UserError as error:  # With no backend, a host has no index.

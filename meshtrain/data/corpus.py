@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -85,24 +86,31 @@ class Corpus:
             )
         return dataset
 
-    def stream(self, batch_size: int, shards: int, wanted: Iterable[int] | None = None) -> Stream:
+    def stream(
+        self, batch_size: int, shards: int, wanted: Iterable[int] | None = None, step: int = 0
+    ) -> Stream:
         """The training batches, cut into `shards` shards: all of them, or the `wanted` ones."""
-        return self.dataset.stream(batch_size, shards, range(shards) if wanted is None else wanted)
+        wanted = range(shards) if wanted is None else wanted
+        return self.dataset.stream(batch_size, shards, wanted, step)
 
     def eval_sets(self) -> list[EvalSet]:
-        """One set for `EVAL_FILE`, or else for each task that has the evaluation split."""
-        data, encoder = self.data, self.encoder
-        if not data.eval_file:
+        """Those of `EVAL_FILE`, or else one for each task that has the evaluation split."""
+        if not self.data.eval_file:
             return self.dataset.eval_sets()
-        files = FileSet(data.eval_patterns, "EVAL_FILE", data.files, encoder)
-        name = ",".join(path.name for path in files.paths[:3])
-        if len(files.paths) > 3:
-            name += f" and {len(files.paths) - 3:,} more"
+        return [self._eval_set(name, patterns) for name, patterns in self.data.eval_sets.items()]
+
+    def _eval_set(self, name: str | None, patterns: list[str]) -> EvalSet:
+        data, encoder = self.data, self.encoder
+        files = FileSet(patterns, "EVAL_FILE", data.files, encoder)
+        if name is None:
+            name = ",".join(path.name for path in files.paths[:3])
+            if len(files.paths) > 3:
+                name += f" and {len(files.paths) - 3:,} more"
         with self.reading("EVAL_FILE"):
             rng = np.random.default_rng(self._seed)
             eval_set = read_eval_set(name, files.records(), data, encoder, rng)
         check_has_targets(eval_set, encoder, self.history.is_strict)
-        return [eval_set if files.hold_ids else with_metrics(eval_set, data.metrics)]
+        return eval_set if files.hold_ids else with_metrics(eval_set, data.metrics)
 
     def prepare(self, folder: epath.Path, hosts: Hosts) -> SourceSize:
         """Tokenises `TRAIN_FILE` into a folder that it can then name. Every host calls this."""
@@ -182,12 +190,16 @@ class Corpus:
         )
 
     def changes(self, now: DataIdentity) -> str:
-        """How the data differs from the checkpoint's, other than by a correction of ours."""
+        """How the data differs from the checkpoint's in a way that loses the run's place in it."""
         if (saved := self.history.identity) is None:
             return ""
-        if self._corrections_to_tokens:
-            now = now.model_copy(update={"content": saved.content})
-        return differences(saved.described(), now.described())
+        kept: dict[str, Any] = {"batch_size": saved.batch_size}
+        if not isinstance(self.dataset, TaskDataset):
+            kept["shards"] = saved.shards
+        is_by_order = self._awaits_corrections  # Such a position does not name its sources.
+        if self._corrections_to_tokens or now.content.continues(saved.content, is_by_order):
+            kept["content"] = saved.content
+        return differences(saved.described(), now.model_copy(update=kept).described())
 
     def corrections(self) -> list[str]:
         """How the batches now differ from those of the release that saved the checkpoint."""

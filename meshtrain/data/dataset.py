@@ -10,7 +10,7 @@ What a shard gives must not depend on which host reads it, or on the other shard
 reads. A run can then resume on any number of hosts.
 
 There are two kinds of `Dataset`. In `sources/dataset.py`, the rows are a function of the seed and
-the step, so the step is the position. A seqio task, in `task_dataset.py`, is read in order.
+their number, which is the position. A seqio task, in `task_dataset.py`, is read in order.
 """
 
 import abc
@@ -63,13 +63,16 @@ class Stream(Protocol):
     def restore(self, states: Mapping[int, bytes]) -> None:
         """Moves to the positions that `state` gave. It is called before the first `read`."""
 
+    def rows_read_by(self, last_step: int) -> list[int]:
+        """How many rows each source will have given by then, or nothing if that is not known."""
+
 
 class Dataset(abc.ABC):
     """The training data. Nothing is read until a method needs it."""
 
     @abc.abstractmethod
-    def stream(self, batch_size: int, shards: int, wanted: Iterable[int]) -> Stream:
-        """The `wanted` shards of the batches."""
+    def stream(self, batch_size: int, shards: int, wanted: Iterable[int], step: int = 0) -> Stream:
+        """The `wanted` shards of the batches that follow so many steps."""
 
     @abc.abstractmethod
     def sample(self, least_examples: int, batch_size: int) -> tuple[list[Example], Rows]:
@@ -93,8 +96,8 @@ class Dataset(abc.ABC):
     def make_ready(self, hosts: Hosts) -> None:  # noqa: B027
         """Does with the other hosts any work that each would otherwise do alone, on first use."""
 
-    def sizes(self) -> list[SourceSize]:
-        """The size of each source, or nothing if that is not known."""
+    def sizes(self, step: int = 0) -> list[SourceSize]:
+        """The size of each source and its share after so many steps, or nothing if not known."""
         return []
 
     def warn(self) -> None:  # noqa: B027

@@ -15,7 +15,7 @@ class SourceIdentity(pydantic.BaseModel):
 
     checksum: int
     examples: int | None = None
-    weight: float = 1.0
+    weights: dict[int, float] = {0: 1.0}
 
 
 class Content(pydantic.BaseModel):
@@ -30,13 +30,27 @@ class Content(pydantic.BaseModel):
     sources: list[SourceIdentity] = []
     in_chunks: bool = False
 
+    @property
+    def keys(self) -> list[str]:
+        """What a position knows each source by. Two may have the same content."""
+        contents = [f"{x.checksum:08x}-{x.examples}" for x in self.sources]
+        return [f"{x}-{contents[:index].count(x)}" for index, x in enumerate(contents)]
+
+    def continues(self, saved: "Content", is_by_order: bool) -> bool:
+        """Whether only the weights have changed, or sources were only added or only removed.
+
+        One that goes as another comes is taken for a file that has changed.
+        """
+        if (self.task, self.split, self.in_chunks) != (saved.task, saved.split, saved.in_chunks):
+            return False
+        old, new = set(saved.keys), set(self.keys)
+        return self.keys == saved.keys if is_by_order else old <= new or new <= old
+
     def __str__(self) -> str:
         if self.task:
             return f"{self.task}, split {self.split}"
         return "; ".join(
-            f"{x.weight} of " * (len(self.sources) > 1)
-            + f"{x.examples or 'its'} examples with checksum {x.checksum:08x}"
-            for x in self.sources
+            f"{x.examples or 'its'} examples with checksum {x.checksum:08x}" for x in self.sources
         )
 
 

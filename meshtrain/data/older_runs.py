@@ -106,7 +106,7 @@ class _CopiedFiles(TaskDataset):
     def content(self) -> Content:
         return Content(sources=[self._identity], in_chunks=True)
 
-    def sizes(self) -> list[SourceSize]:
+    def sizes(self, step: int = 0) -> list[SourceSize]:
         return [size._replace(name=self._files.name) for size in super().sizes()]
 
     def eval_sets(self) -> list[Any]:
@@ -158,9 +158,9 @@ def corrections_to_tokens(dataset: Dataset, saved: Content, encoder: Encoder) ->
     for source, opened, old, new in zip(
         dataset.sources, dataset.opened, saved.sources, now, strict=True
     ):
-        if old == new:
+        if (old.checksum, old.examples) == (new.checksum, new.examples):
             continue
-        if not source.files or old.weight != new.weight:
+        if not source.files:
             return []
         no_reply = opened.findings.counts.get(Finding.NO_REPLY.name, 0)
         gained = opened.examples - (old.examples or 0)

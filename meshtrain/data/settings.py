@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import gin
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from meshtrain.data.files.array_files import ArrayFiles
 from meshtrain.data.files.formats import FileFormat
@@ -15,15 +15,22 @@ from meshtrain.paths import Location, Locations
 
 SYNTHETIC = "synthetic"
 
-# Each source of a mixture, and its share of the tokens.
-Weights = Annotated[Mapping[Location, PositiveFloat], Field(min_length=1)]
+# Each source of a mixture, and its share of the tokens: always, or from each of some steps on.
+_ByStep = Annotated[Mapping[NonNegativeInt, NonNegativeFloat], Field(min_length=1)]
+Weights = Annotated[Mapping[Location, NonNegativeFloat | _ByStep], Field(min_length=1)]
+NamedSets = Annotated[Mapping[str, Locations], Field(min_length=1)]
 
 
 class SourceNames(NamedTuple):
-    """One source of `TRAIN_FILE`: files that are read as one, and their share of a mixture."""
+    """One source of `TRAIN_FILE`: files that are read as one, and their weight by step."""
 
     patterns: list[str]
-    weight: float
+    weights: dict[int, float]
+
+    def weight_at(self, step: int) -> float:
+        """Its weight after so many steps. It is 0 before the first that is given."""
+        start = max((x for x in self.weights if x <= step), default=None)
+        return 0.0 if start is None else self.weights[start]
 
 
 @gin.register
@@ -45,8 +52,10 @@ class Data:
         train_split: The task's split to train on.
         eval_split: The task's split to evaluate on.
         train_file: A file, a glob, a folder or a list of them to train on; a folder that
-            `--mode=prepare` wrote; or a dict of such sources and their weights (TRAIN_FILE).
-        eval_file: Files to evaluate on in place of the task's split (EVAL_FILE).
+            `--mode=prepare` wrote; or a dict of such sources and their weights (TRAIN_FILE). A
+            weight may be a dict from step to weight.
+        eval_file: Files to evaluate on in place of the task's split, or a dict of such sets by
+            their names (EVAL_FILE).
         files: How those files and `--input_file` are read, such as `TextFiles()`.
         objective: How text becomes the model's features, such as `FillMask()`. Arrays need none.
         vocabulary: A SentencePiece model, a `tokenizer.json` or a folder with one (VOCABULARY).
@@ -71,7 +80,7 @@ class Data:
     train_split: str = "train"
     eval_split: str = "validation"
     train_file: Locations | Weights | None = None
-    eval_file: Locations | None = None
+    eval_file: Locations | NamedSets | None = None
     files: FileFormat = dataclasses.field(default_factory=ArrayFiles)
     objective: Objective | None = None
     vocabulary: Location | None = None
@@ -90,6 +99,9 @@ class Data:
                 f"MIXTURE_OR_TASK_NAME = {self.task!r} and TRAIN_FILE both name the training "
                 "data; set one of them to None"
             )
+        for step in [0, *self.weight_changes] if self.train_file else ():
+            if not any(source.weight_at(step) for source in self.train_sources):
+                raise UserError(f"no source of TRAIN_FILE has a weight above 0 at step {step}")
         if self.cache_dirs and not self.task:
             raise UserError("SEQIO_CACHE_DIRS holds a task's cache, so set MIXTURE_OR_TASK_NAME")
         if self.eval_stride and not isinstance(self.objective, Continuation):
@@ -108,9 +120,17 @@ class Data:
     def train_sources(self) -> list[SourceNames]:
         """`TRAIN_FILE`, in one form."""
         names = self.train_file
-        if isinstance(names, Mapping) and len(names) > 1:
-            return [SourceNames([name], weight) for name, weight in names.items()]
-        return [SourceNames(_listed(names), 1.0)] if names else []
+        if not isinstance(names, Mapping):
+            return [SourceNames(_listed(names), {0: 1.0})] if names else []
+        return [
+            SourceNames([name], dict(weight) if isinstance(weight, Mapping) else {0: weight})
+            for name, weight in names.items()
+        ]
+
+    @property
+    def weight_changes(self) -> list[int]:
+        """The steps after which a weight of `TRAIN_FILE` changes."""
+        return sorted({step for source in self.train_sources for step in source.weights} - {0})
 
     @property
     def train_patterns(self) -> list[str]:
@@ -118,7 +138,14 @@ class Data:
 
     @property
     def eval_patterns(self) -> list[str]:
-        return _listed(self.eval_file)
+        return [pattern for patterns in self.eval_sets.values() for pattern in patterns]
+
+    @property
+    def eval_sets(self) -> dict[str | None, list[str]]:
+        """`EVAL_FILE`, in one form. A single set has no name."""
+        if isinstance(self.eval_file, Mapping):
+            return {name: _listed(names) for name, names in self.eval_file.items()}
+        return {None: _listed(self.eval_file)} if self.eval_file else {}
 
 
 def _listed(names: str | Iterable[str] | None) -> list[str]:

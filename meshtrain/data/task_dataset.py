@@ -47,7 +47,7 @@ class TaskDataset(Dataset):
         assert data.task_name
         return find_task(data.task_name, data.task_modules, data.tfds_data_dir, data.cache_dirs)
 
-    def stream(self, batch_size: int, shards: int, wanted: Iterable[int]) -> Stream:
+    def stream(self, batch_size: int, shards: int, wanted: Iterable[int], step: int = 0) -> Stream:
         from meshtrain.data.seqio.shards import Shard, TaskStream
 
         by_index = {
@@ -87,7 +87,7 @@ class TaskDataset(Dataset):
         data = self._data
         return Content(task=data.task_name, split=data.train_split, in_chunks=self._in_chunks)
 
-    def sizes(self) -> list[SourceSize]:
+    def sizes(self, step: int = 0) -> list[SourceSize]:
         """A task of arrays has a row for each example, if it has no preprocessor that drops any."""
         if self._encoder.token_features:
             return []

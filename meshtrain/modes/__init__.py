@@ -40,7 +40,9 @@ class Mode:
 
 MODES = {
     "train": Mode(
-        "train", optional_flags=("start_over",), settings=("debug_nans", "profile_steps")
+        "train",
+        optional_flags=("start_over", "branch_from"),
+        settings=("debug_nans", "profile_steps"),
     ),
     "eval": Mode("evaluate", settings=("checkpoint_step",)),
     "predict": Mode("predict", ("input_file",), ("output_file",), settings=("checkpoint_step",)),

@@ -1,17 +1,22 @@
-"""Where a Google Cloud Storage bucket, reached through epath and gcsfs, is unlike a folder."""
+"""Where a bucket, reached through epath and fsspec, is unlike a folder."""
 
 import contextlib
 import os
+import pkgutil
 import traceback
 from collections.abc import Iterator
 
-import fsspec.config
+import fsspec
 
 from meshtrain.language.errors import TrainingFailed
 
+PACKAGES = {"gs": "gcsfs", "s3": "s3fs"}  # What each scheme needs.
+
+_CLIENTS = {"gs": "gcs", "gcs": "gcs", "s3": "s3"}
 _ADVICE = (
     "Check the bucket's name, and that this machine's account may read and write its objects. "
-    "Outside Google Cloud, log in with `gcloud auth application-default login`."
+    "Outside the bucket's cloud, log in with `gcloud auth application-default login` or "
+    "`aws configure`."
 )
 
 
@@ -21,22 +26,25 @@ def is_in_bucket(path: str | os.PathLike[str]) -> bool:
 
 
 def is_bucket_error(error: BaseException) -> bool:
-    """Whether gcsfs raised this. Its errors share no base class, and many are not `OSError`s."""
+    """Whether a client raised this. Their errors have no common base class."""
     frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__package__") == "gcsfs" for frame, _ in frames)
+    return any(frame.f_globals.get("__package__") in PACKAGES.values() for frame, _ in frames)
 
 
-def disable_listing_cache() -> None:
-    """Makes gcsfs list a folder afresh each time. It must be called before a bucket is touched.
-
-    Other hosts and TensorStore write behind its back, so a cached listing hides their files.
-    """
-    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+def use_our_clients() -> None:
+    """Has fsspec reach buckets through those of `clients/`, for the rest of the process."""
+    for protocol, module in _CLIENTS.items():
+        name = f"meshtrain.paths.clients.{module}.Client"
+        if protocol in fsspec.registry:  # It has loaded a class, which a name would not replace.
+            fsspec.register_implementation(protocol, pkgutil.resolve_name(name), clobber=True)
+        else:
+            advice = f"a {protocol}:// path needs {module}fs; install it"
+            fsspec.register_implementation(protocol, name, clobber=True, errtxt=advice)
 
 
 @contextlib.contextmanager
 def explained_bucket_errors() -> Iterator[None]:
-    """Turns whatever gcsfs raises into a message."""
+    """Turns whatever a client raises into a message."""
     try:
         yield
     except Exception as error:

@@ -1,8 +1,10 @@
 """Reads parts of files, and writes whole ones."""
 
 import collections
+import concurrent.futures
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
@@ -13,6 +15,7 @@ from etils import epath
 from meshtrain.paths.buckets import is_in_bucket
 
 OWNER_ONLY, _ANYONE = 0o700, 0o777
+_COPIES_AT_ONCE = 16
 
 
 class ByteRange(NamedTuple):
@@ -81,3 +84,25 @@ def whole_file(path: epath.Path) -> Iterator[IO[bytes]]:
 def write_bytes(path: epath.Path, content: bytes) -> None:
     with whole_file(path) as file:
         file.write(content)
+
+
+def files_in(folder: epath.Path) -> list[str]:
+    """The paths, from a folder, of the files at any depth below it."""
+    system, root = fsspec.url_to_fs(str(folder))
+    return [name.removeprefix(f"{root}/") for name in system.find(root) if not name.endswith("/")]
+
+
+def copy_files(source: epath.Path, target: epath.Path, names: Sequence[str]) -> None:
+    """Copies from one folder to another. Within a cloud, the bytes stay there."""
+    (system, old), (other_system, new) = map(fsspec.url_to_fs, (str(source), str(target)))
+
+    def copy(name: str) -> None:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if is_in_bucket(source) and system is other_system:
+            system.cp_file(f"{old}/{name}", f"{new}/{name}")
+            return
+        with (source / name).open("rb") as read, (target / name).open("wb") as written:
+            shutil.copyfileobj(read, written)
+
+    with concurrent.futures.ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+        list(pool.map(copy, names))

@@ -13,15 +13,16 @@ import fsspec
 from etils import epath
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.paths.buckets import PACKAGES, is_in_bucket
 
 _MAX_COMMAS_IN_A_NAME = 16  # Keeps the reading of a long list from taking quadratic time.
 
 
 def absolute(path: str) -> str:
     """A local path made absolute, with `~` expanded. A bucket's URL is returned as it is."""
-    if path.startswith("gs://") and not importlib.util.find_spec("gcsfs"):
-        raise ValueError("needs gcsfs to reach a bucket (pip install gcsfs); give a local path")
+    package = PACKAGES.get(path.partition("://")[0]) if is_in_bucket(path) else None
+    if package and not importlib.util.find_spec(package):
+        raise ValueError(f"needs {package} to reach a bucket (pip install {package})")
     return path if is_in_bucket(path) else os.path.abspath(os.path.expanduser(path))
 
 
@@ -67,7 +68,7 @@ def matches_anything(pattern: str) -> bool:
     """Whether a file or folder matches."""
     try:
         return bool(matches(epath.Path(os.path.expanduser(pattern))))
-    except (OSError, ImportError):  # Without gcsfs, `absolute` says what to install.
+    except (OSError, ImportError):  # With no client, `absolute` says what to install.
         return False
 
 

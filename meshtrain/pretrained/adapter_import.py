@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from meshtrain.language.errors import UserError
-from meshtrain.pretrained.tensor_files import StoredTensor, stored_tensors
+from meshtrain.pretrained.tensor_files import StoredTensor, WeightFile, stored_tensors
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
@@ -61,7 +61,7 @@ def with_adapter(
         raise UserError(f"{folder} has no {ADAPTER_WEIGHTS_FILE}. A pickle is never read.")
     stored = {
         x.name.removeprefix(PREFIX).replace(".base_layer.", "."): x
-        for x in stored_tensors(folder / ADAPTER_WEIGHTS_FILE)
+        for x in stored_tensors(WeightFile(folder / ADAPTER_WEIGHTS_FILE))
     }
     # What is not a factor was trained whole, such as a classifier's head.
     whole = {canonical(name): x for name, x in stored.items() if ".lora_" not in name}

@@ -34,7 +34,7 @@ from meshtrain.pretrained.adapter_import import (
 )
 from meshtrain.pretrained.families import FAMILIES, TEXT_MODEL_OF
 from meshtrain.pretrained.family import Settings
-from meshtrain.pretrained.tensor_files import StoredTensor, stored_tensors
+from meshtrain.pretrained.tensor_files import StoredTensor, WeightFile, stored_tensors
 from meshtrain.pretrained.unknown_fields import unknown_fields
 
 CONFIG_FILE = "config.json"
@@ -45,7 +45,6 @@ _HUB_FILES = (
     *FILES_BESIDE_A_TOKENIZER,
     TOKENIZER_FILE,
     WORDPIECE_FILE,
-    "model*.safetensors",
     INDEX_FILE,
     f"{NAMED_TEMPLATES_FOLDER}/*.jinja",
     ADAPTER_CONFIG_FILE,
@@ -70,9 +69,25 @@ def _is_folder(name: str) -> bool:
 
 
 def _folder_of(name: str) -> epath.Path:
-    return epath.Path(
-        os.path.expanduser(name) if _is_folder(name) else hub.download(name, _HUB_FILES)
+    """For a model on the hub, it need not have the weights."""
+    return (
+        epath.Path(os.path.expanduser(name)) if _is_folder(name) else hub.download(name, _HUB_FILES)
     )
+
+
+def _weight_files(name: str) -> list[WeightFile]:
+    folder = _folder_of(name)
+
+    def opened(file: str) -> WeightFile:
+        return WeightFile(folder / file) if _is_folder(name) else hub.HubFile(name, folder / file)
+
+    try:
+        if (folder / INDEX_FILE).exists() and not (folder / WEIGHTS_FILE).exists():
+            file_of_tensor = _read_json(folder / INDEX_FILE).get("weight_map", {})
+            return list(map(opened, sorted(set(file_of_tensor.values()))))
+        return [file] if (file := opened(WEIGHTS_FILE)).exists() else []
+    except OSError as error:
+        raise UserError(f"PRETRAINED: cannot read {folder}: {error}") from error
 
 
 def _read_json(path: epath.Path) -> dict[str, Any]:
@@ -82,16 +97,16 @@ def _read_json(path: epath.Path) -> dict[str, Any]:
         raise UserError(f"PRETRAINED: cannot read {path}: {error}") from error
 
 
-def _base_of(adapter: epath.Path, config: Mapping[str, Any]) -> epath.Path:
-    """The folder of an adapter's base model. As in transformers, one beside it comes first."""
-    if (adapter / WEIGHTS_FILE).exists() or (adapter / INDEX_FILE).exists():
+def _base_of(adapter: str, config: Mapping[str, Any]) -> str:
+    """The name of an adapter's base model. As in transformers, one beside it comes first."""
+    if _weight_files(adapter):
         return adapter
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name:
         raise UserError(f"the adapter {adapter} names no base model. Copy that model's files in.")
+    base = f"{name}@{revision}" if revision and not _is_folder(name) else name
     with located(f"{adapter} is an adapter of {name}"):
-        base = _folder_of(f"{name}@{revision}" if revision and not _is_folder(name) else name)
-        _read_json(base / CONFIG_FILE)
+        _read_json(_folder_of(base) / CONFIG_FILE)
     return base
 
 
@@ -122,20 +137,22 @@ class PublicCheckpoint:
                 self.folder,
                 _read_json(self.folder / ADAPTER_CONFIG_FILE),
             )
-            self.folder = _base_of(self.folder, adapter_config)
+            name = _base_of(name, adapter_config)
+            self.folder = _folder_of(name)
         self.config = self._read_config()
         model_type = self.config.get("model_type")
         if model_type not in FAMILIES:
             raise UserError(
-                f"{name} is of the type {model_type!r}, "
+                f"{self.name} is of the type {model_type!r}, "
                 f"and meshtrain reads only {', '.join(FAMILIES)}"
             )
         self.family = FAMILIES[model_type]
-        base = {
-            self._canonical(tensor.name): tensor
-            for file in self._weight_files()
-            for tensor in stored_tensors(self.folder / file)
-        }
+        if not (files := _weight_files(name)):
+            raise UserError(
+                f"{name} has no {WEIGHTS_FILE}. A pickle such as pytorch_model.bin can "
+                "run code, so it is never read; save the model again with save_pretrained."
+            )
+        base = {self._canonical(x.name): x for file in files for x in stored_tensors(file)}
         self._tensors: dict[str, StoredTensor | AdaptedTensor] = dict(base)
         if self.adapter:
             self._adapt(base, self.adapter, adapter_config)
@@ -269,7 +286,12 @@ class PublicCheckpoint:
         """Whether the file has both tensors, and they differ."""
         if not {self._canonical(copy), self._canonical(original)} <= self._tensors.keys():
             return False
-        return not np.array_equal(self._stored(copy).read(), self._stored(original).read())
+        first, second = self._stored(copy), self._stored(original)
+        if isinstance(first, StoredTensor) and isinstance(second, StoredTensor):
+            is_remote = first.file.is_remote or second.file.is_remote
+            if is_remote and first.dtype == second.dtype:
+                return first.ends() != second.ends()
+        return not np.array_equal(first.read(), second.read())
 
     def _check_unused(self, used: set[str]) -> None:
         """Refuses a second copy that differs from its original, and warns of any other tensor."""
@@ -314,20 +336,6 @@ class PublicCheckpoint:
         if text_model := TEXT_MODEL_OF.get(config.get("model_type", "")):
             return dict(config.get("text_config") or {}, model_type=text_model)
         return config
-
-    def _weight_files(self) -> list[str]:
-        try:
-            if (self.folder / WEIGHTS_FILE).exists():
-                return [WEIGHTS_FILE]
-            if (self.folder / INDEX_FILE).exists():
-                file_of_tensor = _read_json(self.folder / INDEX_FILE).get("weight_map", {})
-                return sorted(set(file_of_tensor.values()))
-        except OSError as error:
-            raise UserError(f"PRETRAINED: cannot read {self.folder}: {error}") from error
-        raise UserError(
-            f"{self.name} has no {WEIGHTS_FILE}. A pickle such as pytorch_model.bin can "
-            "run code, so it is never read; save the model again with save_pretrained."
-        )
 
 
 class _LocalShards:

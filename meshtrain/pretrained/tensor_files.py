@@ -20,12 +20,37 @@ import numpy as np
 from etils import epath
 
 from meshtrain.language.errors import UserError
-from meshtrain.paths import ByteRange, read_ranges
+from meshtrain.paths import ByteRange, is_in_bucket, read_ranges
 from meshtrain.pretrained.exchange import read_together
 
 _LENGTH_BYTES = 8
+_END_BYTES = 2**20
 _MAX_HEADER_BYTES = 10**8  # The format's own limit.
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+
+
+class WeightFile:
+    """A file on a disk or in a bucket."""
+
+    def __init__(self, path: epath.Path) -> None:
+        self.path = path
+
+    @property
+    def is_remote(self) -> bool:
+        return is_in_bucket(self.path)
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def size(self) -> int:
+        return self.path.stat().length
+
+    def will_be_read(self) -> None:
+        """Is called before any tensor is read."""
+
+    def read(self, start: int, end: int) -> bytes:
+        """Just these bytes. An open file in a bucket would fetch megabytes beyond them."""
+        return read_ranges([ByteRange(str(self.path), start, end)])[0] if start < end else b""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +60,7 @@ class StoredTensor:
     name: str
     dtype: str  # As the format spells it.
     shape: list[int]
-    path: epath.Path
+    file: WeightFile
     start: int  # Its bytes are those of the file from `start` up to `end`.
     end: int
 
@@ -43,40 +68,45 @@ class StoredTensor:
         """The whole tensor. Every host must call this, and reads its share of the bytes."""
         if self.dtype not in _FLOATS:
             raise UserError(
-                f"{self.path}: {self.name} is of the type {self.dtype}, and meshtrain reads only "
-                f"{', '.join(_FLOATS)}. Use a checkpoint that is not quantized."
+                f"{self.file.path}: {self.name} is of the type {self.dtype}, and meshtrain reads "
+                f"only {', '.join(_FLOATS)}. Use a checkpoint that is not quantized."
             )
-        read_range = functools.partial(_read_range, self.path)
-        content = read_together(read_range, self.start, self.end)
-        with _reading(self.path):
+        self.file.will_be_read()
+        content = read_together(functools.partial(_read_range, self.file), self.start, self.end)
+        with _reading(self.file.path):
             return content.view(_FLOATS[self.dtype]).reshape(self.shape)
 
+    def ends(self) -> bytes:
+        """Its first and last bytes, by which two remote tensors are told apart."""
+        size = min(_END_BYTES, self.end - self.start)
+        starts = self.start, self.end - size
+        return b"".join(_read_range(self.file, start, start + size) for start in starts)
 
-def stored_tensors(path: epath.Path) -> list[StoredTensor]:
+
+def stored_tensors(file: WeightFile) -> list[StoredTensor]:
     """The tensors that a file holds. Only its header is read."""
-    with _reading(path):
-        file_size = path.stat().length
-        header_size = int.from_bytes(_read_range(path, 0, min(_LENGTH_BYTES, file_size)), "little")
+    with _reading(file.path):
+        file_size = file.size()
+        header_size = int.from_bytes(_read_range(file, 0, min(_LENGTH_BYTES, file_size)), "little")
         data_start = _LENGTH_BYTES + header_size
         if data_start > min(file_size, _MAX_HEADER_BYTES):
             raise ValueError("it does not start with a whole safetensors header")
-        header = dict(json.loads(_read_range(path, _LENGTH_BYTES, data_start)))
+        header = dict(json.loads(_read_range(file, _LENGTH_BYTES, data_start)))
         header.pop("__metadata__", None)
 
         tensors = []
         for name, entry in header.items():
             start, end = (data_start + offset for offset in entry["data_offsets"])
-            tensors.append(StoredTensor(name, entry["dtype"], entry["shape"], path, start, end))
+            tensors.append(StoredTensor(name, entry["dtype"], entry["shape"], file, start, end))
         data_end = max((tensor.end for tensor in tensors), default=data_start)
         if data_end != file_size:
             raise ValueError(f"it has {file_size:,} bytes, and its header describes {data_end:,}")
     return tensors
 
 
-def _read_range(path: epath.Path, start: int, end: int) -> bytes:
-    """Just these bytes. An open file in a bucket would fetch megabytes beyond them."""
-    with _reading(path):
-        (content,) = read_ranges([ByteRange(str(path), start, end)]) if start < end else [b""]
+def _read_range(file: WeightFile, start: int, end: int) -> bytes:
+    with _reading(file.path):
+        content = file.read(start, end)
         if len(content) != end - start:
             raise ValueError("it was cut short as it was being read")
     return content

@@ -31,19 +31,25 @@ from meshtrain.training.signals import on_sigterm
 _FAILURES = "meshtrain/failures/"
 _GPUS = "meshtrain/gpus/"
 _POLL_SECONDS = 0.5
+_JOIN_SECONDS, _SILENCE_SECONDS = 1800, 120  # Hosts boot and install at their own pace.
+NFS_CACHE_SECONDS = 65.0  # A client remembers for up to a minute that a folder is missing.
 # A host may be slow to read its data. One that has died is found by its heartbeat, not by this.
 _PATIENCE_SECONDS = 24 * 3600
 _rounds = itertools.count()
 
 
-def join(address: str | None, count: int | None, index: int | None, timeout: int) -> None:
+def join(address: str | None, count: int | None, index: int | None, timeout: int | None) -> None:
     """Joins the other hosts, and takes this one's share of its node's GPUs.
 
     With no address, JAX finds the others on TPU VMs and Slurm.
+
+    Args:
+        timeout: Seconds to wait for a host that has not joined, or has gone silent.
     """
-    reason = f"not every host had joined {address or 'the cluster'} after {timeout} s"
+    to_join, of_silence = timeout or _JOIN_SECONDS, timeout or _SILENCE_SECONDS
+    reason = f"not every host had joined {address or 'the cluster'} after {to_join} s"
     # Left to itself, XLA aborts at its own deadline, with a stack trace for a reason.
-    deadline = threading.Timer(timeout, _exit, [f"{reason} (--host_timeout)", 1])
+    deadline = threading.Timer(to_join, _exit, [f"{reason} (--host_timeout)", 1])
     deadline.start()
     # That service would take SIGTERM over, and swallow one that comes before the first step.
     jax.config.update("jax_enable_preemption_service", False)
@@ -54,9 +60,9 @@ def join(address: str | None, count: int | None, index: int | None, timeout: int
             index,
             cluster_detection_method="deactivate" if address else None,
             coordinator_bind_address=address if _is_loopback(address) else None,
-            initialization_timeout=timeout + 10,
-            heartbeat_timeout_seconds=timeout,
-            shutdown_timeout_seconds=timeout,
+            initialization_timeout=to_join + 10,
+            heartbeat_timeout_seconds=of_silence,
+            shutdown_timeout_seconds=of_silence,
         )
     except ValueError as error:
         raise UserError(
@@ -129,7 +135,10 @@ def check_shared(folder: epath.Path, what: str = "run folder", flag: str = "--mo
     name = f"{uuid.uuid4().hex}.probe"
     if is_first():
         (folder / name).write_text("")
-    seen = gather((folder / gather(name)[0]).exists())
+    probe, deadline = folder / gather(name)[0], time.monotonic() + NFS_CACHE_SECONDS
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    seen = gather(probe.exists())
     if is_first():
         (folder / name).unlink()
     if not all(seen):

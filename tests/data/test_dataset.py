@@ -35,12 +35,15 @@ class StepStream:
         np.savez(file, step=self._step - len(unused))
         return dict.fromkeys(self._wanted, file.getvalue())
 
+    def rows_read_by(self, last_step):
+        return []
+
     def restore(self, states):
         (self._step,) = {int(np.load(io.BytesIO(state))["step"]) for state in states.values()}
 
 
 def test_a_stream_that_is_a_function_of_the_step_trains_and_resumes(cli, monkeypatch):
-    def stream(self, batch_size, shards, wanted):
+    def stream(self, batch_size, shards, wanted, step):
         return StepStream(batch_size // shards, wanted)
 
     monkeypatch.setattr(SyntheticDataset, "stream", stream)

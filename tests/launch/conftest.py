@@ -27,7 +27,13 @@ if "--start_over" in sys.argv:
     (pod / "newest").write_text("2")
     (pod / "preempt").touch()
     sys.exit(1)
+if "--save_thrice" in sys.argv and os.environ["SLURM_PROCID"] == "0":
+    (pod / "step").write_text(str(min(len(list(pod.glob("seen_*"))) + 1, 6) // 2))
 sys.exit(3 if "--fail" in sys.argv else 0)
+"""
+# A worker's Python, for `run_folder.py`.
+WORKERS_PYTHON = """#!/bin/sh
+if [ "$3" = step ]; then cat "$POD/step" 2>/dev/null || echo 0; else cat "$5" >>"$POD/kept"; fi
 """
 
 
@@ -38,9 +44,12 @@ class Launcher:
         self.folder, self.port, self.started = folder, free_port(), []
         self.set_program(ECHO)
         (folder / "a b.whl").touch()
+        (folder / "python").write_text(WORKERS_PYTHON)
+        (folder / "python").chmod(0o755)
         path = os.pathsep.join([str(folder), str(HERE / "stand_ins"), os.environ["PATH"]])
         ours = {"PATH": path, "POD": folder, "HOME": folder, "PORT": self.port}
         ours |= {"XDG_STATE_HOME": folder / "state", "MESHTRAIN_PYTHON": "python3"}
+        ours["REAL_PYTHON"] = sys.executable
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM", "SRUN"))}
         self.environment = inherited | {name: str(value) for name, value in ours.items()}
 
@@ -54,6 +63,7 @@ class Launcher:
             "local": [f"--port={self.port}"],
             "ssh": ["--hosts=me@127.0.0.1,other", f"--port={self.port}"],
             "slurm": ["--nodes=2", "--gpus-per-node=1"],
+            "sky": ["--name=job", "--gpus=H100:8", "--nodes=2", "--wheel=a b.whl"],
             "tpu": [action, *POD],
         }
         program = HERE.parents[1] / "launch" / f"{script}.sh"

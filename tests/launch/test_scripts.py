@@ -38,7 +38,7 @@ def test_help_and_a_dry_run_start_nothing(launch, tmp_path, script):
     dry = launch(script, "--gin.A=a b", RUN, options=["--dry-run"])
     assert any("--gin.A=a b" in word for word in shlex.split(dry))
     assert "no option --gin_file" in launch(script, options=["--gin_file=x"], status=2)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a b.whl", "meshtrain"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a b.whl", "meshtrain", "python"]
 
 
 @pytest.mark.parametrize("script", ["ssh", "tpu"])
@@ -87,6 +87,11 @@ def test_fewer_slurm_tasks_ask_for_all_the_gpus_and_cpus(launch):
     launch.environment["SLURM_JOB_CPUS_PER_NODE"] = "96"
     assert "--ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=96" in srun(1)
     assert "divides the 8 GPUs" in srun(3, status=2)
+
+
+def test_gpus_per_task_in_a_batch_script_does_not_reach_srun(launch):
+    launch.environment |= {"SLURM_GPUS_PER_TASK": "1", "SLURM_TRES_PER_TASK": "gres/gpu=1"}
+    assert "bound" not in launch("slurm", RUN)
 
 
 def test_shellcheck():

@@ -9,7 +9,7 @@ import pytest
 from meshtrain.language.errors import UserError
 from tests.helpers import sentences, write_lines
 
-RUN = "--model_dir=/shared/run"
+RUN, IN_A_BUCKET = "--model_dir=/shared/run", "--model_dir=gs://bucket/run"
 BILLED = "still billed for as long as it exists. To delete it:\n" + (
     "gcloud compute tpus queued-resources delete pod --zone=z --force --quiet"
 )
@@ -102,8 +102,79 @@ def test_persist_gives_up_on_what_would_fail_again(launch, tmp_path):
     (tmp_path / "no_quota").rename(tmp_path / "broken_index")
     output = launch("tpu", RUN, status=2)
     assert "cannot install" in output
-    assert BILLED in output
+    assert launch.lines("rentals") == ["create", "delete"]
+    assert BILLED in launch("tpu", RUN, options=["--keep"], status=2)
     assert "use install" in launch("tpu", RUN, action="run", status=2)
+
+
+def test_persist_restarts_while_checkpoints_advance_and_then_lets_go(launch):
+    output = launch("tpu", IN_A_BUCKET, "--save_thrice", "--fail", status=3)
+    assert len(launch.seen()) == 2 * 4
+    assert launch.lines("kept") == ["a line of the log"] * 2
+    assert launch.lines("rentals") == ["create", "delete"]
+    assert "billed" not in output
+    assert "does not exist" in launch("tpu", action="delete")
+
+
+@pytest.mark.parametrize("how", ["--keep", "create"])
+def test_persist_keeps_a_pod_when_told_to_or_when_it_did_not_rent_it(launch, how):
+    if how == "create":
+        launch("tpu", action="create")
+    assert BILLED in launch("tpu", IN_A_BUCKET, options=[how] * (how == "--keep"))
+    assert launch.lines("rentals") == ["create"]
+
+
+def test_a_pod_that_never_answers_is_released(launch, tmp_path):
+    (tmp_path / "firewall").touch()
+    assert "have not answered" in launch("tpu", RUN, status=2)
+    assert launch.lines("rentals") == ["create", "delete"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "key", "advice"),
+    [
+        ("SHA256:other", None, "ssh-keygen"),
+        ("SHA256:other", "SHA256:g", "ssh-add"),
+        ("", "SHA256:g\nword", "passphrase"),
+    ],
+)
+def test_gclouds_key_is_checked_before_anything_is_rented(launch, tmp_path, agent, key, advice):
+    (tmp_path / ".ssh").mkdir()
+    (tmp_path / "agent").write_text(agent)
+    if key:
+        (tmp_path / ".ssh/google_compute_engine").write_text(key)
+    assert advice in launch("tpu", RUN, status=2)
+    assert not launch.lines("rentals")
+    (tmp_path / ".ssh/google_compute_engine").write_text("SHA256:g\nword")
+    (tmp_path / "agent").write_text("SHA256:other\nSHA256:g\n")
+    launch("tpu", RUN)
+
+
+def test_flags_reach_gcloud_and_packages_reach_the_workers(launch, tmp_path):
+    write_lines(tmp_path / "mine.txt", ["./my_package"])
+    options = [
+        "--create-flag=--reserved",
+        "--create-flag=--network=a b",
+        "--ssh-flag=--internal-ip",
+    ]
+    launch("tpu", RUN, options=[*options, "--extras=wandb", "--requirements=mine.txt"])
+    calls = (tmp_path / "command_lines").read_text().split("compute tpus ")
+    assert any("create" in x and x.endswith("--reserved --network=a b\n") for x in calls)
+    assert all("--internal-ip" in x for x in calls if x.startswith("tpu-vm"))
+    assert "meshtrain[tpu,wandb]" in launch.lines("packages")[0]
+    assert launch.lines("packages")[1] == "./my_package"
+
+
+def test_the_workers_helper_finds_the_step_and_keeps_a_log(cli, capfd, monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["", *arguments])
+        runpy.run_path(CHECK_FLAGS.with_name("run_folder.py"), run_name="__main__")
+
+    cli("--gin_file=configs/toy.gin", "--model_dir=run", TRAIN_STEPS=2)
+    run("step", "run")
+    assert capfd.readouterr().out == "2\n"
+    run("keep", "run", write_lines("log", ["It failed."]))
+    assert [x.read_text() for x in pathlib.Path("run/worker-logs").iterdir()] == ["It failed.\n"]
 
 
 def test_every_slice_gets_the_files_and_the_job(launch, tmp_path):
@@ -154,7 +225,9 @@ def test_mistakes_are_found_before_anything_is_rented(launch, options, flags, me
 
 def test_gin_files_and_flags_are_checked_as_the_pod_would(tmp_path, monkeypatch):
     def check(*flags):
-        return runpy.run_path(CHECK_FLAGS)["check"]("v5litepod-16", ["--gin_file=my.gin", *flags])
+        return runpy.run_path(CHECK_FLAGS)["check"]("v5litepod-16", ["--gin_file=my.gin", *flags])[
+            0
+        ]
 
     (tmp_path / "files").mkdir()
     monkeypatch.chdir(tmp_path / "files")
@@ -169,6 +242,7 @@ def test_gin_files_and_flags_are_checked_as_the_pod_would(tmp_path, monkeypatch)
         "--gin.HARDWARE=v5e-16": "would do nothing",
         "--gin.TRAIN_FILE=data.npz": "in --files",
         "--gin_file=../outside.gin": "not in --files",
+        "--gin.WANDB_PROJECT=mine": "--env=WANDB_API_KEY",
         "--mode=place": "one host only",
     }.items():
         with pytest.raises(UserError, match=message):
@@ -181,7 +255,9 @@ def test_a_prepared_folder_passes_the_check(cli):
     config = "--gin_file=configs/lm.gin"
     cli(config, "--mode=prepare", "--output_dir=tokens", TRAIN_FILE="train.txt", VOCAB_SIZE=64)
     check = runpy.run_path(CHECK_FLAGS)["check"]
-    assert check("v5litepod-16", [config, "--gin.TRAIN_FILE=tokens"]) == "runs/lm"
+    assert check("v5litepod-16", [config, "--gin.TRAIN_FILE=tokens"]) == ("runs/lm", "")
+    flags = [config, "--gin.WANDB_PROJECT=mine", "--model_dir=s3://bucket/run"]
+    assert check("", flags, ["WANDB_API_KEY"]).extras == "wandb,s3"
 
 
 @pytest.mark.slow

@@ -149,6 +149,7 @@ def test_a_grown_model_keeps_what_was_trained(cli, source):
         cli(LM, "--model_dir=first", **start, **small)
         sizes = {"D_MODEL": 16, "NUM_HEADS": 4, "NUM_KV_HEADS": 2, "D_FF": 24, "VOCAB_SIZE": 20}
         start = {source: "first", "Embedding.tied": False, **sizes}
+        start |= {"D_KV": 4, "Transformer.rotary_base": 500, "Transformer.max_positions": 2048}
     grow = {"NUM_LAYERS": 3, **start, **small}
     assert "NEW_VARIABLES" in cli(LM, "--model_dir=run", **grow, status=2).err
     assert "keep the layers" in cli(LM, "--model_dir=run", NEW_VARIABLES="decoder/.*", **grow).err

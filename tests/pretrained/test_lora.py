@@ -80,7 +80,10 @@ def test_frozen_weights_are_saved_once_and_a_run_resumes_as_if_unbroken(cli):
 
     assert "LORA_ALPHA" in cli("--model_dir=whole", TRAIN_STEPS=4, LORA_ALPHA=8, status=2).err
     shutil.rmtree("whole/frozen")
-    assert "holds only what LoRA trains" in cli("--model_dir=whole", TRAIN_STEPS=4, status=2).err
+    assert (
+        "holds only the weights that are trained"
+        in cli("--model_dir=whole", TRAIN_STEPS=4, status=2).err
+    )
 
 
 @pytest.mark.slow

@@ -17,9 +17,11 @@ import torch
 from etils import epath
 
 from meshtrain import UserError
-from meshtrain.pretrained.tensor_files import stored_tensors
+from meshtrain.pretrained.tensor_files import WeightFile, stored_tensors
+from tests.helpers import losses
 from tests.pretrained.comparison import our_logits, relative_error, their_logits
 from tests.pretrained.random_models import save_model
+from tests.processes import finish
 
 IDS = [3, 4, 5, 6, 7]
 COMMITS = {"main": "a" * 40, "v1": "b" * 40, "refs/pr/1": "c" * 40}
@@ -49,12 +51,20 @@ class MockHub(http.server.BaseHTTPRequestHandler):
         commit = COMMITS.get(revision or "main", revision)
         folder = self.server.root / commit
         has_token = self.headers["Authorization"] == f"Bearer {TOKEN}"
-        if model not in ("open", "gated"):
+        self.server.requests.append((self.command, file, self.headers["Range"]))
+        if self.server.refusals:
+            self.reply(self.server.refusals.pop())
+        elif model not in ("open", "gated"):
             self.reply(401, error="RepoNotFound")
         elif not folder.is_dir():
             self.reply(404, error="RevisionNotFound")
         elif action == "resolve" and model == "gated" and not has_token:
             self.reply(401, error="GatedRepo")
+        elif action == "resolve" and not (folder / file).exists():
+            self.reply(404, error="EntryNotFound")
+        elif action == "resolve" and self.headers["Range"]:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self.reply(206, (folder / file).read_bytes()[first : last + 1], commit)
         elif action == "resolve":
             self.reply(200, (folder / file).read_bytes(), commit)
         elif action == "tree":
@@ -93,28 +103,59 @@ def oid(content):
 
 
 @pytest.fixture
-def open_from_hub(tmp_path):
-    """Opens names in a new process, since the hub's client reads its environment only once."""
+def hub(tmp_path, monkeypatch):
+    """It is for new processes, since the hub's client reads its environment only once."""
     for layers, commit in enumerate(COMMITS.values(), 1):
         save_model(tmp_path / commit, "llama", {"num_hidden_layers": layers})
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
-        server.root = tmp_path
+        server.root, server.requests, server.refusals = tmp_path, [], []
         threading.Thread(target=server.serve_forever, daemon=True).start()
-
-        def run(*names, **variables):
-            env = {name: value for name, value in os.environ.items() if "HF_" not in name}
-            env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", **variables}
-            env |= {"HF_HOME": str(tmp_path / "home[1]"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-            env |= {"no_proxy": "127.0.0.1"}
-            command = [sys.executable, "-c", OPEN_EACH, *names]
-            return json.loads(subprocess.check_output(command, env=env, timeout=120))
-
-        yield run
+        for name in [name for name in os.environ if "HF_" in name]:
+            monkeypatch.delenv(name)
+        variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "no_proxy": "127.0.0.1",
+        }
+        variables |= {"HF_HOME": str(tmp_path / "home[1]"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield server
         server.shutdown()
 
 
+def open_from_hub(*names, **variables):
+    command = [sys.executable, "-c", OPEN_EACH, *names]
+    return json.loads(subprocess.check_output(command, env=os.environ | variables, timeout=120))
+
+
 @pytest.mark.slow
-def test_the_hub_gives_a_revision_and_a_refusal_says_what_to_do(open_from_hub):
+def test_hosts_fetch_only_their_shares_and_a_run_keeps_its_commit(cli, hub, tmp_path, monkeypatch):
+    def ranges_read():
+        found = [
+            x for method, file, x in hub.requests if (method, file) == ("GET", "model.safetensors")
+        ]
+        hub.requests.clear()
+        return sum(int(last) + 1 - int(first) for first, last in (x[6:].split("-") for x in found))
+
+    lm, weights = "--gin_file=configs/lm.gin", tmp_path / COMMITS["main"] / "model.safetensors"
+    header = 8 + int.from_bytes(weights.read_bytes()[:8], "little")
+    settings = {"MIXTURE_OR_TASK_NAME": "synthetic", "TASK_FEATURE_LENGTHS": {"targets": 8}}
+    settings |= {"BATCH_SIZE": 2, "MAX_EVAL_EXAMPLES": 2}
+    hub.refusals += [429, 503]
+    finish(2, lm, "--model_dir=run", **settings, PRETRAINED="org/open", TRAIN_STEPS=1)
+    assert (ranges_read() - weights.stat().st_size + header) % header == 0
+    assert not list(tmp_path.glob("home*/**/*.safetensors"))
+    cli(lm, "--model_dir=local", **settings, PRETRAINED=weights.parent, TRAIN_STEPS=1)
+    assert losses("run") == pytest.approx(losses("local"), rel=1e-5)
+
+    monkeypatch.setitem(COMMITS, "main", COMMITS["v1"])  # Which has other sizes.
+    finish(1, lm, "--model_dir=run", **settings, PRETRAINED="org/open", TRAIN_STEPS=2)
+    assert ranges_read() % header == 0
+    assert not list(tmp_path.glob("home*/**/*.safetensors"))
+
+
+@pytest.mark.slow
+def test_the_hub_gives_a_revision_and_a_refusal_says_what_to_do(hub):
     layers = {"org/open": 1, "org/open@v1": 2, "org/open@refs/pr/1": 3, f"org/open@{'b' * 40}": 2}
     found = open_from_hub(*layers, "org/open@v9", "org/gated", "org/private")
     assert {name: found[name] for name in layers} == layers
@@ -137,7 +178,10 @@ def test_a_folders_name_is_no_pattern_and_has_no_revision(tmp_path, monkeypatch)
 def test_each_type_of_float_is_read(tmp_path, dtype):
     tensors = {"a": torch.randn(3, 5).to(dtype), "b": torch.randn(7).to(dtype)}
     safetensors.torch.save_file(tensors, tmp_path / "file", {"format": "pt"})
-    found = {x.name: x.read().astype(float) for x in stored_tensors(epath.Path(tmp_path / "file"))}
+    found = {
+        x.name: x.read().astype(float)
+        for x in stored_tensors(WeightFile(epath.Path(tmp_path / "file")))
+    }
     np.testing.assert_equal(found, {name: x.double().numpy() for name, x in tensors.items()})
 
 
@@ -145,10 +189,10 @@ def test_a_cut_file_and_a_quantised_tensor_are_refused(tmp_path):
     path = epath.Path(tmp_path / "file")
     safetensors.torch.save_file({"a": torch.zeros(8, dtype=torch.int8)}, path)
     with pytest.raises(UserError, match="a is of the type I8"):
-        stored_tensors(path)[0].read()
+        stored_tensors(WeightFile(path))[0].read()
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(UserError, match=r"is damaged: it has \d+ bytes"):
-        stored_tensors(path)
+        stored_tensors(WeightFile(path))
 
 
 def upload(folder, destination):
@@ -156,7 +200,8 @@ def upload(folder, destination):
         epath.Path(destination, file.name).write_bytes(file.read_bytes())
 
 
-def test_a_model_is_read_from_a_bucket(tmp_path, bucket):
+def test_a_model_is_read_from_a_bucket(tmp_path, any_bucket):
+    bucket = any_bucket
     config, model, _ = save_model(tmp_path, "llama", max_shard_size="10KB")
     upload(tmp_path, name := f"{bucket}/x[1] #é@v1")
     assert relative_error(our_logits(config, name, IDS), their_logits(model, IDS)) < 1e-5
@@ -177,7 +222,9 @@ def test_a_tensor_is_read_from_a_bucket_without_the_rest_of_its_file(tmp_path, b
         return response
 
     monkeypatch.setattr(gcsfs.GCSFileSystem, "_request", measured)
-    (tensor,) = (x for x in stored_tensors(epath.Path(bucket, "file")) if x.name == "40")
+    (tensor,) = (
+        x for x in stored_tensors(WeightFile(epath.Path(bucket, "file"))) if x.name == "40"
+    )
     assert (tensor.read() == 40).all()
     print(f"Reading a header and one tensor fetched {sum(sizes):,} bytes")
     assert 2**20 < sum(sizes) < 2**20 + 2**14

@@ -31,7 +31,19 @@ from meshtrain.data.seqio.tasks import example_task
 for name in ("first", "second"):
     texts = [{"text": line} for line in open(f"{name}.txt")]
     seqio.TaskRegistry.add_provider(name, example_task(name, {"train": texts.copy}))
-seqio.MixtureRegistry.add("both", [("first", 3), ("second", 1)])
+seqio.MixtureRegistry.add("first_and_second", [("first", 3), ("second", 1)])
+"""
+SLOW_TO_SHOW = """
+import functools, time, jax
+from etils.epath import gpath
+
+first_look = functools.cache(time.monotonic)
+
+def exists(path, real=gpath._GPath.exists):
+    is_probe = jax.process_index() and path.suffix == ".probe"
+    return real(path) and not (is_probe and time.monotonic() < first_look() + 2)
+
+gpath._GPath.exists = exists
 """
 FAILING = """
 import jax, meshtrain as mt
@@ -49,6 +61,9 @@ RandomRows.read = read
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write_lines(
+        "impatient.py", ["from meshtrain.training import hosts", "hosts.NFS_CACHE_SECONDS = 1"]
+    )
 
 
 def test_a_run_resumes_exactly_and_on_other_hosts(cli):
@@ -57,7 +72,7 @@ def test_a_run_resumes_exactly_and_on_other_hosts(cli):
     write_lines("second.txt", sentences(30, seed=1))
     start = ["--gin_file=configs/lm.gin", "--module_import=mixed"]
     settings = TINY | {
-        "MIXTURE_OR_TASK_NAME": "both",
+        "MIXTURE_OR_TASK_NAME": "first_and_second",
         "EVAL_FILE": write_lines("five.txt", sentences(5, seed=2)),
         "VOCAB_SIZE": 64,
         "TASK_FEATURE_LENGTHS": {"targets": 32},
@@ -147,6 +162,11 @@ def test_a_dead_or_frozen_host_ends_the_other(victim, how):
         assert any(word in survivor.output for word in ("has died", "heartbeat", "leader"))
 
 
+def test_a_folder_that_nfs_is_slow_to_show_counts_as_shared():
+    pathlib.Path("nfs.py").write_text(SLOW_TO_SHOW)
+    finish(2, TOY, "--module_import=nfs", TRAIN_STEPS=1)
+
+
 def test_a_missing_host_is_not_waited_for():
     with hosts(2, TOY, "--host_timeout=3", started=1) as (host,):
         host.ends_with(1, "not every host had joined")
@@ -157,7 +177,10 @@ def test_a_missing_host_is_not_waited_for():
     [
         (lambda i: [f"--gin.RANDOM_SEED={i}"], "RANDOM_SEED: 0 on host 0, 1 on host 1"),
         (lambda i: ["--gin.DEBUG_NANS=True"] * i, "DEBUG_NANS: False on host 0, True on host 1"),
-        (lambda i: [f"--model_dir=disk_{i}"], "host 1 does not see the run folder"),
+        (
+            lambda i: [f"--model_dir=disk_{i}", "--module_import=impatient"],
+            "host 1 does not see the run folder",
+        ),
         (lambda i: ["--gin_file=absent.gin"] * i, "on host 1: there is no gin file absent.gin"),
     ],
     ids=["settings", "unsaved settings", "folder", "one fails"],

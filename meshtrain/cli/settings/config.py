@@ -43,6 +43,7 @@ from meshtrain.cli.settings.run_length import unset_earlier_lengths
 from meshtrain.cli.settings.saved_config import saved_config_path, saved_config_text
 from meshtrain.cli.settings.subclasses import inherit_bindings
 from meshtrain.language.errors import UserError
+from meshtrain.pretrained import hub
 from meshtrain.pretrained.reading import PublicCheckpoint, resolve_name
 from meshtrain.training.run.experiment import Experiment, StoredModel
 from meshtrain.training.storage.checkpoints import Checkpoint, Checkpoints
@@ -76,7 +77,10 @@ def load_config(flags: argparse.Namespace, lengths: Mapping[str, int] | None = N
     leave_defaults_to_the_planner(reader, flags.mode)
     connect_learning_rate(reader)
     # A checkpoint may bring parts, such as experts, that read settings which nothing reads so far.
-    pretrained = checked(reader.bindings, _root(), allows_unread=True).get(Key("PRETRAINED"))
+    so_far = checked(reader.bindings, _root(), allows_unread=True)
+    pretrained = so_far.get(Key("PRETRAINED"))
+    if not flags.start_over:
+        _keep_the_runs_commits(so_far.get(Key("MODEL_DIR")))
     # A run's saved config has the sizes already, and must open with no download.
     if pretrained and pretrained.value and not pretrained.is_saved:
         bind_pretrained(reader, pretrained.value)
@@ -149,6 +153,14 @@ def changes_since_saved(
         saved = bindings_of(saved_text)
         return changed_settings(saved, bindings_of(config_text), users if only_the_users else None)
     return ""
+
+
+def _keep_the_runs_commits(folder: Binding | None) -> None:
+    """A branch on the hub may have moved since the run began."""
+    if folder and isinstance(folder.value, str):
+        run = RunFolder(epath.Path(folder.value))
+        with contextlib.suppress(OSError, ValueError):  # What is wrong with it is said later.
+            hub.commits.update(run.read_commits() | hub.commits)
 
 
 def _root() -> Reference:

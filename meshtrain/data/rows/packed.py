@@ -4,21 +4,23 @@ Such an example cannot be cut where a row ends, so no arithmetic says which row 
 examples are instead dealt into rows once, from their lengths alone, and the result is kept as a
 *packing*. With pairs of 2+2, 3+2 and 1+1 tokens, in rows of 6:
 
-    spans        inputs   targets       where each example lies in the store
-    row 0        2 to 5   2 to 4
-    row 1        0 to 2   0 to 2
-                 5 to 6   4 to 5
-    first_spans  0 1 3                  row `r` has the spans from entry `r` to entry `r + 1`
+    rows     3 2 | c d e | y z          row 0: each example's lengths, and then their ids
+             2 2 1 1 | a b f | w x v    row 1
+    index    the offset, the size and the CRC-32 of each row's record
+
+So a row costs two reads, however many examples it has. A corpus of plain text may be too large to
+copy, so its records have only the places of their pieces in the store.
 
 The examples are shuffled before they are dealt, so a row's come from all over the store. They stay
-together in every epoch. Both tables are files, of which a batch reads only its own entries.
+together in every epoch.
 """
 
+import contextlib
 import functools
 import logging
-import math
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from etils import epath
@@ -32,20 +34,23 @@ from meshtrain.data.rows.packing import (
 )
 from meshtrain.data.rows.shuffle import hashed, shuffled
 from meshtrain.data.rows.truncation import Shortfall, nothing_to_learn
-from meshtrain.data.store.storage import file_with_crcs, read_json, read_verified, write_json
-from meshtrain.data.store.tokens import TokenStore, ids_of, numbers_of
+from meshtrain.data.store.storage import damaged, read_json, read_whole, write_json
+from meshtrain.data.store.tokens import WORD, TokenStore, ids_of, numbers_of
 from meshtrain.data.text.documents import GIVEN, Example
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import text_frame
 from meshtrain.language.errors import UserError
-from meshtrain.paths import ByteRange
+from meshtrain.paths import ByteRange, whole_file
 
+VERSION = 3
 SUMMARY_FILE = "packing.json"  # Written last.
 
-_SPANS_FILE, _FIRST_SPANS_FILE = "spans", "first_spans"
+_ROWS_FILE, _INDEX_FILE = "rows", "index"
+_ENTRY = np.dtype([("offset", "<u8"), ("size", "<u4"), ("examples", "<u4"), ("crc", "<u4")])
 _PLACE = np.dtype("<i8")
 # Examples are dealt a pool at a time, and each pool leaves about half a row empty.
 _ROWS_IN_A_POOL = 256
+_WORDS_COPIED_AT_ONCE = 2**22
 _WORTH_A_MESSAGE = 100_000  # Examples.
 
 logger = logging.getLogger(__name__)
@@ -66,37 +71,73 @@ class PackedRows:
         return rows_of_groups(self.examples(rows, keys), encoder.features, encoder.token_ids)
 
     def examples(self, rows: np.ndarray, keys: np.ndarray) -> list[list[Example]]:
-        first, last = self._entries(_FIRST_SPANS_FILE, (), rows, rows + 2).reshape(-1, 2).T
-        stored = self._stored(self._entries(_SPANS_FILE, (len(self._store.fields), 2), first, last))
-        groups = [[next(stored) for _ in range(count)] for count in last - first]
+        records = self._records(rows)
         if self._store.fields != ["text"]:
-            return groups
+            return [self._pairs_in(record, count) for record, count in records]
+        starts, stops = np.frombuffer(b"".join(x for x, _ in records), _PLACE).reshape(-1, 2).T
+        ids = ids_of(self._store.read("text", starts, stops))
+        stored = iter(np.split(ids, np.cumsum(stops - starts)[:-1]))
+        groups = [[next(stored) for _ in range(count)] for _, count in records]
         return [
-            [_from_piece(self._encoder, piece["text"].tolist(), rng) for piece in pieces]
+            [_from_piece(self._encoder, piece.tolist(), rng) for piece in pieces]
             for pieces, rng in zip(
                 groups, map(np.random.default_rng, hashed(keys, rows)), strict=True
             )
         ]
 
-    def _entries(
-        self, name: str, shape: tuple[int, ...], starts: np.ndarray, stops: np.ndarray
-    ) -> np.ndarray:
-        """Some runs of a table's entries, end to end: [entries, *shape]."""
-        path, size = str(self._folder / name), math.prod(shape) * _PLACE.itemsize
-        runs = zip(starts.tolist(), stops.tolist(), strict=True)
-        ranges = [ByteRange(path, start * size, stop * size) for start, stop in runs]
-        contents = read_verified(ranges, keys=[0] * len(ranges))
-        return np.frombuffer(b"".join(contents), _PLACE).reshape(-1, *shape)
+    def _records(self, rows: np.ndarray) -> list[tuple[bytes, int]]:
+        """Each row's record, and its number of examples."""
+        index, path, size = (
+            str(self._folder / _INDEX_FILE),
+            str(self._folder / _ROWS_FILE),
+            _ENTRY.itemsize,
+        )
+        wanted = [ByteRange(index, row * size, (row + 1) * size) for row in rows.tolist()]
+        entries = np.frombuffer(b"".join(read_whole(wanted)), _ENTRY).tolist()
+        records = read_whole([ByteRange(path, start, start + n) for start, n, _, _ in entries])
+        for row, record, (_, _, count, crc) in zip(rows.tolist(), records, entries, strict=True):
+            if _crc(row, count, record) != crc:
+                raise damaged(path, f"does not match its checksum at row {row:,}")
+        return [(record, entry[2]) for record, entry in zip(records, entries, strict=True)]
 
-    def _stored(self, spans: np.ndarray) -> Iterator[Example]:
-        """Each field's ids, for each of some spans: [spans, fields, 2]."""
-        fields, columns = self._store.fields, []
-        for field, (starts, stops) in zip(fields, spans.transpose(1, 2, 0), strict=True):
-            feature = self._encoder.token_features.get(field)
-            decode = numbers_of if feature and feature.dtype == "float32" else ids_of
-            ids = decode(self._store.read(field, starts, stops))
-            columns.append(np.split(ids, np.cumsum(stops - starts)[:-1]))
-        return (dict(zip(fields, values, strict=True)) for values in zip(*columns, strict=True))
+    def _pairs_in(self, record: bytes, count: int) -> list[Example]:
+        fields, words = self._store.fields, np.frombuffer(record, WORD)
+        lengths, words = np.split(words, [count * len(fields)])
+        stretches = iter(np.split(words, np.cumsum(lengths[:-1], dtype=int)))
+        floats = [name for name, x in self._encoder.token_features.items() if x.dtype == "float32"]
+        return [
+            {x: (numbers_of if x in floats else ids_of)(next(stretches)) for x in fields}
+            for _ in range(count)
+        ]
+
+
+def _crc(row: int, count: int, record: bytes) -> int:
+    """It also covers the row's number, so that a record in the wrong place is noticed."""
+    return zlib.crc32(record, zlib.crc32(f"{row} {count}".encode()))
+
+
+def _record_maker(store: TokenStore, stack: contextlib.ExitStack) -> Callable[[np.ndarray], bytes]:
+    """A function from one row's spans, [examples, fields, 2], to its record."""
+    if store.fields == ["text"]:
+        return lambda spans: spans.tobytes()
+    copies = []  # In the temporary folder, since a bucket would be asked for every example.
+    for field, count in store.tokens.items():
+        file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        for start in range(0, count, _WORDS_COPIED_AT_ONCE):
+            stop = min(start + _WORDS_COPIED_AT_ONCE, count)
+            file.write(store.read(field, np.array([start]), np.array([stop])).tobytes())
+        file.flush()
+        copies.append(np.asarray(np.memmap(file, WORD, "r")) if count else np.zeros(0, WORD))
+
+    def record(spans: np.ndarray) -> bytes:
+        words = (
+            copy[start:stop].data
+            for example in spans.tolist()
+            for copy, (start, stop) in zip(copies, example, strict=True)
+        )
+        return b"".join([np.diff(spans).astype(WORD).tobytes(), *words])
+
+    return record
 
 
 def write_packing(store: TokenStore, encoder: Encoder, folder: epath.Path) -> None:
@@ -104,21 +145,24 @@ def write_packing(store: TokenStore, encoder: Encoder, folder: epath.Path) -> No
     if store.examples > _WORTH_A_MESSAGE:
         logger.info("Packing %s examples into rows, once for these lengths.", f"{store.examples:,}")
     sizes = _Sizes(store, encoder)
-    rows = spans_written = tokens = truncated = 0
-    with (
-        file_with_crcs(folder / _SPANS_FILE) as write_spans,
-        file_with_crcs(folder / _FIRST_SPANS_FILE) as write_first_spans,
-    ):
-        write_first_spans(np.zeros(1, _PLACE).tobytes())
+    rows = offset = spans_written = tokens = truncated = 0
+    with contextlib.ExitStack() as stack:
+        records, index = (
+            stack.enter_context(whole_file(folder / x)) for x in (_ROWS_FILE, _INDEX_FILE)
+        )
+        record_of = _record_maker(store, stack)
         for spans in _shuffled_pools(store, sizes):
             lengths = sizes.in_a_row(spans)
             row_of = (
                 first_fit_rows(lengths, sizes.capacity) if encoder.packs else np.arange(len(spans))
             )
-            ends = spans_written + np.cumsum(np.bincount(row_of))  # [rows of this pool]
-            write_spans(spans[np.argsort(row_of, kind="stable")].tobytes())
-            write_first_spans(ends.astype(_PLACE).tobytes())
-            rows += len(ends)
+            ends = np.cumsum(np.bincount(row_of))  # [rows of this pool]
+            for of_row in np.split(spans[np.argsort(row_of, kind="stable")], ends[:-1]):
+                record, count = record_of(of_row), len(of_row)
+                entry = offset, len(record), count, _crc(rows, count, record)
+                records.write(record)
+                index.write(np.array(entry, _ENTRY).tobytes())
+                rows, offset = rows + 1, offset + len(record)
             spans_written += len(spans)
             tokens += int(lengths[:, sizes.are_words].sum())
             truncated += int((sizes.untrimmed(spans) > lengths).any(axis=1).sum())

@@ -53,7 +53,7 @@ def turns_taken(turns: np.ndarray, shares: Sequence[float]) -> np.ndarray:
     """
     taken, left = [], turns
     for number, share in enumerate(shares):
-        of_those_left = share / math.fsum(shares[number:])
+        of_those_left = share and share / math.fsum(shares[number:])
         taken.append(np.floor(left * of_those_left).astype(np.int64))
         left = left - taken[-1]
     return np.stack(taken)

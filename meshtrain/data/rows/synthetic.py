@@ -5,14 +5,15 @@ import dataclasses
 import numpy as np
 
 from meshtrain.data.rows.packing import Rows, make_rows
+from meshtrain.data.rows.stream import RowSequence
 from meshtrain.data.text.documents import Example
 from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds
 from meshtrain.language.shapes import Shape
 
 
 @dataclasses.dataclass(frozen=True)
-class RandomRows:
-    """A `RowSequence` in which each shard of each batch is drawn by a generator of its own."""
+class RandomRows(RowSequence):
+    """Each shard of each batch is drawn by a generator of its own."""
 
     features: Features
     vocabulary: TokenIds | None

@@ -8,7 +8,7 @@ The data is split into *shards*. Each shard has its own reader, which goes round
 data without end, and each gives the same number of rows to every batch. A host runs only the shards
 whose rows its devices need. The number of shards is fixed for a run, so the batches are the same
 on any number of hosts. Two hosts that need the same rows both run the shard, and one saves it. The
-checkpoint records the number of shards, the seed and the batch size, and a resume checks them.
+checkpoint records the number of shards and the seed, and a resume checks them.
 
 A reader gives a *chunk* of examples at a time (a hundred or so). The shard converts
 the whole chunk to rows and shuffles them. They *wait* in the shard until batches take them.
@@ -237,3 +237,6 @@ class TaskStream:
         """Moves each shard of a new stream to its saved position, which any host may have saved."""
         for index, shard in self._shards.items():
             shard.restore(states[index])
+
+    def rows_read_by(self, last_step: int) -> list[int]:
+        return []

@@ -13,7 +13,7 @@ from meshtrain.data.eval_sets import EvalSet
 from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.identity import Content, SourceIdentity
 from meshtrain.data.rows.packing import Rows
-from meshtrain.data.rows.stream import IndexedStream, Mixture, RowSequence
+from meshtrain.data.rows.stream import IndexedStream, Mixture, RowSequence, Share, row_shares
 from meshtrain.data.rows.synthetic import RandomRows, random_examples
 from meshtrain.data.settings import SYNTHETIC, Data
 from meshtrain.data.sources.file_set import FileSet
@@ -46,11 +46,11 @@ class IndexedDataset(Dataset):
     @abc.abstractmethod
     def _sequence(self, batch_size: int, shards: int) -> RowSequence: ...
 
-    def stream(self, batch_size: int, shards: int, wanted: Iterable[int]) -> Stream:
-        return IndexedStream(self._sequence(batch_size, shards), batch_size, shards, wanted)
+    def stream(self, batch_size: int, shards: int, wanted: Iterable[int], step: int = 0) -> Stream:
+        return IndexedStream(self._sequence(batch_size, shards), batch_size, shards, wanted, step)
 
     def sample(self, least_examples: int, batch_size: int) -> tuple[list[Example], Rows]:
-        sequence, rows = self._sequence(batch_size, shards=1), 0
+        sequence, rows = self._sequence(batch_size, shards=1).from_step(0, 0), 0
         examples: list[Example] = []
         while len(examples) < least_examples:
             examples += sequence.examples(np.arange(rows, rows := rows + batch_size))
@@ -148,23 +148,26 @@ class FileDataset(IndexedDataset):
         self.make_ready(Hosts())
         return self._opened
 
-    @functools.cached_property
-    def _mixture(self) -> Mixture:
-        weights = [weight for _, weight in self._data.train_sources]
-        return Mixture([source.rows for source in self.opened], weights, self._seed)
+    def _weights_at(self, step: int) -> list[float]:
+        return [source.weight_at(step) for source in self._data.train_sources]
 
     def _sequence(self, batch_size: int, shards: int) -> RowSequence:
-        return self._mixture
+        sources = dict(zip(self.content().keys, (x.rows for x in self.opened), strict=True))
+        return Mixture(sources, self._weights_at, self._data.weight_changes, self._seed)
 
-    def sizes(self) -> list[SourceSize]:
-        shares = zip(self.opened, self._mixture.row_shares, strict=True)
-        return [SourceSize(x.name, x.examples, x.rows.count, x.rows.tokens, y) for x, y in shares]
+    def sizes(self, step: int = 0) -> list[SourceSize]:
+        weighted = zip(self.opened, self._weights_at(step), strict=True)
+        shares = row_shares(Share(weight, x.rows.count, x.rows.tokens) for x, weight in weighted)
+        return [
+            SourceSize(x.name, x.examples, x.rows.count, x.rows.tokens, share)
+            for x, share in zip(self.opened, shares, strict=True)
+        ]
 
     def content(self) -> Content:
         return Content(
             sources=[
-                SourceIdentity(checksum=source.checksum, examples=source.examples, weight=weight)
-                for source, (_, weight) in zip(self.opened, self._data.train_sources, strict=True)
+                SourceIdentity(checksum=x.checksum, examples=x.examples, weights=names.weights)
+                for x, names in zip(self.opened, self._data.train_sources, strict=True)
             ]
         )
 

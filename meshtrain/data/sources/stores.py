@@ -8,7 +8,7 @@ from meshtrain.data.rows.windows import Windows
 from meshtrain.data.sources.source import OpenSource
 from meshtrain.data.store import cache
 from meshtrain.data.store.hosts import Hosts
-from meshtrain.data.store.recipe import STORE_VERSION, Settings, digest
+from meshtrain.data.store.recipe import Settings, digest
 from meshtrain.data.store.tokens import TokenStore
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.language.features import row_arrays
@@ -40,7 +40,7 @@ def _packing(
     content = store.checksum, store.examples, store.tokens, store.recipe.tokenizer
     shapes = {name: shape.sizes for name, (shape, _) in row_arrays(encoder.features).items()}
     objective = Settings.of(encoder.objective).model_dump()
-    key = STORE_VERSION, content, objective, shapes, encoder.lengths, encoder.packs
+    key = packed.VERSION, content, objective, shapes, encoder.lengths, encoder.packs
     folder = in_store = store.folder / "packings" / digest(key)
     if cache_folder and not (folder / packed.SUMMARY_FILE).exists():
         folder = cache.entry(cache_folder, key)

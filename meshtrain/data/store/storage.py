@@ -22,6 +22,18 @@ _BLOCK_BYTES = 4096
 _CRC_BYTES = 4
 
 
+def read_whole(ranges: Sequence[ByteRange]) -> list[bytes]:
+    """The content of each range, all of which must be there."""
+    try:
+        contents = read_ranges(ranges)
+    except FileNotFoundError as error:
+        raise damaged(error.filename or str(error), "is missing") from error
+    for (path, start, stop), content in zip(ranges, contents, strict=True):
+        if len(content) != stop - start:
+            raise damaged(path, "is cut short")
+    return contents
+
+
 def read_verified(ranges: Sequence[ByteRange], keys: Sequence[int | None]) -> list[bytes]:
     """The content of each range.
 

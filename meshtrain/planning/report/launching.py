@@ -23,7 +23,7 @@ def launch_command(
     """
     start, folder = ["meshtrain"], shlex.quote(model_dir)
     if hardware and hardware.chip.platform == "tpu":
-        if not model_dir.startswith("gs://"):  # A pod's hosts share no disk.
+        if "://" not in model_dir:  # A pod's hosts share no disk.
             folder = f"{_BUCKET}/{shlex.quote(model_dir.rpartition('/')[2])}"
         start = _on_tpus(hardware, needs_files)
     elif hardware and hardware.islands > 1:

@@ -128,8 +128,9 @@ class Checkpointing:
         saver = Saver(folder, self._retention, dtypes, metadata={})
         saver.save(FROZEN_STEP, state._replace(slots={}), PlaceInData({}, {}), scores={})
         saver.close()
-        hosts.wait()
-        return dict(Checkpoints(folder)[FROZEN_STEP].metadata["arrays"]["variables"]), names
+        # Over NFS, another host may not see the new folder yet.
+        saved = Checkpoints(folder)[FROZEN_STEP].metadata["arrays"] if hosts.is_first() else None
+        return hosts.gather(saved)[0]["variables"], names
 
     def _saver_for(self, folder: epath.Path) -> Saver:
         variables = self._variables.items()

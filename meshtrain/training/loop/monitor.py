@@ -40,7 +40,10 @@ class Outcomes:
             row: Row = {"step": step, "split": "train"}
             row |= {name: float(value) for name, value in jax.device_get(metrics).items()}
             has_a_loss = row.pop(HAS_A_LOSS)
-            if math.isfinite(row["loss"] + row["gradient_norm"]):
+            if row.pop("spike", False):
+                self.skipped_in_a_row = 0
+                yield row | {"skipped": True, "spike": True}
+            elif math.isfinite(row["loss"] + row["gradient_norm"]):
                 self.skipped_in_a_row = 0
                 yield row if has_a_loss else row | {"loss": None}
             else:

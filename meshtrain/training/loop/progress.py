@@ -32,6 +32,7 @@ class Mark(NamedTuple):
 
     step: int = 0
     tokens: int = 0
+    rows: int = 0  # Of the present data.
 
 
 class Progress:
@@ -41,7 +42,7 @@ class Progress:
         data_has_changed: Whether the data is another than the checkpoint's.
 
     Attributes:
-        data_start: Where the data was last read from its start. `RESTART_DATA` moves it.
+        data_start: Where the data, its weights or the batch size last changed.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class Progress:
 
     def rows_read(self, step: int) -> int:
         """The rows of this data that the run has taken by a step."""
-        return (step - self.data_start.step) * self._experiment.batch_size
+        return self.data_start.rows + (step - self.data_start.step) * self._experiment.batch_size
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
@@ -95,11 +96,10 @@ class Progress:
         It does not depend on where the run was resumed, so neither does the learning rate.
         """
         experiment = self._experiment
-        if experiment.train_epochs:
-            rows = self._rows_of_epochs(experiment.train_epochs)
-        else:
-            assert experiment.train_tokens
-            rows = self._rows_of_tokens(math.ceil(experiment.train_tokens) - self.data_start.tokens)
+        if experiment.train_tokens:
+            return self._step_of_tokens(math.ceil(experiment.train_tokens))
+        assert experiment.train_epochs
+        rows = self._rows_of_epochs(experiment.train_epochs) - self.data_start.rows
         return self.data_start.step + max(math.ceil(rows / experiment.batch_size), 0)
 
     def _rows_of_epochs(self, epochs: float) -> fractions.Fraction:
@@ -111,18 +111,25 @@ class Progress:
             )
         return fractions.Fraction(str(epochs)) * self._rows_in_an_epoch  # 1.1 * 10 is not 11.0.
 
-    def _rows_of_tokens(self, tokens: int) -> fractions.Fraction:
+    def _step_of_tokens(self, wanted: int) -> int:
         if not self._segment_arrays:
             raise UserError(
                 "TRAIN_TOKENS has no meaning for a model that reads no tokens; "
                 "set TRAIN_EPOCHS or TRAIN_STEPS instead"
             )
-        return tokens / self._tokens_per_row()
+        step, left = self.data_start.step, fractions.Fraction(wanted - self.data_start.tokens)
+        for change in (x for x in self._corpus.data.weight_changes if x > self.data_start.step):
+            until_then = (change - step) * self._experiment.batch_size * self._tokens_per_row(step)
+            if until_then >= left:
+                break
+            step, left = change, left - until_then
+        steps = left / (self._experiment.batch_size * self._tokens_per_row(step))
+        return step + max(math.ceil(steps), 0)
 
-    def _tokens_per_row(self) -> fractions.Fraction:
+    def _tokens_per_row(self, step: int = 0) -> fractions.Fraction:
         """The mean. It is exact for files, and that of the first rows for a task."""
         corpus = self._corpus
-        if sizes := corpus.dataset.sizes():
+        if sizes := corpus.dataset.sizes(step):
             parts = (fractions.Fraction(x.row_share) * x.tokens / x.rows for x in sizes)
             return sum(parts, start=fractions.Fraction())
         rows = corpus.stream(_SAMPLED_ROWS, shards=1).read()[0]
@@ -135,6 +142,12 @@ class Progress:
         if saved["progress"]["tokens"] is None and self._segment_arrays:
             self._tokens = round(start * saved["data"]["batch_size"] * self._tokens_per_row())
             logger.info("The count of tokens up to step %d is an estimate.", start)
+        before = self._corpus.history.identity
+        assert before
+        sources = self._corpus.dataset.content().sources
+        if (before.batch_size, before.content.sources) != (self._experiment.batch_size, sources):
+            rows = self.data_start.rows + (start - self.data_start.step) * before.batch_size
+            self.data_start = Mark(start, self._tokens, rows)
 
     def _count_all_but(self, latest: int) -> None:
         while len(self._uncounted) > latest:

@@ -15,6 +15,12 @@ from meshtrain.training.loop.writers import Writer, scalars_of, writers
 from meshtrain.training.storage.journal import Journal, Row
 from meshtrain.training.storage.run_folder import LOG_FILE
 
+# Any other column of a training row is a summary of the model's.
+_OUR_COLUMNS = {
+    *("step", "split", "loss", "learning_rate", "gradient_norm", "loss_scale", "tokens", "epoch"),
+    *("step_seconds", "input_wait_seconds", "examples_per_second", "tokens_per_second", "mfu"),
+}
+
 logger = logging.getLogger(__name__)
 
 
@@ -93,6 +99,11 @@ class _FirstHostReporter(Reporter):
     def _log(self, row: Row) -> None:
         if row["split"] == "eval":
             logger.info(describe_evaluation(row))
+        elif row.get("spike"):
+            logger.warning(
+                "step %d is skipped as a spike: loss %.4f, gradient norm %.4g",
+                *(row[name] for name in ("step", "loss", "gradient_norm")),
+            )
         elif "skipped" in row:
             logger.warning("step %d is skipped: its loss or gradient is not finite", row["step"])
         else:
@@ -101,6 +112,7 @@ class _FirstHostReporter(Reporter):
     def _show_progress(self, row: Row) -> None:
         figures = [
             "nothing to learn" if row["loss"] is None else f"loss {row['loss']:.4f}",
+            *(f"{name} {x:.4g}" for name, x in row.items() if name not in _OUR_COLUMNS),
             f"lr {row['learning_rate']:.3g}",
         ]
         if "tokens" in row:

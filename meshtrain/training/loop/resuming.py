@@ -17,7 +17,7 @@ from meshtrain.training.loop.prefetch import shard_readers
 from meshtrain.training.loop.rate_jumps import schedule_records
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import State
-from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS, LossScale
+from meshtrain.training.step.update import GUARD_SLOTS, initial_guard_slots
 from meshtrain.training.storage import saved_vocabulary
 from meshtrain.training.storage.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint
 from meshtrain.training.storage.checksums import array_checksums, file_checksums
@@ -143,7 +143,7 @@ def starting_state(run: Run) -> State:
 
 
 def _restored_state(run: Run, start: int) -> State:
-    """The state after `start` steps. A run that has just turned to float16 starts a loss scale."""
+    """The state after `start` steps. A loss scale or a window of spikes may be new."""
     checkpoint, abstract = run.checkpoints[start], run.train_step.abstract_state
     saved = {name: x for name, x in abstract.slots.items() if name in checkpoint.metadata["slots"]}
     slots = checkpoint.restore("optimizer", {"step": abstract.step, **saved})
@@ -151,7 +151,9 @@ def _restored_state(run: Run, start: int) -> State:
     if int(step) != start:
         raise UserError(f"{checkpoint.path} holds step {int(step)}; give it that name back")
     new = {name: x.sharding for name, x in abstract.slots.items() if name not in saved}
-    slots |= hosts.place(jax.device_get(LossScale(run.lowering.graph).initial_slots()), new)
+    slots |= hosts.place(
+        jax.device_get(initial_guard_slots(run.experiment.update, run.lowering.graph)), new
+    )
     variables = checkpoint.restore("variables", run.loaded.abstract(run.loaded.names))
     return State(step, variables | run.frozen_variables(), slots)
 
@@ -166,7 +168,7 @@ def local_stream(run: Run) -> tuple[Stream, list[int]]:
     to_read = [shard for shard in range(shards) if host in readers[shard]]
     to_save = [shard for shard in to_read if host == min(readers[shard])]
     positions = _saved_positions(run, start, to_read) if start else None
-    stream = run.corpus.stream(run.experiment.batch_size, shards, to_read)
+    stream = run.corpus.stream(run.experiment.batch_size, shards, to_read, start)
     if positions:
         stream.restore(positions)
     return stream, to_save
@@ -185,7 +187,10 @@ def _saved_positions(run: Run, start: int, shards: list[int]) -> dict[int, bytes
         logger.warning("The data has changed, and is read from its start:\n%s", changes)
         return None
     try:
-        positions = checkpoint.restore_positions(shards)
+        # Only a task's shards differ in their positions, and their number cannot change.
+        saved = {shard: shard % checkpoint.metadata["data"]["shards"] for shard in shards}
+        found = checkpoint.restore_positions(set(saved.values()))
+        positions = {shard: found[number] for shard, number in saved.items()}
     except DamagedCheckpoint:
         if not may_restart:
             raise
@@ -208,5 +213,4 @@ def _data_shards(run: Run) -> int:
 
 
 def _of_optimizers(slots: dict[str, str]) -> dict[str, str]:
-    """The slots without the loss scale's, which come and go with float16."""
-    return {name: shape for name, shape in slots.items() if name not in LOSS_SCALE_SLOTS}
+    return {name: shape for name, shape in slots.items() if name not in GUARD_SLOTS}

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import json
 import logging
 import statistics
 from collections.abc import Callable
 
 from meshtrain.language.errors import UserError
 from meshtrain.planning.report.text import duration
+from meshtrain.pretrained import hub
 from meshtrain.training import hosts
 from meshtrain.training.failures import CannotSave, Diverged, Terminated
 from meshtrain.training.loop import reporting, resuming
@@ -23,7 +25,7 @@ from meshtrain.training.run.run import Run
 from meshtrain.training.run.solving import estimated_step
 from meshtrain.training.storage.journal import open_journal
 from meshtrain.training.storage.retention import Scores
-from meshtrain.training.storage.run_folder import CONFIG_FILE, MODEL_INFO_FILE
+from meshtrain.training.storage.run_folder import COMMITS_FILE, CONFIG_FILE, MODEL_INFO_FILE
 from meshtrain.training.storage.saving import PlaceInData
 
 logger = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ class Trainer:
         hosts.check_shared(run.folder.path)
 
         # Read the data and the weights.
-        metadata = resuming.run_metadata(run)
+        metadata = resuming.run_metadata(run) | {"config": config_text}
         stream, self._shards_to_save = resuming.local_stream(run)
         self._evaluators = run.evaluators()
         if self._experiment.retention.best_metric and not self._evaluators:
@@ -85,7 +87,11 @@ class Trainer:
                 early_log,
             )
         )
-        logger.info(summary(run, progress.rows_read(self._last_step)))
+        logger.info(
+            summary(
+                run, stream.rows_read_by(self._last_step) or [progress.rows_read(self._last_step)]
+            )
+        )
         if self._step == 0:
             run.corpus.warn()
         resuming.warn_of_corrections(run)
@@ -228,6 +234,8 @@ class Trainer:
             run.folder.remove_run()
         run.folder.write_vocabulary(resuming.vocabulary_files(run))
         run.folder.write(CONFIG_FILE, config_text)
+        if hub.commits:
+            run.folder.write(COMMITS_FILE, json.dumps(hub.commits, indent=2))
         run.folder.write(MODEL_INFO_FILE, model_info(run))
 
 

@@ -16,11 +16,11 @@ from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.run.run import Run
 
 
-def summary(run: Run, rows_to_read: int) -> str:
+def summary(run: Run, rows_to_read: Sequence[int]) -> str:
     """The devices, the layout, the kernels, the sizes and the data, a line each.
 
     Args:
-        rows_to_read: How many rows of its data the run will have read by its end.
+        rows_to_read: How many rows of each source the run will have read by its end.
     """
     lowering = run.lowering
     devices = f"{len(run.devices)} x {run.devices[0].device_kind}"
@@ -80,16 +80,20 @@ def model_info(run: Run) -> str:
     return "\n".join([*_aligned(table), "", *totals, ""])
 
 
-def _describe_sources(sizes: Sequence[SourceSize], rows_to_read: int) -> Iterator[str]:
+def _describe_sources(sizes: Sequence[SourceSize], rows_to_read: Sequence[int]) -> Iterator[str]:
     """Each source's size, its share of a mixture, and how many times the run goes through it."""
-    tokens_in_a_row = [size.row_share * size.tokens / size.rows for size in sizes]
-    for size, tokens in zip(sizes, tokens_in_a_row, strict=True):
+    passes = [rows / size.rows for size, rows in zip(sizes, rows_to_read, strict=False)]
+    amounts = [
+        count * (size.tokens or size.rows) for size, count in zip(sizes, passes, strict=True)
+    ]
+    for size, count, amount in zip(sizes, passes, amounts, strict=True):
         facts = [f"{size.examples:,} examples"]
         if size.tokens:
             facts.append(f"{size.tokens:,} tokens")
         if len(sizes) > 1:
-            facts.append(f"{tokens / sum(tokens_in_a_row):.1%} of the tokens trained on")
-        facts.append(f"{rows_to_read * size.row_share / size.rows:,.2f} passes")
+            unit = "tokens" if size.tokens else "rows"
+            facts.append(f"{amount / sum(amounts):.1%} of the {unit} trained on")
+        facts.append(f"{count:,.2f} passes")
         yield f"{size.name}: {', '.join(facts)}"
 
 

@@ -18,7 +18,7 @@ from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.kernels.experts.kernels import ExpertKernelName
 from meshtrain.methods import Method
 from meshtrain.models import Model
-from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.paths.buckets import PACKAGES, is_in_bucket
 from meshtrain.paths.names import Location
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
@@ -155,7 +155,7 @@ class Experiment:
         data: Where the examples come from.
         update: How a batch's loss changes the variables.
         parallelism: How the work is split over the devices.
-        model_dir: The run's folder, on a disk or in a gs:// bucket. `--model_dir` sets it too.
+        model_dir: The run's folder, on a disk or in a bucket. `--model_dir` sets it too.
         batch_size: The rows in one step, over all the devices.
         eval_batch_size: The rows in one batch of evaluation. With None it is one microbatch.
         train_steps: The run ends after this step.
@@ -244,10 +244,10 @@ class Experiment:
                 f"PROFILE_STEPS = {self.profile_steps} must be a first and a last step, "
                 f"up to TRAIN_STEPS = {self.train_steps}"
             )
-        if is_in_bucket(self.model_dir) and not self.model_dir.startswith("gs://"):
+        if is_in_bucket(self.model_dir) and self.model_dir.partition(":")[0] not in PACKAGES:
             raise UserError(
-                f"--model_dir={self.model_dir}: checkpoints can go to a folder or to a gs:// "
-                "bucket. Mount any other kind of bucket as a folder."
+                f"--model_dir={self.model_dir}: checkpoints can go to a folder, or to gs:// or "
+                "s3://. Mount any other kind of bucket as a folder."
             )
         if (self.lora_alpha or self.lora_variables) and not self.lora_rank:
             raise UserError("LORA_ALPHA and LORA_VARIABLES have no effect without LORA_RANK")

@@ -65,15 +65,15 @@ class OffloadedOptimizer(SlottedOptimizer):
         self._moves_by_layer = bool(self.on_host) and stack_ways[:1] == [1]
 
     def update_if(
-        self, is_finite: Any, weights: Arrays, gradients: Arrays, slots: Arrays, step: Any
+        self, is_sound: Any, weights: Arrays, gradients: Arrays, slots: Arrays, step: Any
     ) -> tuple[Arrays, Arrays]:
-        """As `update`, but the weights and the slots are as they were unless `is_finite`."""
+        """As `update`, but the weights and the slots are as they were unless `is_sound`."""
         rate, keys = self.optimizer.schedule(step), self.rounding_keys(step)
 
         def update_piece(weights: Arrays, slots: Arrays, gradients: Arrays, keys: Any) -> Any:
             slots = slots | {name: to_device(slots[name]) for name in self.on_host}
             updated = self.update(weights, gradients, slots, rate, keys)
-            choose = functools.partial(jnp.where, is_finite)
+            choose = functools.partial(jnp.where, is_sound)
             weights, slots = jax.tree.map(choose, updated, (weights, slots))
             return weights, slots | {name: to_host(slots[name]) for name in self.on_host}
 
@@ -108,24 +108,23 @@ class OffloadingUpdater(Updater):
         gradients: Arrays,
         assigned: Arrays,
         step: Any,
-        loss: Any,
+        is_sound: Any,
         gradient_norm: Any,
     ) -> tuple[Arrays, Arrays]:
         variables, slots = map(dict, variables_and_slots)
-        is_finite = jnp.isfinite(loss + gradient_norm)
         for name, value in assigned.items():
-            variables[name] = jnp.where(is_finite, value, variables[name])
+            variables[name] = jnp.where(is_sound, value, variables[name])
 
         for slotted in self.optimizers:
             assert isinstance(slotted, OffloadedOptimizer)
             (name,) = slotted.names
             own_slots = {slot: slots[slot] for slot in slotted.slots}
             # Without the barriers, XLA may fetch every variable's state before it updates any.
-            is_finite, own_slots = jax.lax.optimization_barrier((is_finite, own_slots))
+            is_sound, own_slots = jax.lax.optimization_barrier((is_sound, own_slots))
             clipped = self._clipped({name: gradients[name]}, gradient_norm)
             weights = {name: variables[name]}
-            updated = slotted.update_if(is_finite, weights, clipped, own_slots, step)
-            is_finite, (weights, own_slots) = jax.lax.optimization_barrier((is_finite, updated))
+            updated = slotted.update_if(is_sound, weights, clipped, own_slots, step)
+            is_sound, (weights, own_slots) = jax.lax.optimization_barrier((is_sound, updated))
             variables |= weights
             slots |= own_slots
         return variables, slots

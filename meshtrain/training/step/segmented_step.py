@@ -23,10 +23,9 @@ from meshtrain.lowering import Lowering
 from meshtrain.lowering.multi_mesh import MultiMeshLowering
 from meshtrain.training.step.debugging import without_jit
 from meshtrain.training.step.interface import Arrays, State, Step, StepFunction
-from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS
 from meshtrain.training.step.microbatches import Microbatch, abstract_batch, stacked_microbatches
 from meshtrain.training.step.terms import Terms, divisors, terms_of, total_loss
-from meshtrain.training.step.update import Update, Updater
+from meshtrain.training.step.update import GUARD_SLOTS, Update, Updater
 
 _add = jax.jit(optax.tree.add)
 _squared_norm = jax.jit(functools.partial(optax.tree.norm, squared=True))
@@ -80,13 +79,13 @@ class SegmentedStep(Step):
         gradients, terms, after = self.gradients(state.variables, batch, state.step, scale)
         gradients_on = {part: _among(gradients, part.graph.variables) for part in parts}
         squared_norms = [_squared_norm(some) for some in gradients_on.values() if some]
-        step, slots, metrics = self._advance_counters(
-            state.step, _among(state.slots, LOSS_SCALE_SLOTS), terms, self._to_main(squared_norms)
+        step, slots, metrics, is_sound = self._advance_counters(
+            state.step, _among(state.slots, GUARD_SLOTS), terms, self._to_main(squared_norms)
         )
 
         variables: Arrays = {}
         assigned = _among(after, self._lowering.graph.assignments)
-        scalars = state.step, metrics["loss"], metrics["gradient_norm"]
+        scalars = state.step, is_sound, metrics["gradient_norm"]
         for part in parts:
             new_variables, new_slots = self._apply_on[part](
                 self._on(part, state),
@@ -139,7 +138,7 @@ class SegmentedStep(Step):
 
     def _counters_from_squared_norms(
         self, step: Any, slots: Arrays, terms: Terms, squared_norms: list[jax.Array]
-    ) -> tuple[Any, Arrays, Arrays]:
+    ) -> tuple[Any, Arrays, Arrays, Any]:
         return self._updater.advance_counters(step, slots, terms, jnp.sqrt(sum(squared_norms)))
 
     def _as_stored(self, assigned: Arrays) -> Arrays:

@@ -73,16 +73,18 @@ class TrainStep(Step):
         scale = updater.loss_scale.value(state.slots)
         gradients, terms, after = self.gradients(state.variables, batch, state.step, scale)
         norm = optax.tree.norm(gradients)
-        step, scale_slots, metrics = updater.advance_counters(state.step, state.slots, terms, norm)
+        step, guard_slots, metrics, is_sound = updater.advance_counters(
+            state.step, state.slots, terms, norm
+        )
         variables, slots = updater.apply(
             (state.variables, state.slots),
             gradients,
             self._assignable(after),
             state.step,
-            metrics["loss"],
+            is_sound,
             norm,
         )
-        return State(step, variables, slots | scale_slots), metrics
+        return State(step, variables, slots | guard_slots), metrics
 
     def gradients(
         self, variables: Arrays, batch: Arrays, step: Any, scale: Any = 1.0

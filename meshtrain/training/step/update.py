@@ -14,10 +14,14 @@ from meshtrain.language.graph import Variable
 from meshtrain.language.patterns import Pattern
 from meshtrain.lowering import Lowering
 from meshtrain.training.step.interface import Arrays, State
-from meshtrain.training.step.loss_scale import LossScale
+from meshtrain.training.step.loss_scale import LOSS_SCALE_SLOTS, LossScale
 from meshtrain.training.step.optimizers import Optimizer, assign_optimizers
 from meshtrain.training.step.slots import SlottedOptimizer
+from meshtrain.training.step.spikes import SPIKE_SLOTS, SpikeFilter
 from meshtrain.training.step.terms import HAS_A_LOSS, Reduction, Terms, has_a_loss, scalars
+
+# These are no optimizer's, and so may come and go in a run.
+GUARD_SLOTS = (*LOSS_SCALE_SLOTS, *SPIKE_SLOTS)
 
 
 @gin.register
@@ -31,6 +35,8 @@ class Update:
         frozen_variables: Regular expressions for the variables that are not trained.
         clip_norm: The gradients are scaled down to this global norm, if theirs is larger.
         loss_reduction: What the sum of the loss over the batch is divided by.
+        skip_spikes: Skips a step whose loss or gradient norm is so many standard deviations above
+            those of the last 128 steps. 6 is usual.
     """
 
     optimizer: Optimizer
@@ -38,6 +44,7 @@ class Update:
     frozen_variables: Sequence[Pattern] = ()
     clip_norm: PositiveFloat | None = None
     loss_reduction: Reduction = "weighted_mean"
+    skip_spikes: PositiveFloat | None = None
 
     def lasting(self, steps: int) -> "Update":
         """The update of a run of so many steps. A schedule with no `total_steps` takes them."""
@@ -78,7 +85,7 @@ class Updater:
             for optimizer, variables in update.groups(graph)
         ]
         self.trained = [name for slotted in self.optimizers for name in slotted.names]
-        self.loss_scale = LossScale(graph)
+        self.loss_scale, self._spikes = LossScale(graph), SpikeFilter(update.skip_spikes)
         self.replicated = lowering.sharding_of_split({})
 
         counters = jax.eval_shape(self._initial_counters)
@@ -110,15 +117,19 @@ class Updater:
 
     def advance_counters(
         self, step: Any, slots: Arrays, terms: Terms, gradient_norm: Any
-    ) -> tuple[Any, Arrays, Arrays]:
-        """The next step's number, the next loss scale, and this step's metrics."""
+    ) -> tuple[Any, Arrays, Arrays, Any]:
+        """The next step's number, the next `GUARD_SLOTS`, the metrics, and whether to update."""
         metrics = scalars(terms) | self.loss_scale.metrics(slots)
         metrics["learning_rate"] = self._update.optimizer.schedule(step)
         metrics["gradient_norm"] = gradient_norm
         metrics[HAS_A_LOSS] = has_a_loss(terms)
-        next_step = step + 1
         is_finite = jnp.isfinite(metrics["loss"] + gradient_norm)
-        return next_step, self.loss_scale.next_slots(slots, is_finite), metrics
+        values = jnp.stack([metrics["loss"], gradient_norm])
+        is_spike, spike_slots = self._spikes.judge(slots, values, is_finite & metrics[HAS_A_LOSS])
+        if spike_slots:
+            metrics["spike"] = is_spike
+        slots = self.loss_scale.next_slots(slots, is_finite) | spike_slots
+        return step + 1, slots, metrics, is_finite & ~is_spike
 
     def apply(
         self,
@@ -126,10 +137,10 @@ class Updater:
         gradients: Arrays,
         assigned: Arrays,
         step: Any,
-        loss: Any,
+        is_sound: Any,
         gradient_norm: Any,
     ) -> tuple[Arrays, Arrays]:
-        """Some variables and their optimizer state after the step; unchanged if it is not finite.
+        """Some variables and their optimizer state after the step; unchanged unless it `is_sound`.
 
         `assigned` holds what the model itself wrote to variables, such as batch statistics.
         """
@@ -147,8 +158,7 @@ class Updater:
         def unchanged(variables: Arrays, slots: Arrays) -> tuple[Arrays, Arrays]:
             return variables, slots
 
-        is_finite = jnp.isfinite(loss + gradient_norm)
-        return jax.lax.cond(is_finite, updated, unchanged, *variables_and_slots)
+        return jax.lax.cond(is_sound, updated, unchanged, *variables_and_slots)
 
     def weights_are_finite(self, state: State) -> bool:
         """Looks at one mesh at a time, since a program cannot span two."""
@@ -163,13 +173,17 @@ class Updater:
         return [[name for name in x.graph.variables if name in self.trained] for x in parts]
 
     def _initial_counters(self) -> tuple[jax.Array, Arrays]:
-        return jnp.int32(0), self.loss_scale.initial_slots()
+        return jnp.int32(0), initial_guard_slots(self._update, self._lowering.graph)
 
     def _clipped(self, gradients: Arrays, global_norm: Any) -> Arrays:
         if not (limit := self._update.clip_norm):
             return gradients
         factor = limit / jnp.maximum(global_norm, limit)
         return {name: gradient * factor for name, gradient in gradients.items()}
+
+
+def initial_guard_slots(update: Update, graph: Graph) -> Arrays:
+    return LossScale(graph).initial_slots() | SpikeFilter(update.skip_spikes).initial_slots()
 
 
 def _mesh_of(variables: Sequence[Variable], lowering: Lowering) -> Lowering:

@@ -27,9 +27,10 @@ from etils.epath.gpath import PosixGPath
 
 from meshtrain import upgrades
 from meshtrain.language.errors import UserError, abridge
-from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
+from meshtrain.paths import copy_files, files_in, is_bucket_error, is_in_bucket
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.checksums import array_checksums, json_checksum
+from meshtrain.training.storage.orbax_patches import patch_orbax
 
 FORMAT_VERSION = 3
 FROZEN_FOLDER, FROZEN_STEP = "frozen", 1
@@ -107,6 +108,7 @@ class Checkpoint:
         return frozen
 
     def _restore_own(self, item: str, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+        patch_orbax()
         handler = ocp.PyTreeCheckpointHandler()
         restored: Arrays = {}
         records = self.metadata["arrays"].get(item, {})
@@ -131,6 +133,15 @@ class Checkpoint:
         with self._reading(advice):
             saved = {x: _read_npz(position_file(self.path / "data", x)) for x in shards}
             return {shard: upgrades.data_position(x, self.metadata) for shard, x in saved.items()}
+
+    def copy_to(self, path: epath.Path) -> None:
+        """The copy counts as unfinished until all of it is there."""
+        partial = path if is_in_bucket(path) else epath.Path(f"{path}{_UNFINISHED_SUFFIX}")
+        names = [name for name in files_in(self.path) if name != _COMMIT_FILE]
+        copy_files(self.path, partial, names)
+        (partial / _COMMIT_FILE).write_text("Copied.")
+        if partial != path:
+            partial.rename(path)
 
     def remove(self) -> None:
         """Marks it unfinished first, so that neither a reader nor a kill finds half of it."""

@@ -38,14 +38,10 @@ class Journal:
 
     def resume(self, last_step: float = math.inf) -> list[Row]:
         """Goes on from the folder's files, less the rows after a step. Returns the rows kept."""
-        log, metrics = self.folder.path / LOG_FILE, self.folder.path / METRICS_FILE
-        lines = metrics.read_bytes().splitlines() if metrics.exists() else []
-        rows = [row for row in map(_parsed, lines) if row]
-        if cut := len(lines) - len(rows):
-            logger.warning(
-                "%d line(s) of %s were cut short or damaged, and are dropped.", cut, metrics
-            )
-        rows = [row for row in rows if row["step"] <= last_step]
+        log, rows = (
+            self.folder.path / LOG_FILE,
+            rows_up_to(last_step, self.folder.path / METRICS_FILE),
+        )
         with self._publishing:
             if self.local != self.folder and log.exists():
                 (self.local.path / LOG_FILE).write_bytes(log.read_bytes())
@@ -59,6 +55,7 @@ class Journal:
     def publish(self) -> None:
         """Uploads the files that have grown, from any thread. Raises only if the lock is lost."""
         try:
+            self._check_lock()
             if self.local != self.folder:
                 self._upload()
         except CannotSave:
@@ -68,7 +65,6 @@ class Journal:
 
     def _upload(self) -> None:
         with self._publishing:
-            self._check_lock()
             root = pathlib.Path(self.local.path)
             for file in filter(pathlib.Path.is_file, sorted(root.rglob("*"))):
                 if file.stat().st_size != self._published_sizes.get(file):
@@ -111,6 +107,14 @@ def _published_in_the_background(journal: Journal) -> Iterator[None]:
     finally:
         is_closing.set()
         publisher.join()
+
+
+def rows_up_to(last_step: float, metrics: epath.Path) -> list[Row]:
+    lines = metrics.read_bytes().splitlines() if metrics.exists() else []
+    rows = [row for row in map(_parsed, lines) if row]
+    if cut := len(lines) - len(rows):
+        logger.warning("%d line(s) of %s were cut short or damaged, and are dropped.", cut, metrics)
+    return [row for row in rows if row["step"] <= last_step]
 
 
 def json_line(row: Row) -> str:

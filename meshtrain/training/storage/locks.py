@@ -1,29 +1,44 @@
 """Keeps two trainers out of one folder, with locks that need no clean-up after a kill."""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import os
+import re
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 
+import fsspec
 from etils import epath
 
 from meshtrain.language.errors import UserError
 from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.training.failures import CannotSave
+from meshtrain.training.storage.checkpoints import names_in
 
 LOCK_FILE = "lock"
 LEASE_SECONDS = 10.0
 
+_LEASE_NAME = re.compile(r"lease-(\d+)")
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # As on some Lustre and NFS mounts.
+
 Check = Callable[[], None]
 
 
-def folder_lock(folder: epath.Path) -> contextlib.AbstractContextManager[Check]:
+@contextlib.contextmanager
+def folder_lock(folder: epath.Path) -> Iterator[Check]:
     """Takes the sole right to write to a folder. Gives a function that raises if that is lost."""
-    return _lease(folder / LOCK_FILE) if is_in_bucket(folder) else _kernel_lock(folder)
+    with contextlib.ExitStack() as stack:
+        try:
+            check = stack.enter_context((_lease if is_in_bucket(folder) else _kernel_lock)(folder))
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            check = stack.enter_context(_lease(folder))
+        yield check
 
 
 @contextlib.contextmanager
@@ -46,39 +61,46 @@ def _kernel_lock(folder: epath.Path) -> Iterator[Check]:
 
 
 @contextlib.contextmanager
-def _lease(path: epath.Path) -> Iterator[Check]:
-    """For a bucket, which has no locks: a file that its holder keeps changing."""
+def _lease(folder: epath.Path) -> Iterator[Check]:
+    """Where there are no locks: numbered files, of which the highest is the lease.
+
+    Its holder keeps changing it. Once that has stopped, another may create the next number.
+    Creating a file is atomic, so of several that try, just one takes over.
+    """
     holder, released = uuid.uuid4().hex, threading.Event()
 
-    def read() -> str:
+    def latest() -> tuple[int, str]:
+        found = filter(None, map(_LEASE_NAME.fullmatch, names_in(folder)))
+        number = max((int(match[1]) for match in found), default=0)
         try:
-            return path.read_text()
+            return number, (folder / f"lease-{number}").read_text() if number else ""
         except FileNotFoundError:
-            return ""
-
-    def is_taken_over() -> bool:
-        text = read()
-        return bool(text) and not text.startswith(holder)
+            return 0, ""
 
     def check() -> None:
-        if is_taken_over():
-            raise CannotSave(f"another process has taken {path.parent} over.")
+        if latest()[0] > number:
+            raise CannotSave(f"another process has taken {folder} over.")
 
     def renew() -> None:
         for beat in itertools.count():
+            if released.wait(LEASE_SECONDS):
+                return
             with contextlib.suppress(Exception):  # The next renewal may get through.
-                if released.wait(LEASE_SECONDS) or is_taken_over():
-                    return
                 path.write_text(f"{holder} {beat}")
 
-    if before := read():
+    if (before := latest())[0]:
         time.sleep(3 * LEASE_SECONDS)
-        if read() not in (before, ""):
-            raise _in_use(path.parent)
-    path.write_text(holder)
-    time.sleep(LEASE_SECONDS / 5)  # Of two that start together, the later write wins.
-    if read() != holder:
-        raise _in_use(path.parent)
+        if (after := latest())[0] and after != before:
+            raise _in_use(folder)
+        before = after
+    number = before[0] + 1
+    path = folder / f"lease-{number}"
+    system, name = fsspec.url_to_fs(str(path))
+    # The file may be ours even so, from a request that was repeated.
+    with contextlib.suppress(FileExistsError), system.open(name, "xb") as file:
+        file.write(holder.encode())
+    if latest() != (number, holder):
+        raise _in_use(folder)
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
     try:
@@ -87,8 +109,9 @@ def _lease(path: epath.Path) -> Iterator[Check]:
         released.set()
         renewer.join()
         with contextlib.suppress(Exception):  # A lease that is left behind goes stale.
-            if not is_taken_over():
-                path.unlink()
+            check()
+            for earlier in range(1, number + 1):
+                (folder / f"lease-{earlier}").unlink(missing_ok=True)
 
 
 def _in_use(folder: epath.Path) -> UserError:

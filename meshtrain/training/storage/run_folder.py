@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Iterator, Mapping
 
@@ -15,9 +16,10 @@ from meshtrain.training.storage.checkpoints import FROZEN_FOLDER, Checkpoints, n
 
 CONFIG_FILE, MODEL_INFO_FILE = "config.gin", "model-info.txt"
 METRICS_FILE, LOG_FILE = "metrics.jsonl", "log.txt"
+COMMITS_FILE = "hub-commits.json"
 SAVED_HEADER = "# The whole configuration of a meshtrain run."
 
-# gcsfs deletes by pattern, and Orbax parses a bucket's path as a URL.
+# fsspec deletes by pattern, and Orbax parses a bucket's path as a URL.
 _NOT_FOR_BUCKETS = re.compile(r"[\[\]*?#]")
 
 
@@ -69,6 +71,11 @@ class RunFolder:
         config = self.path / CONFIG_FILE
         return config.read_bytes().decode(errors="replace") if config.exists() else ""
 
+    def read_commits(self) -> dict[str, str]:
+        """The commit of each hub model that the run began with, by the model's name."""
+        path = self.path / COMMITS_FILE
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
     def check_is_ours(self) -> None:
         config, header = self.path / CONFIG_FILE, SAVED_HEADER.encode()
         # One of ours may have been cut short, even within its header.
@@ -86,7 +93,8 @@ class RunFolder:
         for name in names_in(self.tensorboard):
             if name.startswith("events.out.tfevents."):
                 (self.tensorboard / name).unlink()
-        (self.path / METRICS_FILE).unlink(missing_ok=True)
+        for name in METRICS_FILE, COMMITS_FILE:
+            (self.path / name).unlink(missing_ok=True)
         (self.path / LOG_FILE).write_text("")
 
     @contextlib.contextmanager

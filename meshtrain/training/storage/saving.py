@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from meshtrain.lowering.offload import is_on_host
+from meshtrain.paths import is_in_bucket
 from meshtrain.training import hosts
 from meshtrain.training.failures import CannotSave
 from meshtrain.training.step.interface import Arrays, State
@@ -26,6 +27,7 @@ from meshtrain.training.storage.checkpoints import (
     storage_cause,
 )
 from meshtrain.training.storage.checksums import array_checksums, json_checksum
+from meshtrain.training.storage.orbax_patches import SAVE_SECONDS, patch_orbax
 from meshtrain.training.storage.retention import Retention, Save, Scores, saves_in
 
 # Replicas share the writing of a large array. For a small one, compiling the slices costs more.
@@ -67,8 +69,15 @@ class Saver:
             existing.remove_unfinished()
             self._saves = saves_in(existing)
         hosts.wait()
-        options = ocp.options.AsyncOptions(post_finalization_callback=before_commit)
-        self._checkpointer = ocp.AsyncCheckpointer(_handler(), async_options=options)
+        patch_orbax()
+        options = ocp.options.AsyncOptions(SAVE_SECONDS, post_finalization_callback=before_commit)
+        modes = ocp.options.AtomicityMode  # A bucket cannot rename a folder.
+        atomicity = ocp.options.AtomicityOptions(
+            modes.COMMIT_FILE if is_in_bucket(path) else modes.AUTO
+        )
+        self._checkpointer = ocp.AsyncCheckpointer(
+            _handler(atomicity), async_options=options, atomicity_options=atomicity
+        )
         self._background = concurrent.futures.ThreadPoolExecutor(1, "pruning")
         self._pending: concurrent.futures.Future[None] | None = None
 
@@ -183,7 +192,7 @@ def _writing(step: int) -> Iterator[None]:
         ) from error
 
 
-def _handler() -> ocp.CompositeCheckpointHandler:
+def _handler(atomicity: ocp.options.AtomicityOptions) -> ocp.CompositeCheckpointHandler:
     arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=_LEAST_SLICE_BYTES)
     types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
@@ -192,7 +201,8 @@ def _handler() -> ocp.CompositeCheckpointHandler:
         registry.add(item, ocp.args.PyTreeSave, handler)
     registry.add("data", _Positions, _PositionHandler())
     registry.add("metadata", ocp.args.JsonSave, ocp.JsonCheckpointHandler())
-    return ocp.CompositeCheckpointHandler(handler_registry=registry)
+    options = ocp.CompositeOptions(atomicity_options=atomicity)
+    return ocp.CompositeCheckpointHandler(composite_options=options, handler_registry=registry)
 
 
 class _PositionHandler(ocp.CheckpointHandler):

@@ -82,7 +82,7 @@ def test_the_process_ends_while_data_is_still_being_read_ahead(tmp_path):
     np.savez(tmp_path / "a.npz", image=np.zeros((20, 28, 28), "uint8"), label=np.arange(20) % 10)
     flags = "--gin_file=configs/mnist.gin", "--mode=inspect_data"
     with hosts(1, *flags, TRAIN_FILE=tmp_path / "a.npz") as (host,):
-        host.ends_with(0, "1000 examples", seconds=120)
+        host.ends_with(0, "1024 examples", seconds=120)
 
 
 @pytest.mark.slow

@@ -67,7 +67,8 @@ def test_globs_and_lists():
     assert train_files("**/y.txt") == ["a2/deep/er/y.txt", "a2/y.txt"]
 
 
-def test_a_glob_finds_in_a_bucket_what_it_finds_on_a_disk(bucket):
+def test_a_glob_finds_in_a_bucket_what_it_finds_on_a_disk(any_bucket):
+    bucket = any_bucket
     names = ["x.txt", "a/x.txt", "a/b/x.txt", "a/b/y.csv", "a/.c/x.txt", "a/.x.txt"]
     make_files(*names)
     for name in names:

@@ -40,7 +40,7 @@ def test_any_changed_byte_that_is_read_is_noticed(pieces, data):
             storage.read_verified(wanted, keys=[7])
 
 
-@pytest.mark.parametrize("file", ["parts/*.inputs", "parts/*.targets.crc", "packings/*/spans"])
+@pytest.mark.parametrize("file", ["packings/*/rows", "packings/*/index"])
 def test_a_zeroed_file_is_refused(cli, file):
     settings = lm_settings(write_pairs("a.jsonl", documents([6] * 20)))
     cli(LM, *PREPARE, **settings)

@@ -1,12 +1,16 @@
-"""Runs in an emulated bucket, through the real gcsfs and TensorStore."""
+"""Runs in an emulated bucket, through the real gcsfs, s3fs and TensorStore."""
 
+import errno
 import json
 import pathlib
+import re
 import signal
 import threading
 import time
 from http import HTTPStatus
 
+import aiohttp
+import fsspec
 import pytest
 import requests
 from etils import epath
@@ -14,10 +18,21 @@ from etils import epath
 import meshtrain as mt
 from meshtrain.training.failures import CannotSave
 from meshtrain.training.storage import journal, locks
-from meshtrain.training.storage.checkpoints import Checkpoints
+from meshtrain.training.storage.checkpoints import Checkpoints, names_in
 from meshtrain.training.storage.journal import open_journal
 from meshtrain.training.storage.run_folder import RunFolder
-from tests.helpers import TINY, assert_same_run, losses, metrics, saved_steps, sentences
+from tests.emulator import running_emulator
+from tests.helpers import (
+    TINY,
+    assert_same_run,
+    losses,
+    make_run,
+    metrics,
+    saved_steps,
+    sentences,
+    write_lines,
+)
+from tests.outage import train_through_an_outage
 from tests.processes import finish, hosts
 
 TOY = "--gin_file=configs/toy.gin"
@@ -29,9 +44,9 @@ def _short_leases(monkeypatch):
 
 
 def test_a_run_in_a_bucket_resumes_prunes_and_uploads_off_the_training_thread(
-    cli, bucket, monkeypatch
+    cli, any_bucket, monkeypatch
 ):
-    threads = set()
+    bucket, threads = any_bucket, set()
 
     def publish(self, real=journal.Journal.publish):
         threads.add(threading.current_thread())
@@ -96,17 +111,111 @@ def test_a_failed_upload_of_the_log_costs_no_checkpoint(cli, emulator, bucket, m
     assert saved_steps(bucket) == [1]
 
 
-def test_a_lease_is_refused_while_live_and_taken_once_stale(bucket):
-    folder = RunFolder(epath.Path(bucket))
-    (folder.path / "lock").write_text("a process that was killed")
+def check_lease(folder):
+    (folder.path / "lease-1").write_text("a process that was killed")
     with open_journal(folder) as opened:
         with pytest.raises(mt.UserError, match="another process"), open_journal(folder):
             pass
-        for _ in range(3):  # A renewal that is under way may undo one write.
-            (folder.path / "lock").write_text("a successor")
-            time.sleep(0.1)
+        (folder.path / "lease-3").write_text("a successor")
         with pytest.raises(CannotSave, match="taken"):
             opened.publish()
+
+
+def test_a_lease_is_refused_while_live_and_taken_once_stale(any_bucket):
+    check_lease(RunFolder(epath.Path(any_bucket)))
+
+
+def test_a_mount_with_no_flock_has_a_lease(cli, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(locks.fcntl, "flock", flock)
+    cli(TOY, TRAIN_STEPS=1)
+    assert not list(tmp_path.rglob("lease-*"))
+    check_lease(RunFolder(epath.Path(tmp_path)))
+
+
+def test_of_two_that_find_no_lease_only_the_first_to_write_gets_it(any_bucket, monkeypatch):
+    folder = epath.Path(any_bucket)
+    with locks.folder_lock(folder):
+        listings = [[]]  # The second had looked before the first wrote.
+        monkeypatch.setattr(
+            locks, "names_in", lambda x: listings.pop() if listings else names_in(x)
+        )
+        with pytest.raises(mt.UserError, match="another process"), locks.folder_lock(folder):
+            pass
+
+
+def test_an_empty_bucket_needs_only_the_rights_to_its_objects(emulator, monkeypatch):
+    with running_emulator() as empty:
+        monkeypatch.setitem(
+            fsspec.config.conf, "gcs", {"endpoint_url": f"http://127.0.0.1:{empty.server_port}"}
+        )
+        empty.refuse = lambda _, url: (
+            re.search(r"/b(/bucket)?/?(\?|$)", url) and HTTPStatus.FORBIDDEN
+        )
+        client = fsspec.filesystem("gcs", token="anon", skip_instance_cache=True)
+        client.makedirs("bucket/run", exist_ok=True)
+        client.mkdir("bucket/run/checkpoints", create_parents=False)
+        client.pipe_file("bucket/run/config.gin", b"written")
+        assert client.cat_file("bucket/run/config.gin") == b"written"
+
+
+def test_a_row_of_packed_pairs_costs_two_requests(cli, emulator, bucket, monkeypatch):
+    pairs = write_lines("a.tsv", ["inputs\ttargets", *(f"{x}\t {x}" for x in sentences(400))])
+    settings = {"VOCAB_SIZE": 64, "TASK_FEATURE_LENGTHS": {"targets": 256}}
+    cli(
+        "--gin_file=configs/lm.gin",
+        "--mode=prepare",
+        f"--output_dir={bucket}",
+        TRAIN_FILE=pairs,
+        **settings,
+    )
+    corpus = make_run(
+        "configs/lm.gin", MIXTURE_OR_TASK_NAME=None, TRAIN_FILE=bucket, **settings
+    ).corpus
+    stream, urls = corpus.stream(8, shards=1), []
+    monkeypatch.setattr(emulator, "refuse", lambda _, url: urls.append(url))
+    assert stream.read()[0]["targets_segments"].max(axis=1).sum() > 40
+    assert len(urls) == 2 * 8
+
+
+@pytest.mark.slow
+def test_two_hosts_outlast_a_buckets_faults(cli, any_bucket, request):
+    port = (
+        request.getfixturevalue("s3_port")
+        if "s3:" in any_bucket
+        else request.getfixturevalue("emulator").server_port
+    )
+    assert train_through_an_outage(any_bucket, port, seconds=8)["fail"]
+
+
+def test_a_request_goes_on_after_the_clients_own_retries_have_ended(any_bucket, monkeypatch):
+    path = epath.Path(any_bucket, "a")
+    path.write_text("text")
+    client, failures = fsspec.url_to_fs(str(path))[0], [aiohttp.ServerDisconnectedError()] * 2
+    name = "_request" if "gs:" in any_bucket else "get_s3"
+    real = getattr(client, name)
+
+    async def failing(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return await real(*arguments, **options)
+
+    monkeypatch.setattr(client, name, failing)
+    assert client.cat_file(str(path)) == b"text"
+    assert not failures
+
+
+@pytest.mark.slow
+def test_a_branch_and_its_data_go_between_a_disk_and_a_bucket(cli, any_bucket):
+    epath.Path(any_bucket, "data/train.txt").write_text("\n".join(sentences(40)))
+    settings = TINY | {"TRAIN_FILE": f"{any_bucket}/data/*.txt", "VOCAB_SIZE": 64, "DATA_SHARDS": 1}
+    settings |= {"TRAIN_STEPS": 3, "CHECKPOINT_PERIOD": 1, "LOG_PERIOD": 1}
+    cli("--gin_file=configs/lm.gin", "--model_dir=first", **settings)
+    cli("--branch_from=first/checkpoints/2", f"--model_dir={any_bucket}/second")
+    cli(f"--branch_from={any_bucket}/second/checkpoints/2", f"--model_dir={any_bucket}/third")
+    assert_same_run(f"{any_bucket}/third", "first", 3)
 
 
 @pytest.mark.slow
