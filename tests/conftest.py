@@ -8,6 +8,8 @@ import uuid
 os.environ.update(
     JAX_PLATFORMS=os.environ.get("JAX_PLATFORMS", "cpu"),
     NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
     TPU_SKIP_MDS_QUERY="1",
     TPU_LOG_DIR="disabled",
     TPU_WORKER_HOSTNAMES="localhost",

@@ -132,7 +132,7 @@ def test_a_prompt_that_is_too_long_is_refused_with_its_line(cli, run):
         ({"D_FF": 64}, "d_ff: 32 as saved, 64 now"),
         ({"Transformer.activation": "relu"}, "activation: 'gelu' as saved, 'relu' now"),
         ({"OPTIMIZER": "@sgd()"}, "another optimizer"),
-        ({"BATCH_SIZE": 16}, "BATCH_SIZE: 8 as saved, 16 now"),
+        ({"RANDOM_SEED": 5}, "RANDOM_SEED: 0 as saved, 5 now"),
         ({"TRAIN_FILE": "other.txt"}, "RESTART_DATA=True"),
     ],
 )

@@ -41,4 +41,4 @@ def test_an_output_file_replaces_no_input(cli):
 
 
 def test_a_bucket_that_orbax_cannot_write_is_refused(cli):
-    assert "gs:// bucket" in cli(TOY, "--model_dir=s3://bucket/run", status=2).err
+    assert "Mount any other" in cli(TOY, "--model_dir=az://bucket/run", status=2).err

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,6 @@ from hypothesis import strategies as st
 
 from meshtrain.data.rows.packing import join_rows, select_rows
 from meshtrain.data.rows.shuffle import hashed, shuffled, turns_taken
-from meshtrain.data.rows.stream import position_after
 from tests.data.store.corpora import (
     END,
     corpus_of,
@@ -110,7 +111,9 @@ def test_long_rows_of_short_texts_are_full(write, length, mean):
 def test_a_position_is_small_and_any_step_is_reached_at_once():
     corpus = corpus_of(write_texts("corpus.jsonl", documents([100_000, 5])))
     unbroken, resumed = corpus.stream(8, 2), corpus.stream(8, 2)
-    unbroken.restore(dict.fromkeys(range(2), position_after(10**9)))
+    saved = dict(np.load(io.BytesIO(unbroken.state(unused=[])[0])))
+    np.savez(late := io.BytesIO(), **saved | {"rows": 8 * 10**9})
+    unbroken.restore(dict.fromkeys(range(2), late.getvalue()))
     batches = [unbroken.read() for _ in range(3)]
     positions = unbroken.state(unused=batches[1:])
     assert max(map(len, positions.values())) < 1000
