@@ -28,7 +28,7 @@ from settings import experiment_of, flags_of
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.main import main as meshtrain
 from meshtrain.training.device_errors import quoted
-from meshtrain.training.run.kernel_trial import Trial
+from meshtrain.training.kernel_trial import Trial
 from meshtrain.training.run.run import Run
 
 KERNELS_SECONDS, TUNING_SECONDS, PYTORCH_SECONDS = 140, 190, 130

@@ -30,7 +30,8 @@ def _sequences(x, lengths, offsets):
     rows, length, heads, depth = x.shape
     token = jnp.arange(rows * length)
     if offsets.ndim < 2:
-        return token // length, token % length
+        row, place = token // length, token % length
+        return jnp.where(place < lengths[row], row, -1) if lengths.size else row, place
     assert offsets.shape == (rows, lengths.shape[1] + 1) > (rows, 2)
     entry = token[:, None] * heads * depth - offsets.ravel()[: lengths.size]
     is_inside = (entry >= 0) & (entry < lengths.ravel() * heads * depth)
@@ -41,7 +42,7 @@ def _sequences(x, lengths, offsets):
 def _logits(q, k, masks, *, scale, mask_type, sliding_window_length, variadic_args, **_):
     """`[heads, all queries, all keys]`, and the sequences of the queries and of the keys."""
     bias, q_lengths, k_lengths, q_offsets, k_offsets = masks
-    assert ("PADDING" in mask_type.name) == (q_offsets.ndim == 2)
+    assert ("PADDING" in mask_type.name) == bool(q_lengths.size)
     queries, keys = _sequences(q, q_lengths, q_offsets), _sequences(k, k_lengths, k_offsets)
     visible = (queries[0][:, None] == keys[0]) & (keys[0] >= 0)
     distance = queries[1][:, None] - keys[1]
@@ -68,14 +69,14 @@ def _written(flat, like, sequence):
 
 
 def _forward(q, k, v, *operands, **parameters):
-    logits, (sequence, place), _ = _logits(q, k, operands[:5], **parameters)
+    logits, (sequence, place), (key_sequence, _) = _logits(q, k, operands[:5], **parameters)
+    v = jnp.where(key_sequence.reshape(*v.shape[:2], 1, 1) >= 0, v, 0)
     output = jnp.einsum("hqk,khd->qhd", jax.nn.softmax(logits), _flat(v, q))
     count = operands[1].size if operands[3].ndim == 2 else len(q)
     statistics = jnp.full((count, q.shape[2], q.shape[1]), jnp.nan)
     statistics = statistics.at[jnp.where(sequence < 0, count, sequence), :, place]
-    return _written(output, q, sequence), statistics.set(
-        jax.nn.logsumexp(logits, -1).T, mode="drop"
-    )
+    statistics = statistics.set(jax.nn.logsumexp(logits, -1).T, mode="drop")
+    return [_written(output, q, sequence), statistics][: 1 + parameters["is_training"]]
 
 
 def _backward(q, k, v, *operands, **parameters):

@@ -11,7 +11,6 @@ from meshtrain.cli.backend import start_backend
 from meshtrain.cli.flags import check_mode_settings
 from meshtrain.cli.settings.config import stored_config
 from meshtrain.language import UserError
-from meshtrain.models.text.text_model import TextModel
 from meshtrain.pretrained import hub
 from meshtrain.training.model.weights import trained_variables
 from meshtrain.training.run.experiment import Experiment, Parallelism
@@ -27,21 +26,9 @@ def load(name: str, step: int | str | None, macros: Mapping[str, Any]) -> Traine
     check_mode_settings("predict", vars(experiment))
     start_backend()
     if "TASK_FEATURE_LENGTHS" not in macros:
-        experiment = _with_the_longest_rows(experiment)
+        experiment = experiment.with_the_longest_rows
     run = _on_these_devices(experiment.model_alone, may_change_mesh=_MESH_MACROS.isdisjoint(macros))
     return TrainedModel(run.loaded, run.corpus, *trained_variables(run.loaded), config_text)
-
-
-def _with_the_longest_rows(experiment: Experiment) -> Experiment:
-    """Allows rows as long as the model can read. Each call shortens them to what it is given."""
-    model = experiment.model
-    if not isinstance(model, TextModel):
-        return experiment
-    longest = model.transformer.max_positions - model.transformer.first_position
-    lengths = {name: max(length, longest) for name, length in model.lengths.items()}
-    if "inputs" in lengths and "inputs" not in model.features():  # They share the targets' row.
-        lengths = {"targets": max(longest, sum(model.lengths.values()))}
-    return dataclasses.replace(experiment, model=dataclasses.replace(model, lengths=lengths))
 
 
 def _on_these_devices(experiment: Experiment, may_change_mesh: bool) -> Run:

@@ -18,13 +18,15 @@ from meshtrain.data.text.documents import Example, Pair, Record
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import token_features
 from meshtrain.training.inference.batches import Inference
-from meshtrain.training.inference.prediction import Scorer, predictions
+from meshtrain.training.inference.harness import Harness
+from meshtrain.training.inference.prediction import predictions
 from meshtrain.training.inference.row_files import check_fits, example_for
+from meshtrain.training.inference.scoring import Scorer
 from meshtrain.training.model.loaded import LoadedModel
 
 
-class TrainedModel:
-    """Predicts, scores and gives logits. Each new size of input is compiled once.
+class TrainedModel(Harness):
+    """Predicts, scores and gives logits, and lm-eval takes it. Each size of input compiles once.
 
     Attributes:
         step: The step of its checkpoint, or 0 for a public one.
@@ -39,20 +41,20 @@ class TrainedModel:
         variables: dict[str, jax.Array],
         config_text: str,
     ) -> None:
-        self.step, self.variables = step, variables
-        self._model, self._corpus, self._config_text = model, corpus, config_text
+        super().__init__(model, variables, self._in_its_config)
+        self.step, self._corpus, self._config_text = step, corpus, config_text
 
     def predict(self, inputs: Sequence[Any]) -> list[Any]:
         """A prediction for each input, as `--mode=predict` gives it.
 
         An input is a text, a pair of texts for a classifier, or a conversation's list of messages.
         A conversation with tools is a dict of `messages` and `tools`.
-        For a model of arrays, it is a dict of its features.
+        For a model of arrays, it is a dict of its features. Each call draws new samples.
         """
         with self._in_its_config():
             rows = self._rows(inputs)
             prompts = self._examples(rows, with_targets=False)
-            return list(predictions(self._model, self.variables, rows, prompts))
+            return list(predictions(self._model, self.variables, rows, prompts, next(self._calls)))
 
     def score(self, inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> list[float]:
         """The log-likelihood of each target after its input. Conversations need no targets."""
@@ -68,7 +70,8 @@ class TrainedModel:
             if any(isinstance(row, Pair) and row.targets is None for row in rows):
                 raise UserError("score takes a list of inputs, and a list of their targets")
             examples = self._examples(rows, with_targets=True)
-            return list(Scorer(self._model, examples)(self.variables)) if rows else []
+            scores = Scorer(self._model, examples)(self.variables) if rows else ()
+            return [row["score"] for row in scores]
 
     def logits(
         self, ids: Sequence[Sequence[int]], targets: Sequence[Sequence[int]] | None = None

@@ -57,7 +57,7 @@ def _last_result(metrics_file: epath.Path) -> Row:
     rows = [json.loads(line) for line in metrics_file.read_text().splitlines()]
     last_step = max(row["step"] for row in rows)
     of_last_step = [row for row in rows if row["step"] == last_step]
-    by_task = {row["task"]: row for row in of_last_step if row["split"] == "eval"}
+    by_task = {row["task"]: row for row in of_last_step if row["split"] != "train"}
     if len(by_task) < 2:
         return next(iter(by_task.values()), of_last_step[-1])
     metrics = {

@@ -152,6 +152,7 @@ class Variable:
     input_dims: Shape | None  # The dimensions that a kernel sums over, if the model said.
     value: Tensor = dataclasses.field(init=False, repr=False)  # All layers, as they are stored.
     is_frozen: bool = False  # It never changes, so a run saves it only once.
+    steering: Callable[[jax.Array, jax.Array], jax.Array] | None = None  # The rule of `steer`.
 
     def freeze(self) -> None:
         self.trainable, self.is_frozen = False, True

@@ -1,5 +1,8 @@
 """Side outputs: the loss terms, summaries and assignments that a graph collects."""
 
+from collections.abc import Callable
+from typing import Any
+
 from meshtrain.language.errors import UserError
 from meshtrain.language.graph import Tensor, Term, current_graph
 from meshtrain.language.operations.pointwise import cast, not_equal, where
@@ -7,6 +10,8 @@ from meshtrain.language.operations.reductions import reduce_sum
 from meshtrain.language.operations.shaping import broadcast, transpose
 from meshtrain.language.operations.sources import ones_like
 from meshtrain.language.variables import variable_of
+
+STEERS = "steers "  # Before a variable's name, it names a summary that is for `steer` alone.
 
 
 def add_loss(name: str, values: Tensor, weights: Tensor | None = None) -> None:
@@ -40,6 +45,23 @@ def assign(variable: Tensor, value: Tensor) -> None:
     if target is None or target.trainable:
         raise UserError(f"assign needs a variable made with trainable=False, not {variable}")
     current_graph(value).block.assignments[target.name] = transpose(value, variable.shape)
+
+
+def steer(variable: Tensor, statistic: Tensor, rule: Callable[[Any, Any], Any]) -> None:
+    """Gives a variable the value `rule(value, total)` at the end of the step.
+
+    `total` is the sum of `statistic` over the whole batch. So, unlike what `assign` writes, the
+    result does not depend on the microbatches.
+
+    Args:
+        variable: From `get_variable(..., trainable=False)`.
+        statistic: Has the batch dimension, and then the variable's.
+        rule: A JAX function. Its arguments may have a stack's dimensions in front.
+    """
+    target = variable_of(variable)
+    assert target is not None
+    target.steering, ones = rule, ones_like(statistic)
+    statistic.graph.block.summaries[STEERS + target.name] = [Term(statistic, ones, ones)]
 
 
 def _term(values: Tensor, weights: Tensor | None) -> Term:

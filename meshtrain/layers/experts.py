@@ -42,6 +42,30 @@ _HEADROOM = 1.25
 _CAPACITY_STEP = 8  # They come in multiples of this, so that a layout can split `capacity`.
 
 
+class Routing(NamedTuple):
+    """A router's verdict on each token."""
+
+    gates: Tensor  # [batch, length, _choice]: the weight of each expert that it chose.
+    choices: Tensor  # [batch, length, _choice]: those experts.
+    probabilities: Tensor  # [batch, length, _experts], for the load-balancing loss.
+
+    def normalized(self) -> "Routing":
+        """With each token's gates scaled to a sum of 1."""
+        total = mt.maximum(mt.reduce_sum(self.gates, "_choice"), 1e-20)
+        return self._replace(gates=self.gates / total)
+
+
+def router_logits(x: Tensor, experts: int) -> Tensor:
+    """Float32 `[..., _experts]`, from the last dimension of `x` and the variable `router`."""
+    router = mt.get_variable("router", [x.shape[-1], Dimension("_experts", experts)])
+    return mt.einsum([x, router], reduced_dims=x.shape[-1], dtype="float32")
+
+
+def softmax_routing(logits: Tensor, top_k: int) -> Routing:
+    probabilities = mt.softmax(logits, "_experts")
+    return Routing(*mt.top_k(probabilities, "_experts", Dimension("_choice", top_k)), probabilities)
+
+
 def mixture_of_experts(
     x: Tensor,
     groups: Sequence[tuple[int, Callable[[Tensor], Tensor]]],
@@ -52,6 +76,7 @@ def mixture_of_experts(
     balance_weight: float = 0.0,
     log_drops: bool = True,
     normalize_gates: bool | None = None,
+    routing: Routing | None = None,
 ) -> Tensor:
     """Sends each token to `top_k` experts, and adds up their outputs, weighed by the router.
 
@@ -67,6 +92,7 @@ def mixture_of_experts(
         balance_weight: The weight of the load-balancing loss, `expert_balance`.
         log_drops: Adds the summary `dropped_tokens`, the share of choices that found no room.
         normalize_gates: Scales a token's weights to a sum of 1. By default, if `top_k` is above 1.
+        routing: From a router of your own, whose gates are used as they are.
 
     >>> def experts(x):
     ...     return mt.layers.dense(x, "d_model:4", expert_dims="experts")
@@ -79,16 +105,14 @@ def mixture_of_experts(
     if not 1 <= top_k <= experts.size:
         raise UserError(f"top_k = {top_k} must be from 1 to the number of experts, {experts.size}")
 
-    router = mt.get_variable("router", [channels, experts])
-    logits = mt.einsum([x, router], reduced_dims=channels, dtype="float32")
-    probabilities = mt.softmax(logits, experts)
-    gates, choices = mt.top_k(probabilities, experts, Dimension("_choice", top_k))
-    gates, choices = mt.where(real, gates, 0), mt.where(real, choices, -1)
-    if normalize_gates or (normalize_gates is None and top_k > 1):
-        gates /= mt.maximum(mt.reduce_sum(gates, "_choice"), 1e-9)
+    if routing is None:
+        routing = softmax_routing(router_logits(x, experts.size), top_k)
+        if normalize_gates or (normalize_gates is None and top_k > 1):
+            routing = routing.normalized()
+    gates, choices = mt.where(real, routing.gates, 0), mt.where(real, routing.choices, -1)
     if balance_weight:
         chosen = mt.reduce_any(mt.one_hot(choices, experts, bool), "_choice")
-        _add_balance_loss(probabilities, chosen, real, length, balance_weight / top_k)
+        _add_balance_loss(routing.probabilities, chosen, real, length, balance_weight / top_k)
 
     # A row's tokens queue in order, so a device needs whole rows, however the length is split.
     rows = x.shape - length - channels

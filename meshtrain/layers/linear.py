@@ -9,7 +9,7 @@ from meshtrain.language import Dimension, Shape, Tensor, VariableDType
 from meshtrain.language.graph import Initializer, current_graph
 from meshtrain.language.operations.indexing import look_up
 from meshtrain.language.shapes import Dimensions, ShapeLike
-from meshtrain.layers.transforms import Projection, project
+from meshtrain.layers.transforms import Projection, matrix_of, project
 
 
 def dense(
@@ -51,6 +51,14 @@ def dense(
         if use_bias:
             y += bias(experts + new, variable_dtype)
         return activation(y) if activation else y
+
+
+def dense_matrix(name: str, reduced_dims: ShapeLike, new_dims: ShapeLike) -> Tensor:
+    """The kernel of the `dense` layer of this name, with any adapter added to it."""
+    with mt.variable_scope(name):
+        full_name = f"{current_graph().scope}kernel"
+        shapes = Shape(), Shape(reduced_dims), Shape(new_dims)
+        return matrix_of(Projection(full_name, *shapes, dtype=None, initializer=None))
 
 
 def bias(shape: ShapeLike, variable_dtype: VariableDType | None = None) -> Tensor:

@@ -30,14 +30,16 @@ class LoRA(Transform):
 
     Args:
         variables: Regular expressions for the kernels to adapt, or for their layers. By default,
-            every dense layer but the experts.
+            every dense layer.
         unfrozen: Regular expressions for variables that are trained whole, such as a new head.
+        adapts_experts: Whether that default takes in the experts.
     """
 
     rank: int
     alpha: float
     variables: Sequence[str] | None = None
     unfrozen: Sequence[str] = ()
+    adapts_experts: bool = True
 
     @property
     def scale(self) -> float:
@@ -87,11 +89,23 @@ class LoRA(Transform):
         return weights.astype(jnp.float32) + self.scale * change.reshape(weights.shape)
 
     def product(self, inner: Multiply, projection: Projection, x: Tensor, kernel: Tensor) -> Tensor:
-        y, rank = inner(projection, x, kernel), Dimension("lora_rank", self.rank)
+        y = inner(projection, x, kernel)
         if not self._adapts(projection):
             return y
+        a, b = self._factors(projection, x.dtype)
+        narrow = mt.einsum([x, a], x.shape - projection.reduced_dims + a.shape["lora_rank"])
+        return y + mt.einsum([narrow * self.scale, b], y.shape)
+
+    def matrix(self, projection: Projection, kernel: Tensor) -> Tensor:
+        if not self._adapts(projection):
+            return kernel
+        return kernel + self.scale * mt.einsum(
+            self._factors(projection, kernel.dtype), kernel.shape
+        )
+
+    def _factors(self, projection: Projection, activation: jnp.dtype) -> tuple[Tensor, Tensor]:
         experts, reduced, new = projection.expert_dims, projection.reduced_dims, projection.new_dims
-        dtype = VariableDType("float32", "float32", x.dtype)
+        rank, dtype = Dimension("lora_rank", self.rank), VariableDType("float32", None, activation)
         bound = 1 / math.sqrt(reduced.size)  # As in PEFT.
 
         def uniform(key: jax.Array, sizes: Sequence[int], dtype: jnp.dtype) -> jax.Array:
@@ -100,15 +114,14 @@ class LoRA(Transform):
         a = mt.get_variable("lora_a", experts + reduced + rank, dtype, uniform, input_dims=reduced)
         zeros = jax.nn.initializers.zeros
         b = mt.get_variable("lora_b", experts + rank + new, dtype, zeros, input_dims=rank)
-        narrow = mt.einsum([x, a], x.shape - reduced + rank)
-        return y + mt.einsum([narrow * self.scale, b], y.shape)
+        return a, b
 
     def _adapts(self, projection: Projection) -> bool:
         name = projection.name
         if matches_any(name, self.unfrozen):
             return False
         if self.variables is None:
-            return not projection.expert_dims
+            return self.adapts_experts or not projection.expert_dims
         return _names_kernel(name, self.variables)
 
 

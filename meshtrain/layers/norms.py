@@ -5,12 +5,12 @@ import jax
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor, VariableDType
 from meshtrain.language.graph import Initializer
-from meshtrain.language.shapes import DimensionLike, ShapeLike
+from meshtrain.language.shapes import DimensionLike, Dimensions, ShapeLike
 from meshtrain.layers.linear import bias
 
 
 def layer_norm(
-    x: Tensor, dim: DimensionLike, epsilon: float = 1e-6, name: str | None = None
+    x: Tensor, dim: Dimensions, epsilon: float = 1e-6, name: str | None = None
 ) -> Tensor:
     """Gives `x` a mean of 0 and a variance of 1 over `dim`, then a learned `scale` and `bias`.
 
@@ -18,13 +18,13 @@ def layer_norm(
     """
     with mt.variable_scope(name, "layer_norm"):
         x32 = mt.cast(x, "float32")
-        normed = _unit_rms(x32 - mt.reduce_mean(x32, dim), dim, epsilon)
-        return mt.cast(normed * _scale(x.shape[dim]) + bias(x.shape[dim]), x.dtype)
+        normed = unit_rms(x32 - mt.reduce_mean(x32, dim), dim, epsilon)
+        return mt.cast(normed * _scale(x.shape.select(dim)) + bias(x.shape.select(dim)), x.dtype)
 
 
 def rms_norm(
     x: Tensor,
-    dim: DimensionLike,
+    dim: Dimensions,
     epsilon: float = 1e-6,
     name: str | None = None,
     zero_centered: bool = False,
@@ -37,11 +37,11 @@ def rms_norm(
         zero_centered: The variable starts at 0, and 1 is added to it, as in Gemma.
     """
     with mt.variable_scope(name, "rms_norm"):
-        normed = _unit_rms(mt.cast(x, "float32"), dim, epsilon)
+        normed = unit_rms(mt.cast(x, "float32"), dim, epsilon)
         if zero_centered:
-            scale = 1 + mt.cast(_scale(x.shape[dim], jax.nn.initializers.zeros), "float32")
+            scale = 1 + mt.cast(_scale(x.shape.select(dim), jax.nn.initializers.zeros), "float32")
         else:
-            scale = _scale(x.shape[dim])
+            scale = _scale(x.shape.select(dim))
         return mt.cast(normed * scale, x.dtype)
 
 
@@ -99,7 +99,7 @@ def corr(x: Tensor, dim: DimensionLike, epsilon: float = 1e-20) -> Tensor:
     return mt.einsum([mt.rename_dimension(unit, name, new) for new in pair], pair)
 
 
-def _unit_rms(x: Tensor, dim: DimensionLike, epsilon: float) -> Tensor:
+def unit_rms(x: Tensor, dim: Dimensions, epsilon: float) -> Tensor:
     """`x` divided by its root mean square over `dim`."""
     return x * mt.rsqrt(mt.reduce_mean(mt.square(x), dim) + epsilon)
 

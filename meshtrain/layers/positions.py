@@ -38,8 +38,13 @@ def rotate_pairs(
     dim: DimensionLike,
     frequencies: Callable[[Dimension], Tensor],
     gain: float = 1.0,
+    interleaved: bool = False,
 ) -> Tensor:
-    """`rotary_embedding` times `gain`, with any function from the pairs to their frequencies."""
+    """`rotary_embedding` times `gain`, with any function from the pairs to their frequencies.
+
+    If `interleaved`, the pairs are neighbours. They come out as halves in any case, which changes
+    no product of a query and a key.
+    """
     dim = x.shape[dim]
     if dim.size % 2:
         raise mt.UserError(f"rotary positions turn pairs of entries, so {dim} must be even")
@@ -50,7 +55,8 @@ def rotate_pairs(
     if gain != 1:
         cos, sin = gain * cos, gain * sin
 
-    first, second = mt.unstack(mt.replace_dimensions(x, dim, [halves, pairs]), halves)
+    order = [pairs, halves] if interleaved else [halves, pairs]
+    first, second = mt.unstack(mt.replace_dimensions(x, dim, order), halves)
     turned = [first * cos - second * sin, second * cos + first * sin]
     stacked = mt.stack([mt.cast(half, x.dtype) for half in turned], halves.name, axis=-2)
     return mt.transpose(mt.replace_dimensions(stacked, [halves, pairs], dim), x.shape)

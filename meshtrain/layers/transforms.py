@@ -53,6 +53,10 @@ class Transform:
         """`[..., *new_dims]`, before the bias and the activation."""
         return inner(projection, x, kernel)
 
+    def matrix(self, projection: Projection, kernel: Tensor) -> Tensor:
+        """What `product` multiplies by in effect, for a layer that applies it in another order."""
+        return kernel
+
     def freezes(self, name: str) -> bool:
         """Whether a variable is not trained. A run saves such a one once, and not at each step."""
         return False
@@ -108,14 +112,28 @@ def transforming(transforms: Sequence[Transform]) -> Iterator[None]:
 
 def project(projection: Projection, x: Tensor) -> Tensor:
     """`x` times the kernel, through the transforms."""
-    make_kernel: MakeKernel = _plain_kernel
+    kernel = _kernel(projection)
     multiply: Multiply = _plain_product
     for transform in _transforms.get():
-        make_kernel = functools.partial(transform.kernel, make_kernel)
         multiply = functools.partial(transform.product, multiply)
     with transforming(()):  # A transform may be built of dense layers itself.
-        kernel = make_kernel(projection)
         return multiply(projection, mt.cast(x, kernel.dtype), kernel)
+
+
+def matrix_of(projection: Projection) -> Tensor:
+    """The matrix that `project` multiplies by."""
+    kernel = _kernel(projection)
+    for transform in _transforms.get():
+        kernel = transform.matrix(projection, kernel)
+    return kernel
+
+
+def _kernel(projection: Projection) -> Tensor:
+    make_kernel: MakeKernel = _plain_kernel
+    for transform in _transforms.get():
+        make_kernel = functools.partial(transform.kernel, make_kernel)
+    with transforming(()):
+        return make_kernel(projection)
 
 
 def _plain_kernel(projection: Projection) -> Tensor:

@@ -83,8 +83,8 @@ class Interpreter:
         check_nans: Checks every value and gradient, using no kernels and no pipeline.
         microbatch_axis: The name of an enclosing `vmap` over microbatches, to feed a pipeline.
         in_training_step: The results will be differentiated, and in reverse mode alone.
+        is_decoding_step: Each layer of a stack is given its own slices. See `for_decoding_step`.
         kept: What the enclosing loop's remat policy keeps for the backward pass.
-        unstacked: The layers of stacked variables, if an enclosing `while_loop` has sliced them.
         functions: What the enclosing loop has put in place of some operations' own.
     """
 
@@ -97,8 +97,8 @@ class Interpreter:
     check_nans: bool
     microbatch_axis: str | None
     in_training_step: bool
+    is_decoding_step: bool
     kept: frozenset[Tensor] = frozenset()
-    unstacked: Mapping[Tensor, Sequence[jax.Array]] = dataclasses.field(default_factory=dict)
     functions: Mapping[Operation, Any] = dataclasses.field(default_factory=dict)
 
     def evaluate(self, tensors: Sequence[Tensor], values: Values) -> list[jax.Array]:
@@ -294,13 +294,11 @@ class Interpreter:
             results = in_loop._for_pass(index)._call(loop.body, [*state, *slices], captured)
             return results[: loop.carried], results[loop.carried :]
 
-        stacks = list(zip(loop.inputs[loop.carried :], stacked, strict=False))
-        if any(x in self.unstacked for x, _ in stacks):
-            # The layers are separate arrays, which only a loop in Python can step through.
+        if self.is_decoding_step and self.target.unroll is not False and loop.body.stack:
             outputs_by_pass = []
             for index in range(len(indices)):
-                slices = [self.unstacked.get(x, array)[index] for x, array in stacks]
-                state, outputs = one_pass(state, (index, slices))
+                slices = [jax.lax.index_in_dim(x, index, keepdims=False) for x in stacked]
+                state, outputs = one_pass(state, (indices[index], slices))
                 outputs_by_pass.append(outputs)
             return state, [jnp.stack(layers) for layers in zip(*outputs_by_pass, strict=True)]
 
@@ -323,36 +321,17 @@ class Interpreter:
         return jax.lax.scan(checkpoint(one_pass, prevent_cse=False), state, (indices, stacked))
 
     def _while(self, loop: While, values: Values) -> Any:
-        in_loop = dataclasses.replace(self, unstacked=self._unstack_variables(loop, values))
-
         def condition(index_and_state: Any) -> jax.Array:
             index, state = index_and_state
-            return in_loop._for_pass(index)._call(loop.condition, state, values)[0]
+            return self._for_pass(index)._call(loop.condition, state, values)[0]
 
         def body(index_and_state: Any) -> Any:
             index, state = index_and_state
-            return index + 1, in_loop._for_pass(index)._call(loop.body, state, values)
+            return index + 1, self._for_pass(index)._call(loop.body, state, values)
 
         initial_state = [values[x] for x in loop.inputs[: len(loop.outputs)]]
         _, final_state = jax.lax.while_loop(condition, body, (jnp.int32(0), initial_state))
         return final_state
-
-    def _unstack_variables(self, loop: While, values: Values) -> dict[Tensor, Sequence[jax.Array]]:
-        """Slices stacked variables into layers once, before a decoding loop, if layers may unroll.
-
-        On a CPU, slicing a layer out of its stack is a copy, which costs more than using the layer
-        for one token. The price is a second copy of the weights.
-        """
-        unroll = self.target.unroll
-        if not (self.target.platform == "cpu" if unroll is None else unroll):
-            return {}
-        unstacked: dict[Tensor, Sequence[jax.Array]] = {}
-        for x in loop.inputs:
-            if x.variable and x.variable.stack:
-                stack_axes = self.sharder.layout.tensor_split(x)[x.shape.names[0]]
-                if not stack_axes:  # A pipeline's layers stay with their stages.
-                    unstacked[x] = jnp.unstack(values[x])
-        return unstacked
 
     def _gradients(self, gradients: Gradients, values: Values) -> Any:
         """Runs the region between the `xs` and the `ys` under `jax.vjp`, and pulls back through it.

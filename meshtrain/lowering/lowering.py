@@ -82,7 +82,7 @@ class Lowering:
         EXPERT_KERNELS.named(expert_kernel)
         self._attention, self._expert_kernel = attention, expert_kernel
         self.refused = frozenset(refused)
-        self._in_training_step = False
+        self._in_training_step = self._is_decoding_step = False
         self._unroll = unroll
         self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
         self._sharder = Sharder(self.mesh, self.layout)
@@ -116,6 +116,18 @@ class Lowering:
         """A copy whose functions have a faster `jax.grad` on CPUs, and may have no `jax.jvp`."""
         other = copy.copy(self)
         other._in_training_step = True
+        return other
+
+    def for_decoding_step(self, refused: Collection[str] = ()) -> Self:
+        """A copy whose layers are unrolled, and each sliced by a fixed index.
+
+        A loop would copy the whole KV cache at every step. Here XLA sees through the stacking of
+        the layers' caches, and writes into each where it lies.
+        """
+        other = self.with_graph(self.graph)
+        for part in other.parts:
+            part._is_decoding_step, part.refused = True, part.refused.union(refused)
+            part._heavy_operations = part._find_heavy_operations()
         return other
 
     @property
@@ -286,6 +298,7 @@ class Lowering:
             check_nans=check_nans,
             microbatch_axis=microbatch_axis,
             in_training_step=self._in_training_step,
+            is_decoding_step=self._is_decoding_step,
         )
 
     def with_kernel(self, operation: Operation, kernel: Any) -> Callable[..., Any]:

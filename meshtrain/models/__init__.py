@@ -13,11 +13,29 @@ from meshtrain.models.text.heads import (
     Mixtape,
     MixtureOfSoftmaxes,
 )
-from meshtrain.models.transformer.attention import Attention
-from meshtrain.models.transformer.block import TransformerBlock
-from meshtrain.models.transformer.experts import ExpertGroup, Experts
-from meshtrain.models.transformer.feed_forward import FeedForward
-from meshtrain.models.transformer.rotary import LinearRotary, Llama3Rotary, Rotary, YarnRotary
+from meshtrain.models.transformer.block import ScaledBlock, TransformerBlock
+from meshtrain.models.transformer.experts.mixture import ExpertGroup, Experts
+from meshtrain.models.transformer.experts.routers import NormedRouter, Router
+from meshtrain.models.transformer.experts.shared import NormedSharedExperts, SharedExperts
+from meshtrain.models.transformer.experts.sigmoid_router import SigmoidRouter
+from meshtrain.models.transformer.feed_forward import ClampedSwiGLU, FeedForward
+from meshtrain.models.transformer.layer import Mixer
+from meshtrain.models.transformer.layer_embeddings import LayerEmbeddings
+from meshtrain.models.transformer.mixers.attention import Attention
+from meshtrain.models.transformer.mixers.delta_net import GatedDeltaNet
+from meshtrain.models.transformer.mixers.gates import GatedAttention
+from meshtrain.models.transformer.mixers.latent import LatentAttention
+from meshtrain.models.transformer.mixers.normed_values import NormedValueAttention
+from meshtrain.models.transformer.mixers.sharpened import SharpenedAttention
+from meshtrain.models.transformer.mixers.sinks import SinkAttention
+from meshtrain.models.transformer.rotary import (
+    LinearRotary,
+    Llama3Rotary,
+    LongRotary,
+    ProportionalRotary,
+    Rotary,
+    YarnRotary,
+)
 from meshtrain.models.transformer.stack import Transformer
 from meshtrain.models.unet import UNet3D
 from meshtrain.models.wide_deep import WideAndDeep
@@ -28,6 +46,7 @@ __all__ = [
     "Attention",
     "Autoencoder",
     "Batch",
+    "ClampedSwiGLU",
     "Classifier",
     "Decoding",
     "Embedding",
@@ -36,17 +55,33 @@ __all__ = [
     "Experts",
     "FactorizedEmbedding",
     "FeedForward",
+    "GatedAttention",
+    "GatedDeltaNet",
     "LanguageModel",
+    "LatentAttention",
+    "LayerEmbeddings",
     "LinearRotary",
     "Llama3Rotary",
+    "LongRotary",
     "MaskedLM",
+    "Mixer",
     "Mixtape",
     "MixtureOfSoftmaxes",
     "Model",
+    "NormedRouter",
+    "NormedSharedExperts",
+    "NormedValueAttention",
     "Perceptron",
+    "ProportionalRotary",
     "RecurrentNetwork",
     "ResNet",
     "Rotary",
+    "Router",
+    "ScaledBlock",
+    "SharedExperts",
+    "SharpenedAttention",
+    "SigmoidRouter",
+    "SinkAttention",
     "Transformer",
     "TransformerBlock",
     "UNet3D",

@@ -47,6 +47,7 @@ MODES = {
     "eval": Mode("evaluate", settings=("checkpoint_step",)),
     "predict": Mode("predict", ("input_file",), ("output_file",), settings=("checkpoint_step",)),
     "score": Mode("score", ("input_file",), ("output_file",), settings=("checkpoint_step",)),
+    "chat": Mode("chat", settings=("checkpoint_step",), takes_several_hosts=False, uses_rows=False),
     "inspect_data": Mode(
         "inspect_data", takes_several_hosts=False, reads_the_run=False, needs_the_accelerator=False
     ),

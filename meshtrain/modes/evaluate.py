@@ -24,7 +24,7 @@ def main(job: Job) -> None:
         # Made only now, so that a missing checkpoint is reported before any data is read.
         if not evaluators:
             evaluators, frozen = _evaluators(run), run.frozen_variables()
-        rows = [evaluator(variables | frozen, step) for evaluator in evaluators]
+        rows = [row for evaluator in evaluators for row in evaluator(variables | frozen, step)]
         del variables  # Or two checkpoints would be in memory at once.
         if hosts.is_first():
             for row in rows:
@@ -36,8 +36,8 @@ def main(job: Job) -> None:
 def _evaluators(run: Run) -> list[Evaluator]:
     if not (evaluators := run.evaluators()):
         raise UserError(
-            f"there is nothing to evaluate on: give EVAL_FILE, or a task that has the split "
-            f"{run.experiment.data.eval_split!r} (Data.eval_split)"
+            f"there is nothing to evaluate on: give EVAL_FILE, BENCHMARKS, or a task that has the "
+            f"split {run.experiment.data.eval_split!r} (Data.eval_split)"
         )
     return evaluators
 

@@ -14,13 +14,16 @@ from meshtrain.language import UserError
 from meshtrain.layers.lora import LoRA
 from meshtrain.modes.job import Job
 from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.pretrained import hub
 from meshtrain.pretrained.adapter_export import AdapterExport
-from meshtrain.pretrained.reading import CONFIG_FILE
+from meshtrain.pretrained.reading import CONFIG_FILE, PublicCheckpoint
 from meshtrain.pretrained.writing import Export
 from meshtrain.training import hosts
 from meshtrain.training.model.loaded import LoadedModel
+from meshtrain.training.model.sources import WeightSources, checkpoint_in
 from meshtrain.training.model.weights import Read, folded, from_public_checkpoint, trained_weights
 from meshtrain.training.storage.checkpoints import names_in
+from meshtrain.training.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +36,12 @@ def main(job: Job) -> None:
     if (token_ids := model.encoder.token_ids) is None:
         raise UserError("export writes models of text, and transformers has no class for this one")
     variables = [x for x in model.variables.values() if not model.definition.is_added(x.name)]
-    export = Export(run.model, variables, model.encoder.tokenizer, token_ids.size)
+    original = _original(model.sources)
+    export = Export(run.model, variables, model.encoder.tokenizer, token_ids.size, original)
     try:
         _make_empty_folder(folder)
         logger.info("Writing %d file(s) of weights to %s.", len(export.weight_files), folder)
-        if lora := run.experiment.lora:
+        if lora := run.lora:
             _write_adapter(model, lora, read, export, folder / "adapter")
         export.write_weights(folder, functools.partial(folded, model, read))
         hosts.wait()
@@ -46,6 +50,19 @@ def main(job: Job) -> None:
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror or error}") from error
     logger.info("Wrote step %d to %s, as a %s.", step, folder, export.architecture)
+
+
+def _original(sources: WeightSources) -> PublicCheckpoint | None:
+    """The public checkpoint that the weights began as, through any other runs, if it is there."""
+    name, earlier, seen = sources.pretrained, sources.initial_checkpoint_path, set()
+    with contextlib.suppress(UserError):
+        while earlier and not name and earlier not in seen:
+            seen.add(earlier)
+            run = RunFolder(checkpoint_in(epath.Path(earlier)).path.parent.parent)
+            name, earlier = map(run.saved_text, ("PRETRAINED", "INITIAL_CHECKPOINT_PATH"))
+            hub.commits |= run.read_commits()
+        return PublicCheckpoint(name) if name else None
+    return None
 
 
 def _write_adapter(
@@ -58,7 +75,9 @@ def _write_adapter(
         return dict(jax.device_get(gathered(folded(model, read, names))))
 
     variables, size = list(model.variables.values()), model.encoder.token_ids.size
-    adapter = AdapterExport(lora, model.definition.model, export.family, variables, size, to_host)
+    adapter = AdapterExport(
+        lora, model.definition.model, export.family, variables, size, to_host, export.is_multimodal
+    )
     if not adapter.adapts_a_module:
         logger.warning("No adapter is written, since every adapted module is also trained whole.")
         return

@@ -12,4 +12,4 @@ def main(job: Job) -> None:
     _, variables = trained_variables(run.loaded)
     rows = row_files.read(run.corpus, run.definition, job.input_file, with_targets=False)
     results = predictions(run.loaded, variables, rows.records, rows.examples)
-    row_files.write(job.output_file, rows.shown, "prediction", results)
+    row_files.write(job.output_file, rows.shown, ({"prediction": x} for x in results))

@@ -2,7 +2,7 @@
 
 from meshtrain.modes.job import Job
 from meshtrain.training.inference import row_files
-from meshtrain.training.inference.prediction import Scorer
+from meshtrain.training.inference.scoring import Scorer
 from meshtrain.training.model.weights import trained_variables
 
 
@@ -12,4 +12,4 @@ def main(job: Job) -> None:
     _, variables = trained_variables(run.loaded)
     rows = row_files.read(run.corpus, run.definition, job.input_file, with_targets=True)
     scores = Scorer(run.loaded, rows.examples)(variables) if rows.examples else ()
-    row_files.write(job.output_file, rows.shown, "score", scores)
+    row_files.write(job.output_file, rows.shown, scores)

@@ -20,9 +20,10 @@ _MAX_COMMAS_IN_A_NAME = 16  # Keeps the reading of a long list from taking quadr
 
 def absolute(path: str) -> str:
     """A local path made absolute, with `~` expanded. A bucket's URL is returned as it is."""
-    package = PACKAGES.get(path.partition("://")[0]) if is_in_bucket(path) else None
-    if package and not importlib.util.find_spec(package):
-        raise ValueError(f"needs {package} to reach a bucket (pip install {package})")
+    if is_in_bucket(path):
+        scheme = path.partition("://")[0]
+        if (package := PACKAGES.get(scheme)) and not importlib.util.find_spec(package):
+            raise ValueError(f"needs {package} to reach a bucket (pip install {package})")
     return path if is_in_bucket(path) else os.path.abspath(os.path.expanduser(path))
 
 
@@ -100,7 +101,11 @@ def matches(pattern: epath.Path) -> list[epath.Path]:
     """
     if pattern.exists():
         return [pattern]
-    root = next((folder for folder in pattern.parents if folder.is_dir()), None)
+    if not glob.has_magic(str(pattern)):
+        return []
+    # The last two parents of a path in a bucket lie above the bucket.
+    parents = list(pattern.parents)[: -2 if is_in_bucket(pattern) else None]
+    root = next((folder for folder in parents if folder.is_dir()), None)
     if root is None or not glob.has_magic(rest := str(pattern.relative_to(root))):
         return []
     if not is_in_bucket(root):

@@ -5,8 +5,12 @@ does, its rank is the sum of ours, and its second factor is block-diagonal.
 
 A module with a variable that was trained whole is saved whole, with any adapter merged into it.
 PEFT unties what it replaces, so each module that shares such a variable is saved too.
+
+In transformers, a layer's experts are two stacked parameters of one module. PEFT wraps that module
+once for each, and keeps all the experts' factors in one pair.
 """
 
+import collections
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -36,11 +40,10 @@ ReadToHost = Callable[[Sequence[str]], Mapping[str, np.ndarray]]
 
 
 class _Tensor(NamedTuple):
-    """One of their tensors: a layer of each of some variables, side by side."""
+    """One of their tensors: a layer of each variable of a match."""
 
-    group: Sequence[Variable]
+    match: naming.Match
     layer: int
-    source: naming.TensorSlice
 
 
 class AdapterExport:
@@ -48,6 +51,7 @@ class AdapterExport:
 
     Args:
         read: Gives the named variables, each kernel with its adapter merged into it.
+        is_multimodal: The base is, so its text model's modules have longer names.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class AdapterExport:
         variables: Sequence[Variable],
         vocab_size: int,
         read: ReadToHost,
+        is_multimodal: bool,
     ) -> None:
         self._lora, self._family = lora, family
         self._labels = getattr(model, "labels", None) or ()
@@ -66,24 +71,40 @@ class AdapterExport:
         )
         base = [variable for variable in variables if not lora.adds(variable.name)]
         tensors = _their_tensors(family, base, has_copies=not isinstance(model, Classifier))
+        if is_multimodal:
+            tensors = {re.sub(r"^model\.", "model.language_model.", x): tensors[x] for x in tensors}
         self._whole = _outermost(
             module for name, tensor in tensors.items() for module in _modules_to_save(name, tensor)
         )
         whole = {name: x for name, x in tensors.items() if _is_within(name, self._whole)}
         factors = [variable.name for variable in variables if lora.adds(variable.name)]
-        weights = read([*factors, *sorted({v.name for x in whole.values() for v in x.group})])
+        in_whole = {variable.name for x in whole.values() for variable in x.match.variables}
+        weights = read([*factors, *sorted(in_whole)])
 
-        self._tensors: dict[str, np.ndarray] = {}
-        self._ranks: dict[str, int] = {}  # Of each adapted module.
-        for name, (group, layer, source) in tensors.items():
+        # By their name: a tensor that is saved whole, or its factors. Experts have one each.
+        saved, adapted = collections.defaultdict(list), collections.defaultdict(list)
+        for name, (match, layer) in tensors.items():
             if name in whole:
-                layers = [_layer(variable, weights[variable.name], layer) for variable in group]
-                self._tensors[name] = naming.their_tensor(group, layers, source, vocab_size)
-            elif any(weights.keys() & lora.beside(variable.name) for variable in group):
-                module = name.removesuffix(".weight")
-                a, b = _fused_factors(group, layer, weights, lora)
-                self._tensors |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
-                self._ranks[module] = len(b)
+                layers = [_layer(v, weights[v.name], layer) for v in match.variables]
+                saved[naming.unindexed(name)[0]].append(match.to_theirs(layers, vocab_size))
+            elif any(weights.keys() & lora.beside(variable.name) for variable in match.variables):
+                target = naming.unindexed(name)[0].removesuffix(".weight")
+                adapted[target].append(_fused_factors(match, layer, weights, lora))
+
+        self._tensors = {name: x[0] if name in whole else np.stack(x) for name, x in saved.items()}
+        self._ranks = {target: len(pairs[0][1]) for target, pairs in adapted.items()}
+        self._parameters = sorted(x for x in adapted if f"{x}[0]" in tensors)
+        for target, pairs in adapted.items():
+            a, b = (np.stack(x) for x in zip(*pairs, strict=True))
+            module = self._wrapper(target) if target in self._parameters else target
+            self._tensors[f"{module}.lora_A.weight"] = a.mT.reshape(-1, a.shape[1])
+            self._tensors[f"{module}.lora_B.weight"] = b.T.reshape(b.shape[2], -1)
+
+    def _wrapper(self, parameter: str) -> str:
+        """The module that has a parameter's factors. That of `down_proj` is outermost."""
+        module, _, name = parameter.rpartition(".")
+        is_inner = name != "down_proj" and f"{module}.down_proj" in self._parameters
+        return f"{module}.base_layer" if is_inner else module
 
     @property
     def adapts_a_module(self) -> bool:
@@ -103,7 +124,8 @@ class AdapterExport:
             "revision": revision or None,
             "r": lora.rank,
             "lora_alpha": lora.alpha,
-            "target_modules": sorted(self._ranks),
+            "target_modules": sorted(self._ranks.keys() - self._parameters),
+            "target_parameters": self._parameters or None,
             "rank_pattern": fused,
             "alpha_pattern": {module: lora.scale * rank for module, rank in fused.items()},
             "modules_to_save": self._whole or None,
@@ -122,23 +144,23 @@ def _their_tensors(
     family: Family, base: Sequence[Variable], has_copies: bool
 ) -> dict[str, _Tensor]:
     """Every tensor of their model by its name, with those that are tied to another."""
-    slices = naming.tensor_slices(family, base)
-    tensors = {
-        source.tensor: _Tensor(group, layer, source)
-        for group in naming.fused_groups(base, slices)
-        for layer, source in enumerate(slices[group[0].name])
-    }
+    matches = naming.matches(family, base, prefers=lambda name: name.endswith("]"))
+    tensors = {name: _Tensor(x, layer) for x in matches for layer, name in enumerate(x.tensors)}
     copies = dict(family.copies) if has_copies else {}
     if any(weight.theirs == OUTPUT_TABLE for weight in family.weights):
-        copies[OUTPUT_TABLE] = slices["embedding"][0].tensor
+        copies[OUTPUT_TABLE] = next(x.tensors[0] for x in matches if "embedding" in x.weight.ours)
     return {copy: tensors[original] for copy, original in copies.items()} | tensors
 
 
 def _modules_to_save(name: str, tensor: _Tensor) -> list[str]:
     if (top := name.partition(".")[0]) in _HEADS:
         return [top]
-    is_trained = not all(variable.is_frozen for variable in tensor.group)
+    is_trained = any(_is_trained(variable) for variable in tensor.match.variables)
     return [name.rpartition(".")[0]] if is_trained else []
+
+
+def _is_trained(variable: Variable) -> bool:
+    return not variable.is_frozen and bool(variable.trainable or variable.steering)
 
 
 def _outermost(modules: Iterable[str]) -> list[str]:
@@ -151,16 +173,18 @@ def _is_within(name: str, modules: Sequence[str]) -> bool:
 
 
 def _fused_factors(
-    group: Sequence[Variable], layer: int, trained: Mapping[str, np.ndarray], lora: LoRA
+    match: naming.Match, layer: int, trained: Mapping[str, np.ndarray], lora: LoRA
 ) -> tuple[np.ndarray, np.ndarray]:
     """One layer's factors, `[inputs, ranks]` and `[ranks, outputs]`, for kernels side by side."""
     all_a, all_b, rank = [], [], lora.rank
-    for part, kernel in enumerate(group):
+    outputs = [v.shape - naming.stack_of(v) - (v.input_dims or ()) for v in match.variables]
+    for part, kernel in enumerate(match.variables):
         if trained.keys() & lora.beside(kernel.name):
             a, b = (_layer(kernel, trained[name], layer) for name in lora.beside(kernel.name))
+            parts = [np.zeros((rank, shape.size), b.dtype) for shape in outputs]
+            parts[part] = b.reshape(rank, -1)
             all_a.append(a.reshape(-1, rank))
-            # Zeros for the outputs of the other kernels.
-            all_b.append(np.kron(np.eye(len(group))[part], b.reshape(rank, -1)))
+            all_b.append(match.fused(parts))
     return np.concatenate(all_a, axis=1), np.concatenate(all_b)
 
 

@@ -26,11 +26,24 @@ _ACTIVATIONS = {
 
 
 class Weight(NamedTuple):
-    """One of their tensors, and our variables in it. `{}` stands for a layer, then an expert."""
+    """One of their tensors, and our variables in it.
+
+    Attributes:
+        theirs: `{}` stands for a layer, and then an expert. It ends in `[{}]` if the experts are
+            stacked in one tensor.
+        ours: Several, if theirs holds them side by side along its last axis.
+        transposed: Their tensor is then transposed.
+        take_turns: A dimension of ours, at each index of which the variables take turns.
+        unit_axis: An axis of size 1 that only their tensor has.
+        beside: A variable that the layer must also have.
+    """
 
     theirs: str
-    ours: tuple[str, ...]  # Several, if theirs holds them side by side along its last axis.
+    ours: tuple[str, ...]
     transposed: bool = False
+    take_turns: str | None = None
+    unit_axis: int | None = None
+    beside: str | None = None
 
 
 class Conversion(NamedTuple):
@@ -58,7 +71,8 @@ class Family:
         required: Options of theirs that we can express only at these values.
         ignored: Keys of their config that transformers' class does not use.
         conversions: They are applied in order, after the fixed and the renamed settings.
-        weights: Every tensor that a model of the family may have.
+        weights: Every tensor that a model of the family may have. Of several for one variable, an
+            export writes the first.
         copies: Tensors that some files hold as second copies, each with its original.
         prefix: The start of the names of the body's tensors, which older files leave out.
         fine_tuning: Macros that suit a trained model better than a shipped config's own values.

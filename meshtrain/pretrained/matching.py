@@ -19,8 +19,9 @@ from meshtrain.language.errors import UserError
 from meshtrain.models import Embedding, Model
 from meshtrain.models.text.text_model import TextModel
 from meshtrain.pretrained.families import FAMILIES
-from meshtrain.pretrained.families.parts.windows import shortest_pattern, window_of_each_layer
 from meshtrain.pretrained.family import Config, Family, Settings
+from meshtrain.pretrained.one_form import in_one_form
+from meshtrain.pretrained.reading import PublicCheckpoint
 
 # A model's two parts are checked field by field, and every family writes a classifier's labels.
 _CHECKED_ELSEWHERE = ("transformer", "embedding", "labels")
@@ -67,7 +68,7 @@ def matching_family(
     options = [*_options(model.transformer), *_options(model.embedding)]
     options += [option for option in _options(model) if option.name not in _CHECKED_ELSEWHERE]
     settings = {option.name: option.value for option in options}
-    settings = _in_one_form(settings | _resolved_settings(model, vocab_size))
+    settings = in_one_form(settings | _resolved_settings(model, vocab_size))
 
     refusals = []
     for family in families:
@@ -80,12 +81,22 @@ def matching_family(
     raise UserError(f"transformers has no class for this model. The nearest is {nearest}.")
 
 
+def describes(config: Config, checkpoint: PublicCheckpoint) -> bool:
+    """Whether a config that the checkpoint's family wrote is of the checkpoint's own model."""
+    ours = checkpoint.family.settings({**config, "has_output_table": True})
+    return in_one_form(ours) == in_one_form(checkpoint.settings)
+
+
 def _unmet_needs(
     family: Family, config: Config, settings: Settings, options: list[_Option]
 ) -> Iterator[str]:
     """What would have to change for `config` to describe the model."""
-    read_back = family.settings({**config, "has_output_table": not settings["tied"]})
-    for name, value in _in_one_form(read_back).items():
+    try:
+        read_back = family.settings({**config, "has_output_table": not settings["tied"]})
+    except UserError as error:
+        yield from [str(error)] * len(options)  # So that it is never the nearest.
+        return
+    for name, value in in_one_form(read_back).items():
         if settings.get(name, value) != value:  # A head that the model lacks may have settings.
             yield f"{name} = {value!r}, not {settings[name]!r}"
     for name, value, default in options:
@@ -123,31 +134,6 @@ def _resolved_settings(model: TextModel, vocab_size: int) -> Settings:
         "attention_windows": list(transformer.attention_windows),
         "num_decoder_layers": getattr(model, "decoder", transformer).num_layers,
     }
-
-
-def _in_one_form(settings: Settings) -> Settings:
-    """The settings, with one spelling for each thing that can be said in several ways."""
-    settings = settings | {"attention_windows": shortest_pattern(window_of_each_layer(settings))}
-    if settings["query_scalar"] == settings["d_kv"]:
-        settings["query_scalar"] = None
-    if experts := settings["experts"]:
-        normalizes = (
-            experts.top_k > 1 if experts.normalize_gates is None else experts.normalize_gates
-        )
-        groups = tuple(experts.groups)
-        settings["experts"] = dataclasses.replace(
-            experts, normalize_gates=normalizes, groups=groups
-        )
-    if settings["positions"] == "rotary":
-        rotary, local = settings["rotary"], settings["local_rotary"]
-        base = rotary.base or settings["rotary_base"]
-        if local:
-            local = dataclasses.replace(local, base=local.base or settings["rotary_base"])
-        settings["local_rotary"] = (
-            None if local == dataclasses.replace(rotary, base=base) else local
-        )
-        settings |= {"rotary": dataclasses.replace(rotary, base=None), "rotary_base": base}
-    return settings
 
 
 def _check_overrides_no_method(part: object) -> None:

@@ -24,7 +24,7 @@ from meshtrain.language.errors import UserError, abridge, located
 from meshtrain.language.graph import Variable
 from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.paths.names import absolute
-from meshtrain.pretrained import hub, naming
+from meshtrain.pretrained import hub, multimodal, naming
 from meshtrain.pretrained.adapter_import import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
@@ -32,7 +32,7 @@ from meshtrain.pretrained.adapter_import import (
     AdaptedTensor,
     with_adapter,
 )
-from meshtrain.pretrained.families import FAMILIES, TEXT_MODEL_OF
+from meshtrain.pretrained.families import FAMILIES
 from meshtrain.pretrained.family import Settings
 from meshtrain.pretrained.tensor_files import StoredTensor, WeightFile, stored_tensors
 from meshtrain.pretrained.unknown_fields import unknown_fields
@@ -43,6 +43,7 @@ INDEX_FILE = "model.safetensors.index.json"  # Lists the files, if there are sev
 OUTPUT_TABLE = "lm_head.weight"
 _HUB_FILES = (
     *FILES_BESIDE_A_TOKENIZER,
+    *multimodal.PROCESSOR_FILES,
     TOKENIZER_FILE,
     WORDPIECE_FILE,
     INDEX_FILE,
@@ -127,6 +128,8 @@ class PublicCheckpoint:
     Attributes:
         folder: That of the model or, for an adapter, of its base.
         adapter: The adapter's folder, if there is one.
+        whole_config: Its `config.json`.
+        config: The same or, if it also sees images, that of its text model.
     """
 
     def __init__(self, name: str) -> None:
@@ -139,7 +142,10 @@ class PublicCheckpoint:
             )
             name = _base_of(name, adapter_config)
             self.folder = _folder_of(name)
-        self.config = self._read_config()
+        self.whole_config = self._read_config()
+        stored = [x for file in _weight_files(name) for x in stored_tensors(file)]
+        has_output_table = any(x.name.endswith(OUTPUT_TABLE) for x in stored)
+        self.config = multimodal.text_config(self.whole_config, has_output_table)
         model_type = self.config.get("model_type")
         if model_type not in FAMILIES:
             raise UserError(
@@ -147,12 +153,13 @@ class PublicCheckpoint:
                 f"and meshtrain reads only {', '.join(FAMILIES)}"
             )
         self.family = FAMILIES[model_type]
-        if not (files := _weight_files(name)):
+        if not stored:
             raise UserError(
                 f"{name} has no {WEIGHTS_FILE}. A pickle such as pytorch_model.bin can "
                 "run code, so it is never read; save the model again with save_pretrained."
             )
-        base = {self._canonical(x.name): x for file in files for x in stored_tensors(file)}
+        base = {self._canonical(x.name): x for x in stored}
+        self._names = {name: x.name for name, x in base.items()}
         self._tensors: dict[str, StoredTensor | AdaptedTensor] = dict(base)
         if self.adapter:
             self._adapt(base, self.adapter, adapter_config)
@@ -170,8 +177,7 @@ class PublicCheckpoint:
         table = self._canonical(self._table)
         if self.family.settings(self._config_and_facts)["tied"] and self._has_an_output_table:
             base.setdefault(OUTPUT_TABLE, base[table])
-        is_gpt2 = self.family.model_type == "gpt2"
-        self._tensors = with_adapter(base, folder, config, self._canonical, is_gpt2)
+        self._tensors = with_adapter(base, folder, config, self._canonical, self.family)
         if (folder / LABELS_FILE).exists():
             self.config["id2label"] = _read_json(folder / LABELS_FILE)
         if self._tensors.get(OUTPUT_TABLE) is self._tensors[table] is base[table]:
@@ -222,18 +228,51 @@ class PublicCheckpoint:
         names = self.config.get("id2label", {})
         return [names.get(str(index), f"LABEL_{index}") for index in range(class_count)]
 
+    def has(self, name: str) -> bool:
+        """Whether it has a tensor that a `Match` names."""
+        name, expert = naming.unindexed(self._canonical(name))
+        return name in self._tensors and (expert is None or expert < self._tensors[name].shape[0])
+
+    def spelling(self, name: str) -> str:
+        """A family's name for a tensor, as this checkpoint's files have it."""
+        return self._names.get(self._canonical(name), name)
+
     def gaps(self, variables: Sequence[Variable], vocab_size: int) -> dict[str, Gap]:
         """What it lacks of each variable that it cannot give whole. Warns of unused tensors."""
-        gaps = {}
-        used: set[str] = set()
-        slices = naming.tensor_slices(self.family, variables)
-        for variable in variables:
-            sources = slices.get(variable.name, [])
-            if gap := self._gap(variable, sources, vocab_size):
-                gaps[variable.name] = gap
-            used.update(self._canonical(x.tensor) for x in sources if not self._fault(variable, x))
-        self._check_unused(used)
+        gaps = {x.name: Gap(f"{self.family.model_type} has nothing like it") for x in variables}
+        for match in naming.matches(self.family, variables, self.has):
+            faults = self._faults(match)
+            for variable in match.variables:
+                if gap := self._gap(variable, faults, vocab_size):
+                    gaps[variable.name] = gap
+                else:
+                    del gaps[variable.name]
+        if unused := [tensor.name for tensor in self.unused(variables)]:
+            logger.warning("These weights of %s are not used: %s.", self.name, abridge(unused, 20))
         return gaps
+
+    def unused(self, variables: Sequence[Variable]) -> list[StoredTensor | AdaptedTensor]:
+        """Its other weights. Refuses a second copy of one that differs from its original."""
+        used = {
+            naming.unindexed(self._canonical(name))[0]
+            for match in naming.matches(self.family, variables, self.has)
+            for name, fault in zip(match.tensors, self._faults(match), strict=True)
+            if not fault
+        }
+        for copy, original in self.family.copies.items():
+            if self._canonical(original) in used and self._contradicts(copy, original):
+                raise UserError(
+                    f"in {self.name}, {copy} differs from {original}, though the config ties "
+                    "them. meshtrain has one variable for both; remove the one that is wrong."
+                )
+        used |= set(map(self._canonical, self.family.copies))
+        if self.settings["tied"]:
+            used.add(OUTPUT_TABLE)
+        return [
+            tensor
+            for name, tensor in self._tensors.items()
+            if name not in used and not _NOT_WEIGHTS.fullmatch(tensor.name)
+        ]
 
     def read(
         self, variables: Sequence[Variable], abstract: Mapping[str, jax.ShapeDtypeStruct]
@@ -244,43 +283,43 @@ class PublicCheckpoint:
         `Gap` does not keep is zero.
         """
         arrays: dict[str, jax.Array] = {}
-        slices = naming.tensor_slices(self.family, variables)
-        wanted = [variable for variable in variables if variable.name in abstract]
-        for group in naming.fused_groups(wanted, slices):
-            shards = {v.name: _LocalShards(v, abstract[v.name]) for v in group}
-            for number, source in enumerate(slices[group[0].name]):
-                if self._fault(group[0], source):
+        for match in naming.matches(self.family, variables, self.has):
+            wanted = [variable for variable in match.variables if variable.name in abstract]
+            if not (shards := {v.name: _LocalShards(v, abstract[v.name]) for v in wanted}):
+                continue
+            for number, fault in enumerate(self._faults(match)):
+                if fault:
                     continue
-                tensor = self._stored(source.tensor).read()
-                for variable in group:
-                    layer = naming.to_ours(tensor, variable, slices[variable.name][number])
-                    shards[variable.name].fill(number, layer)
+                tensor = self._stored(match.tensors[number]).read()
+                layers = match.to_ours(tensor, self.settings["vocab_size"])
+                for variable, layer in zip(match.variables, layers, strict=True):
+                    if variable.name in shards:
+                        shards[variable.name].fill(number, layer)
             arrays |= {name: local.on_devices() for name, local in shards.items()}
         return arrays
 
-    def _gap(
-        self, variable: Variable, sources: Sequence[naming.TensorSlice], vocab_size: int
-    ) -> Gap | None:
-        if not sources:
-            return Gap(f"{self.family.model_type} has nothing like it")
-        faults = [self._fault(variable, source) for source in sources]
+    def _gap(self, variable: Variable, faults: Sequence[str | None], vocab_size: int) -> Gap | None:
         if reason := next(filter(None, faults), None):
             stack = naming.stack_of(variable)
             kept = np.array([fault is None for fault in faults])
-            kept = kept.reshape(*stack.sizes, *[1] * len(variable.shape - stack))
+            kept = kept.reshape((*stack.sizes, *[1] * len(variable.shape - stack)))
             return Gap(reason, kept if kept.any() else None)
         if "vocab" in variable.shape and vocab_size > (rows := self.settings["vocab_size"]):
             kept = np.indices(variable.shape.sizes, sparse=True)[0] < rows
             return Gap(f"it has {rows} of the {vocab_size} tokens", kept)
         return None
 
-    def _fault(self, variable: Variable, source: naming.TensorSlice) -> str | None:
-        """None if the tensor of one layer is there, and has the right shape."""
-        if self._canonical(source.tensor) not in self._tensors:
-            return f"there is no {source.tensor}"
-        wanted = naming.their_shape(variable, source, self.settings["vocab_size"])
-        found = self._stored(source.tensor).shape
-        return f"{source.tensor} is {found}, not {wanted}" if found != wanted else None
+    def _faults(self, match: naming.Match) -> list[str | None]:
+        """For each layer, None if its tensor is there and has the right shape."""
+        wanted = match.their_shape(self.settings["vocab_size"])
+
+        def fault(name: str) -> str | None:
+            if not self.has(name):
+                return f"there is no {name}"
+            found = self._stored(name).shape
+            return f"{name} is {found}, not {wanted}" if found != wanted else None
+
+        return list(map(fault, match.tensors))
 
     def _contradicts(self, copy: str, original: str) -> bool:
         """Whether the file has both tensors, and they differ."""
@@ -293,48 +332,27 @@ class PublicCheckpoint:
                 return first.ends() != second.ends()
         return not np.array_equal(first.read(), second.read())
 
-    def _check_unused(self, used: set[str]) -> None:
-        """Refuses a second copy that differs from its original, and warns of any other tensor."""
-        for copy, original in self.family.copies.items():
-            if self._canonical(original) in used and self._contradicts(copy, original):
-                raise UserError(
-                    f"in {self.name}, {copy} differs from {original}, though the config ties "
-                    "them. meshtrain has one variable for both; remove the one that is wrong."
-                )
-        used = used | set(map(self._canonical, self.family.copies))
-        if self.settings["tied"]:
-            used.add(OUTPUT_TABLE)
-        unused = [
-            tensor.name
-            for name, tensor in self._tensors.items()
-            if name not in used and not _NOT_WEIGHTS.fullmatch(tensor.name)
-        ]
-        if unused:
-            logger.warning("These weights of %s are not used: %s.", self.name, abridge(unused, 20))
-
     def _canonical(self, name: str) -> str:
         """A tensor's name in one spelling, whichever version of transformers wrote it."""
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
         name = name.replace("LayerNorm.beta", "LayerNorm.bias")
-        return name.replace("language_model.", "").removeprefix(self.family.prefix)
+        return re.sub(r"(language|text)_model\.", "", name).removeprefix(self.family.prefix)
 
     def _stored(self, name: str) -> StoredTensor | AdaptedTensor:
-        return self._tensors[self._canonical(name)]
+        name, expert = naming.unindexed(self._canonical(name))
+        return self._tensors[name] if expert is None else self._tensors[name][expert]
 
     @property
     def _config_and_facts(self) -> dict[str, Any]:
         return self.config | {"has_output_table": OUTPUT_TABLE in self._tensors}
 
     def _read_config(self) -> dict[str, Any]:
-        """The config of the model or, if that also sees images, of its text model."""
         config = _read_json(self.folder / CONFIG_FILE)
         if quantization := config.get("quantization_config") or config.get("quantization"):
             raise UserError(
                 f"{self.name} is quantized ({quantization.get('quant_method', quantization)}), "
                 "and meshtrain reads only floating-point weights. Use the original checkpoint."
             )
-        if text_model := TEXT_MODEL_OF.get(config.get("model_type", "")):
-            return dict(config.get("text_config") or {}, model_type=text_model)
         return config
 
 

@@ -12,9 +12,8 @@ import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import IO
+from typing import IO, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
@@ -53,12 +52,25 @@ class WeightFile:
         return read_ranges([ByteRange(str(self.path), start, end)])[0] if start < end else b""
 
 
+class Entry(NamedTuple):
+    """What a file's header says of a tensor."""
+
+    dtype: str  # As the format spells it.
+    shape: list[int]
+    byte_count: int
+
+    @classmethod
+    def of(cls, shape: list[int], dtype: np.dtype) -> "Entry":
+        name = next(name for name, known in _FLOATS.items() if known == dtype)
+        return cls(name, shape, math.prod(shape) * dtype.itemsize)
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
     """A tensor that is described by a file's header, and has not been read yet."""
 
     name: str
-    dtype: str  # As the format spells it.
+    dtype: str
     shape: list[int]
     file: WeightFile
     start: int  # Its bytes are those of the file from `start` up to `end`.
@@ -71,10 +83,24 @@ class StoredTensor:
                 f"{self.file.path}: {self.name} is of the type {self.dtype}, and meshtrain reads "
                 f"only {', '.join(_FLOATS)}. Use a checkpoint that is not quantized."
             )
-        self.file.will_be_read()
-        content = read_together(functools.partial(_read_range, self.file), self.start, self.end)
+        content = self.read_bytes()
         with _reading(self.file.path):
             return content.view(_FLOATS[self.dtype]).reshape(self.shape)
+
+    def read_bytes(self) -> np.ndarray:
+        """The same as uint8, whatever its type."""
+        self.file.will_be_read()
+        return read_together(functools.partial(_read_range, self.file), self.start, self.end)
+
+    def __getitem__(self, index: int) -> "StoredTensor":
+        """Its part at one index of the first axis."""
+        size = (self.end - self.start) // self.shape[0]
+        start = self.start + index * size
+        return dataclasses.replace(self, shape=self.shape[1:], start=start, end=start + size)
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.dtype, self.shape, self.end - self.start)
 
     def ends(self) -> bytes:
         """Its first and last bytes, by which two remote tensors are told apart."""
@@ -125,10 +151,6 @@ def _reading(path: epath.Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged: {error}. Download it again.") from error
 
 
-def byte_count(tensor: jax.ShapeDtypeStruct) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
-
-
 class TensorWriter:
     """Writes files in the background, so that this host can go on helping to gather the others'.
 
@@ -140,13 +162,14 @@ class TensorWriter:
         self._writes: list[concurrent.futures.Future[int]] = []
         self._file: IO[bytes] | None = None
 
-    def begin_file(self, path: epath.Path, tensors: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+    def begin_file(self, path: epath.Path, tensors: Mapping[str, Entry]) -> None:
         """Finishes the last file, and begins one to which these tensors will come, in order."""
         self._finish_file()
         self._file = path.open("wb")
         self._file.write(_header(tensors))
 
     def write(self, tensor: np.ndarray) -> None:
+        """Appends a tensor, or the next part of one."""
         assert self._file
         content = tensor.reshape(-1).view(np.uint8).data
         self._writes.append(self._background.submit(self._file.write, content))
@@ -165,15 +188,13 @@ class TensorWriter:
                 write.result()
 
 
-def _header(tensors: Mapping[str, jax.ShapeDtypeStruct]) -> bytes:
+def _header(tensors: Mapping[str, Entry]) -> bytes:
     """All of a file that comes before these tensors' bytes."""
-    dtype_names = {np.dtype(dtype): name for name, dtype in _FLOATS.items()}
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, tensor in tensors.items():
-        start, end = end, end + byte_count(tensor)
-        dtype = dtype_names[tensor.dtype]
-        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    for name, (dtype, shape, byte_count) in tensors.items():
+        start, end = end, end + byte_count
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)  # Readers that map the file need it aligned.
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text

@@ -11,7 +11,7 @@ _HARMLESS = re.compile(
     r"""
       _.* | .*version | architectures | model_type | (torch_)?dtype | tokenizer_class
     | unsloth.* | transformers\.js_config | finetuning_task | problem_type | n_positions
-    | .*_token_ids? | id2label | label2id | num_labels
+    | .*_token_(ids?|index) | id2label | label2id | num_labels
     # For training, where the run's own settings hold.
     | .*dropout.* | .*_pdrop | initializer_(range|factor) | gradient_checkpointing
     # For transformers' own code.

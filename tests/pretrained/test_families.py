@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from meshtrain.data.rows.packing import make_rows
+from meshtrain.pretrained.matching import matching_family
 from tests.helpers import make_run, sentences, slow_except, write_lines
 from tests.pretrained.comparison import load, our_logits, relative_error, their_greedy, their_logits
 from tests.pretrained.random_models import DECODERS, LINEAR, LLAMA_3, SHORT, save_model
@@ -60,9 +61,9 @@ def test_gradients_agree(cli, family):
         "configs/lm.gin", PRETRAINED="gradients", VOCABULARY="saved", **settings
     )
     theirs = of_gradients.initial_variables()
-    assert ours.keys() == theirs.keys()
-    for name, expected in theirs.items():
-        np.testing.assert_allclose(ours[name], expected, atol=2e-5, rtol=1e-3, err_msg=name)
+    assert all(name.endswith(("choice_bias", "output_scale")) for name in theirs.keys() ^ ours)
+    for name, found in ours.items():
+        np.testing.assert_allclose(found, theirs[name], atol=2e-5, rtol=1e-3, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +150,7 @@ def test_a_grown_model_keeps_what_was_trained(cli, source):
         cli(LM, "--model_dir=first", **start, **small)
         sizes = {"D_MODEL": 16, "NUM_HEADS": 4, "NUM_KV_HEADS": 2, "D_FF": 24, "VOCAB_SIZE": 20}
         start = {source: "first", "Embedding.tied": False, **sizes}
+        start |= {"Transformer.norm_epsilon": 1e-6}
         start |= {"D_KV": 4, "Transformer.rotary_base": 500, "Transformer.max_positions": 2048}
     grow = {"NUM_LAYERS": 3, **start, **small}
     assert "NEW_VARIABLES" in cli(LM, "--model_dir=run", **grow, status=2).err
@@ -175,10 +177,22 @@ def test_a_grown_model_keeps_what_was_trained(cli, source):
         ("qwen3_30b_a3b", 30_532_122_624),
         ("gemma3_1b", 999_885_952),
         ("gemma3_12b", 11_766_034_176),
+        ("qwen3_5_9b", 8_953_803_264),
+        ("qwen3_5_35b_a3b", 34_660_610_688),
+        ("gemma4_31b", 30_697_345_280),
+        ("gpt_oss_20b", 20_914_757_184),
+        ("deepseek_v3", 671_026_404_352),
     ],
 )
 def test_a_size_file_has_the_published_number_of_parameters(size, published):
     run = make_run("configs/lm.gin", f"models/lm/{size}.gin")
     tokens = run.corpus.encoder.token_ids.size
-    shapes = [variable.shape for variable in run.lowering.graph.all_variables]
+    shapes = [variable.shape for variable in run.lowering.graph.all_variables if variable.trainable]
     assert sum((x.resize("vocab", tokens) if "vocab" in x else x).size for x in shapes) == published
+
+    _, config = matching_family(run.model, tokens)
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config)
+        )
+    assert theirs.num_parameters() == published

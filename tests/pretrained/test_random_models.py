@@ -172,7 +172,7 @@ def quantize_a_weight():
         (lambda: edit_config(vocab_size=5000), {}, "has 19 tokens, but"),
         (drop_weight, {}, "there is no model.layers.1.mlp.up_proj.weight"),
         (lambda: edit_config(intermediate_size=32), {}, "is [24, 16], not [32, 16]"),
-        (lambda: edit_config(rope_parameters={"rope_type": "longrope"}), {}, "'longrope'"),
+        (lambda: edit_config(rope_parameters={"rope_type": "dynamic"}), {}, "'dynamic'"),
         (lambda: edit_config(rope_scaling={"type": "linear"}), {}, "but no factor"),
         (lambda: edit_config(partial_rotary_factor=0.5), {}, "has partial_rotary_factor = 0.5"),
         (lambda: edit_config(mlp_bias=True), {}, "there is no model.layers.0.mlp.gate_proj.bias"),

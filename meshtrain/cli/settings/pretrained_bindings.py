@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any
 
-from meshtrain.cli.settings.bindings import Binding, Key, Reference, origin_of
+from meshtrain.cli.settings.bindings import Binding, Key, Reference, leaves, origin_of
 from meshtrain.cli.settings.gin_reader import GinReader
-from meshtrain.cli.settings.registry import configurable, our_selector
+from meshtrain.cli.settings.registry import configurable, is_ours, our_selector
 from meshtrain.cli.settings.subclasses import bound_model
 from meshtrain.language.errors import UserError, refuse
+from meshtrain.models import Attention, Rotary
 from meshtrain.pretrained.matching import kind_of
 from meshtrain.pretrained.reading import PublicCheckpoint
 
@@ -19,7 +20,8 @@ _CONFIG_OF_MODEL = {
 }
 _LORA_LEARNING_RATE = 2e-4
 _MAY_GROW = ("num_layers", "num_decoder_layers", "vocab_size")  # With NEW_VARIABLES.
-_SCOPE_OF_PART = {"local_rotary": "local"}  # `rotary` may be of the same class.
+# `rotary` and `attention` may be of the same classes as these.
+_SCOPE_OF_PART = {("local_rotary", Rotary): "local", ("mixers", Attention): "global"}
 
 
 def config_for(checkpoint: PublicCheckpoint) -> str:
@@ -58,8 +60,8 @@ def _bind(reader: GinReader, parameter: Key, value: Any, name: str) -> list[str]
     bound = reader.bindings.get(key)
     if bound is None and value == _fields_of(parameter.selector)[parameter.name].default:
         return []
-    if dataclasses.is_dataclass(value):
-        return _bind_part(reader, key, value, name)
+    if any(map(dataclasses.is_dataclass, leaves(value))):
+        return _bind_parts(reader, key, value, name)
     if bound and _contradicts(bound, value):
         has_grown = parameter.name in _MAY_GROW and bound.value > value
         return [] if has_grown else [_fault(key, bound, value, name)]
@@ -67,17 +69,35 @@ def _bind(reader: GinReader, parameter: Key, value: Any, name: str) -> list[str]
     return []
 
 
-def _bind_part(reader: GinReader, key: Key, part: Any, name: str) -> list[str]:
-    """Binds an object, such as `Experts`, as a reference and its fields."""
-    selector, bound = our_selector(type(part).__name__), reader.bindings.get(key)
-    reference = Reference(_SCOPE_OF_PART.get(key.name, ""), selector, called=True)
-    if bound and isinstance(bound.value, Reference) and bound.value.selector == selector:
-        reference = bound.value
-    if bound and _contradicts(bound, reference):
-        return [_fault(key, bound, part, name)]
-    reader.bind(key, Binding(reference, name, from_user=False))
+def _bind_parts(reader: GinReader, key: Key, value: Any, name: str) -> list[str]:
+    """Binds an object such as `Experts`, or a list with some, as references and their fields."""
+    bound, parts = reader.bindings.get(key), list(leaves(value))
+    given = list(leaves(bound.value)) if bound else []
+    given = given if len(given) == len(parts) else [None] * len(parts)
+    references = [x and _reference(key, x, own) for x, own in zip(parts, given, strict=True)]
+    wanted = references if isinstance(value, list | tuple) else references[0]
+    if bound and _contradicts(bound, wanted):
+        return [_fault(key, bound, value, name)]
+    reader.bind(key, Binding(wanted, name, from_user=False))
+    distinct = {reference: part for reference, part in zip(references, parts, strict=True) if part}
+    return [x for pair in distinct.items() for x in _bind_fields(reader, *pair, name)]
 
-    faults = []
+
+def _reference(key: Key, part: Any, given: Any) -> Reference:
+    """What is bound already stays, if it is the part's class or a user's subclass of that."""
+    selector = our_selector(type(part).__name__)
+    if isinstance(given, Reference):
+        bases = getattr(configurable(given.selector), "__mro__", ())
+        if given.selector == selector or (type(part) in bases and not is_ours(given.selector)):
+            return given
+    scopes = (
+        x for (f, cls), x in _SCOPE_OF_PART.items() if f == key.name and isinstance(part, cls)
+    )
+    return Reference(next(scopes, ""), selector, called=True)
+
+
+def _bind_fields(reader: GinReader, reference: Reference, part: Any, name: str) -> list[str]:
+    faults, selector = [], reference.selector
     for field in dataclasses.fields(part):
         parameter, value = Key(field.name, selector, reference.scope), getattr(part, field.name)
         if reference.scope and Key(field.name, selector) in reader.bindings:

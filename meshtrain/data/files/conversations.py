@@ -18,6 +18,7 @@ from meshtrain.language.errors import UserError
 
 # The columns that go with a conversation. `functions` is OpenAI's older name for `tools`.
 CONTEXT_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training")
@@ -37,6 +38,11 @@ def conversation_of(
     messages: list[Message], columns: Mapping[str, Any], place: str
 ) -> Conversation:
     """Joins some messages to the `CONTEXT_COLUMNS` of their row."""
+    if media := given_context(columns, MEDIA_COLUMNS):
+        raise UserError(
+            f"the row has `{min(media)}`, and meshtrain reads only text. Leave out such rows, or "
+            "remove that column if the text stands without it."
+        )
     context = given_context(columns)
     if "system" in context:
         system = {"role": "system", "content": as_text(context["system"], "system")}
@@ -51,12 +57,14 @@ def conversation_of(
     return Conversation(messages, tools or None, options, place)
 
 
-def given_context(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the `CONTEXT_COLUMNS` that a row fills."""
+def given_context(
+    columns: Mapping[str, Any], names: tuple[str, ...] = CONTEXT_COLUMNS
+) -> dict[str, Any]:
+    """Those of the named columns that a row fills."""
     context = {name.strip().lower(): value for name, value in columns.items()}
     return {
         name: context[name]
-        for name in CONTEXT_COLUMNS
+        for name in names
         if not is_null(context.get(name)) and context[name] not in ("", [], "[]")
     }
 

@@ -218,7 +218,8 @@ class TextFiles(FileFormat):
 
 def _is_context(column: str) -> bool:
     """Whether a column goes with a conversation. `prompt` may hold one as JSON text."""
-    return column.strip().lower() in (*conversations.CONTEXT_COLUMNS, *_TRLS_COLUMNS)
+    known = *conversations.CONTEXT_COLUMNS, *conversations.MEDIA_COLUMNS, *_TRLS_COLUMNS
+    return column.strip().lower() in known
 
 
 def _has_unread_context(others: dict[str, Any], columns: Columns) -> bool:

@@ -16,7 +16,7 @@ from meshtrain.language.operations.sources import ones
 from meshtrain.language.shapes import Dimension, DimensionLike, Shape
 
 # Finite, so that a query that may see nothing gives an average and not NaN.
-_MASKED_LOGIT = -1e30
+MASKED_LOGIT = -1e30
 
 
 def attention(
@@ -36,6 +36,8 @@ def attention(
     offset: Tensor | None = None,
     dropout_rate: float = 0.0,
     soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    filled: Tensor | None = None,
 ) -> Tensor:
     """`softmax(scale * q . k + bias) . v` over `memory_length`, with the softmax in float32.
 
@@ -53,9 +55,12 @@ def attention(
         causal: A query sees no later key.
         window: A query sees only keys that are fewer than this many places away.
         segments: Ids along `length` and `memory_length`. A query sees only keys with its own id.
-        offset: A scalar: the index in `memory_length` of the first query, as with a KV cache.
+        offset: A scalar: the index in `memory_length` of the first query.
         dropout_rate: The share of the attention weights that is dropped.
         soft_cap: Turns the scaled products into `soft_cap * tanh(products / soft_cap)`.
+        sinks: For each head, one more logit of the softmax, which has no value.
+        filled: For each row of a KV cache, how many of its first keys are seen. The others are not
+            read. Such a call has no gradient.
 
     >>> q, kv = mt.ones("heads:4,length:8,d:16"), mt.ones("heads:4,memory:32,d:16")
     >>> mt.attention(q, kv, kv, length="length", memory_length="memory", key_dim="d").shape
@@ -67,7 +72,8 @@ def attention(
     value_dims = v.shape - (k.shape - key_dim)
     output_shape = query_dims + value_dims
 
-    operands = {"q": q, "k": k, "v": v, "bias": bias, "offset": offset}
+    operands = {"q": q, "k": k, "v": v, "sinks": sinks}
+    operands |= {"bias": bias, "offset": offset, "filled": filled}
     if segments is not None:
         _check_segments(segments, q.shape[length], memory_length)
         operands["query_segments"], operands["key_segments"] = segments
@@ -114,8 +120,8 @@ class PlainAttention:
     Its fields are the arguments of `attention`, from which a lowering can build a faster kernel.
     """
 
-    # The shape of each input, in order. "q", "k" and "v" are always there. "bias", "offset",
-    # "query_segments", "key_segments" and "kept" (the dropout factors) may be.
+    # The shape of each input, in order. "q", "k" and "v" are always there. "sinks", "bias",
+    # "offset", "filled", "query_segments", "key_segments" and "kept" (the dropout factors) may be.
     shapes: dict[str, Shape]
     output_shape: Shape
     length: Dimension
@@ -132,38 +138,53 @@ class PlainAttention:
 
     def attend(self, arrays: dict[str, jax.Array]) -> jax.Array:
         """Computes attention from the inputs' arrays, which are named as in `shapes`."""
-        shapes = self.grouped_shapes
-        reshaped = {name: arrays[name].reshape(shape.sizes) for name, shape in shapes.items()}
-        arrays = arrays | reshaped  # A kernel may add an offset that `shapes` lacks.
-        batch_dims = shapes["q"] - [self.key_dim, self.length]  # With the heads.
-        logits_shape = batch_dims + [self.length, self.memory_length]
+        logits = self.logits(arrays)
+        weights = jax.nn.softmax(logits)
+        if "sinks" in arrays:
+            log_sums = jax.nn.logsumexp(logits, -1, keepdims=True)
+            weights *= jax.nn.sigmoid(log_sums - self.like_logits(arrays, "sinks"))
+        if "kept" in arrays:
+            weights *= self.like_logits(arrays, "kept")
+        output = self.weighted_values(weights, arrays["v"], self.grouped(self.output_shape))
+        return output.reshape(self.output_shape.sizes)
 
-        def like_logits(name: str) -> jax.Array:
-            return align(arrays[name], shapes[name], logits_shape)
+    @property
+    def logits_shape(self) -> Shape:
+        """`[..., length, memory_length]`, with the heads `grouped`."""
+        outer = self.grouped(self.shapes["q"]) - [self.key_dim, self.length]
+        return outer + [self.length, self.memory_length]
 
-        queries = arrays["q"] * self.scale
-        logits = contract(
-            [queries, arrays["k"]], [shapes["q"], shapes["k"]], logits_shape, "float32"
-        )
+    def logits(self, arrays: dict[str, jax.Array]) -> jax.Array:
+        """The masked logits, in float32."""
+        shapes = [self.grouped(self.shapes[name]) for name in "qk"]
+        q, k = arrays["q"].reshape(shapes[0].sizes), arrays["k"]
+        logits = contract([q * self.scale, k], shapes, self.logits_shape, "float32")
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        operand = functools.partial(self.like_logits, arrays)
         if "bias" in arrays:
-            logits += like_logits("bias")
+            logits += operand("bias")
 
-        masks = self.distance_masks(arrays.get("offset", 0))
+        masks = self.distance_masks(arrays.get("offset", 0))  # A kernel may add an offset.
         if "key_segments" in arrays:
-            masks.append(like_logits("query_segments") == like_logits("key_segments"))
-        if masks:
-            is_visible = functools.reduce(operator.and_, masks)
-            logits = jnp.where(is_visible, logits, _MASKED_LOGIT)
+            masks.append(operand("query_segments") == operand("key_segments"))
+        if "filled" in arrays:
+            masks.append(jnp.arange(self.memory_length.size) < operand("filled"))
+        if not masks:
+            return logits
+        return jnp.where(functools.reduce(operator.and_, masks), logits, MASKED_LOGIT)
 
-        weights = jax.nn.softmax(logits)  # [*batch_dims, length, memory_length]
-        if "kept" in arrays:
-            weights *= like_logits("kept")
-        weights = weights.astype(arrays["v"].dtype)
-        output_shape = self.grouped(self.output_shape)
-        output = contract([weights, arrays["v"]], [logits_shape, shapes["v"]], output_shape, None)
-        return output.reshape(self.output_shape.sizes)
+    def weighted_values(
+        self, weights: jax.Array, v: jax.Array, shape: Shape, dtype: str | None = None
+    ) -> jax.Array:
+        """The sum of the values by `weights`, which are shaped as the logits are."""
+        shapes = [self.logits_shape, self.shapes["v"]]
+        return contract([weights.astype(v.dtype), v], shapes, shape, dtype)
+
+    def like_logits(self, arrays: dict[str, jax.Array], name: str) -> jax.Array:
+        """An operand, ready to broadcast against the logits."""
+        shape = self.grouped(self.shapes[name])
+        return align(arrays[name].reshape(shape.sizes), shape, self.logits_shape)
 
     def distance_masks(self, offset: jax.Array | int) -> list[jax.Array]:
         """The causal mask and then the window's, of those that apply. True is a visible key."""

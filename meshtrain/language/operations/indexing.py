@@ -1,5 +1,6 @@
 """Reading and writing tensors at computed indices."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -88,21 +89,24 @@ def _gathering(
 
 
 def update_slice(x: Tensor, update: Tensor, start: Tensor, dim: DimensionLike) -> Tensor:
-    """A copy of `x` with `update` written along `dim` from the scalar index `start`.
+    """A copy of `x` with `update` written along `dim` from the index `start`.
 
     This is how a KV cache is filled. `update` has the dimensions of `x`, with a shorter `dim`.
+    `start` is a scalar, or has some of the other dimensions, as with an index for each row.
 
     >>> print(mt.evaluate(mt.update_slice(mt.zeros("i:4"), mt.ones("i:2"), mt.constant(1), "i")))
     [0. 1. 1. 0.]
     """
-    name = x.shape[dim].name
-    axis = x.shape.axis(dim)
+    name, rest = x.shape[dim].name, x.shape - start.shape
     update = transpose(update, x.shape.replace(name, update.shape[name]))
-
-    def function(array: jax.Array, new: jax.Array, index: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(array, new, index, axis)
+    write: Callable[..., jax.Array] = functools.partial(
+        jax.lax.dynamic_update_slice_in_dim, axis=rest.axis(name)
+    )
+    for row in reversed(start.shape.dims):
+        axis = (x.shape - start.shape.dims[: start.shape.axis(row)]).axis(row)
+        write = jax.vmap(write, (axis, axis, 0), axis)
 
     inputs = [x, update, start]
     return apply(
-        "gather", function, inputs, [x.shape], name="update_slice", unsplittable=[name], flops=0
+        "gather", write, inputs, [x.shape], name="update_slice", unsplittable=[name], flops=0
     )[0]

@@ -33,8 +33,8 @@ class KernelAttention:
     def __init__(self, operation: Operation, target: Target) -> None:
         self._call = call = AttentionCall(operation, target)
         # A kernel is named for training, and the model must still decode.
-        reads_a_cache = "offset" in call.whole.shapes
-        self.choice = ATTENTION_KERNELS.choose(call, target.attention, insists=not reads_a_cache)
+        insists = call.whole.shapes.keys().isdisjoint(["offset", "filled"])
+        self.choice = ATTENTION_KERNELS.choose(call, target.attention, insists)
 
     @property
     def length_multiple(self) -> int:

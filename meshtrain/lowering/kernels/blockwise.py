@@ -22,6 +22,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshtrain.language import Dimension
 from meshtrain.language.operations.fused_attention import PlainAttention
+from meshtrain.lowering.kernels.filled import attend_to_filled
 from meshtrain.lowering.kernels.heavy import Footprint, InnerArray
 from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS, AttentionCall, Kernel, Operands
 from meshtrain.lowering.kernels.plain import unfused_slowdown
@@ -37,10 +38,11 @@ class Blockwise(Kernel):
 
     def suits(self, call: AttentionCall) -> bool:
         """Up to two blocks, the logits are small and not worth computing twice."""
-        return call.local.length.size > 2 * _BLOCK_SIZE
+        return call.reads_a_cache or call.local.length.size > 2 * _BLOCK_SIZE
 
     def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
-        return call.on_each_device(sharder, functools.partial(attend_in_blocks, call.local))
+        attend = attend_to_filled if call.reads_a_cache else attend_in_blocks
+        return call.on_each_device(sharder, functools.partial(attend, call.local))
 
     def footprint(self, call: AttentionCall) -> Footprint:
         """It saves no logits, and is taken to hold two blocks of them at a time."""
@@ -65,6 +67,7 @@ def attend_in_blocks(
     block = Dimension(length.name, min(block_size, length.size))
     num_blocks = math.ceil(length.size / block.size)
 
+    in_spans &= "filled" not in operands
     # A query sees at most `reach` keys before it and, unless it is causal, as many after it.
     reach = attention.window - 1 if attention.window and in_spans else memory.size
     sides = 1 if attention.causal else 2

@@ -19,7 +19,7 @@ from meshtrain.lowering.sharding.layout import Axes, Layout
 from meshtrain.lowering.sharding.sharder import Sharder
 
 # An attention's arrays, by the names in `PlainAttention.shapes`: "q", "k" and "v", and any of
-# "bias", "offset", "query_segments", "key_segments" and "kept", which is dropout's mask.
+# "sinks", "bias", "offset", "filled", "query_segments", "key_segments" and dropout's mask "kept".
 Operands = dict[str, jax.Array]
 
 # The `checkpoint_name` of a kernel's output and softmax statistics. A remat policy that keeps them
@@ -48,6 +48,12 @@ class AttentionCall:
         """The operation's shapes, masks and plain JAX function."""
         assert isinstance(self.operation.function, PlainAttention)
         return self.operation.function
+
+    @property
+    def reads_a_cache(self) -> bool:
+        """Whether it is a decoding step's, in which only `filled` hides keys."""
+        whole = self.whole
+        return "filled" in whole.shapes and not (whole.causal or whole.window)
 
     @functools.cached_property
     def local(self) -> PlainAttention:

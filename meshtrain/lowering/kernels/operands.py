@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from collections.abc import Container
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,12 @@ from meshtrain.lowering.kernels.kernel import Operands
 
 TPU_LANES = 128  # A TPU stores an array in tiles whose rows have this many entries.
 
-_EXTRA_OPERANDS = {"bias": "a bias", "kept": "dropout of its weights", "offset": "a cache"}
+_EXTRA_OPERANDS = {
+    "bias": "a bias",
+    "kept": "dropout of its weights",
+    "offset": "an offset",
+    "filled": "a cache",
+}
 
 
 def whole_lanes(size: int) -> int:
@@ -24,9 +30,13 @@ def whole_lanes(size: int) -> int:
     return math.ceil(size / TPU_LANES) * TPU_LANES
 
 
-def extra_operands(attention: PlainAttention) -> list[str]:
-    """Describes its operands other than queries, keys, values and segment ids, as obstacles."""
-    return [label for name, label in _EXTRA_OPERANDS.items() if name in attention.shapes]
+def extra_operands(attention: PlainAttention, but_for: Container[str] = ()) -> list[str]:
+    """Describes its operands that most fused kernels lack, as obstacles."""
+    names = [name for name in _EXTRA_OPERANDS if name in attention.shapes and name not in but_for]
+    obstacles = [_EXTRA_OPERANDS[name] for name in names]
+    if attention.grouped(attention.shapes.get("sinks", Shape())) - Flattener(attention).heads:
+        obstacles.append("sinks that differ within a head")
+    return obstacles
 
 
 class FlatOperands(NamedTuple):
@@ -62,14 +72,21 @@ class Flattener:
         self.heads = self.key_heads + (outer - self.rows - self.key_heads)
         self.value_dims = v - outer - attention.memory_length
 
-    def flatten(self, operands: Operands) -> FlatOperands:
-        def joined(name: str, *axes: ShapeLike) -> jax.Array:
-            """The operand with one axis for each group of dimensions in `axes`."""
-            groups = [Shape(dims) for dims in axes]
-            source, target = self._shapes[name], functools.reduce(operator.add, groups)
-            aligned = align(operands[name].reshape(source.sizes), source, target)
-            return jnp.broadcast_to(aligned, target.sizes).reshape([dims.size for dims in groups])
+    def joined(self, operands: Operands, name: str, *axes: ShapeLike) -> jax.Array:
+        """An operand with one axis for each group of dimensions in `axes`."""
+        groups = [Shape(dims) for dims in axes]
+        source, target = self._shapes[name], functools.reduce(operator.add, groups)
+        aligned = align(operands[name].reshape(source.sizes), source, target)
+        return jnp.broadcast_to(aligned, target.sizes).reshape([dims.size for dims in groups])
 
+    def sinks(self, operands: Operands) -> jax.Array | None:
+        """Float32 `[heads]`, if there are any."""
+        if "sinks" not in operands:
+            return None
+        return self.joined(operands, "sinks", self.heads).astype(jnp.float32)
+
+    def flatten(self, operands: Operands) -> FlatOperands:
+        joined = functools.partial(self.joined, operands)
         length, memory = self._attention.length, self._attention.memory_length
         q = joined("q", self.rows, self.heads, length, self._attention.key_dim)
         k = joined("k", self.rows, self.key_heads, memory, self._attention.key_dim)

@@ -14,6 +14,7 @@ For causal attention on a v6e, in bfloat16 with heads of 128:
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -253,4 +254,5 @@ def _attend(masked_kernel: Any, local: PlainAttention, operands: Operands) -> ja
     q, k, v, segments = flattener.flatten(operands)
     segment_ids = SegmentIds(*segments) if segments else None
     # The kernel takes one row, `[heads, length, key_dim]`, and does not scale the logits.
-    return flattener.unflatten(jax.vmap(masked_kernel)(q * local.scale, k, v, segment_ids))
+    attend = functools.partial(masked_kernel, sinks=flattener.sinks(operands))
+    return flattener.unflatten(jax.vmap(attend)(q * local.scale, k, v, segment_ids))

@@ -4,23 +4,23 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import gin
 from pydantic import PositiveInt
 
 from meshtrain import language as mt
+from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, TokenFeature, UserError
 from meshtrain.language.features import Features
 from meshtrain.layers.chunks import add_losses_in_chunks, in_chunks
 from meshtrain.models.interface import Batch, Tokens, adjustable
 from meshtrain.models.text.decoding import Decoding
-from meshtrain.models.text.stepping import Decoder
+from meshtrain.models.text.heads import padded_vocab
 from meshtrain.models.text.text_model import TextModel
-from meshtrain.models.transformer.kv_cache import CACHE_LENGTH, Cache, KeysAndValues, write_entry
 from meshtrain.models.transformer.layer import Memory
-from meshtrain.models.transformer.stack import Transformer
+from meshtrain.models.transformer.stack import Cache, Transformer
 
 _STEP = Dimension("step", 1)  # The sequence length of a decoding step.
 _MAX_LOGITS_PER_ROW = 2**24  # More than this are computed in chunks.
@@ -28,9 +28,17 @@ _MAX_CHUNKS = 8  # Each chunk reads the output table, and adds to its gradient.
 _MAX_LOG_PERPLEXITY = 700  # `math.exp` overflows a little above this.
 
 
+class TokenScores(NamedTuple):
+    """Each is `[batch, length]`, for a row's predicted tokens."""
+
+    log_probs: Tensor
+    is_greedy: Tensor  # Whether the token is the likeliest.
+    segments: Tensor  # Its example's, or 0 where there is no token.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerativeModel(TextModel):
-    """A model that is trained on each next token, and predicts by decoding with a KV cache."""
+    """A model that is trained on each next token, and writes by a `prefill` and then `step`s."""
 
     decoding: Decoding = adjustable(Decoding())
     loss_chunks: PositiveInt | None = adjustable(None)
@@ -47,6 +55,10 @@ class GenerativeModel(TextModel):
         The first is `[batch, length, d_model]`, and the others are `[batch, length]`.
         """
 
+    @abc.abstractmethod
+    def prefill_ids(self, prompt: Mapping[str, Any]) -> dict[str, Sequence[int]]:
+        """The ids of each feature that `prefill` reads. The model goes on from `targets`."""
+
     def with_room_for(self, tokens: int, longest_prompt: int) -> Self:
         """The model that may write so many tokens, unless `MAX_DECODE_LENGTH` was chosen."""
         if self.decoder.positions == "learned":
@@ -62,102 +74,79 @@ class GenerativeModel(TextModel):
 
     def loss(self, batch: Batch) -> None:
         hidden, labels, is_counted = self.teacher_forced(batch)
-        losses, chunk = functools.partial(self._token_losses, batch), self._loss_chunk(batch)
+        losses = functools.partial(self._token_losses, batch)
+        chunk = self.loss_chunk(labels.shape["length"], batch)
         add_losses_in_chunks(losses, [hidden, labels], is_counted, chunk)
 
     def score(self, batch: Batch) -> Tensor:
+        scores = self.token_scores(batch)
+        return mt.reduce_sum(mt.where(scores.segments > 0, scores.log_probs, 0), "length")
+
+    def token_scores(self, batch: Batch, most: int | None = None) -> TokenScores:
+        """Only a chunk's logits are in memory at a time.
+
+        Args:
+            most: If no row predicts more tokens than this, the others' logits are spared.
+        """
         hidden, labels, is_counted = self.teacher_forced(batch)
-        losses, chunk = functools.partial(self._token_losses, batch), self._loss_chunk(batch)
-        terms = in_chunks(losses, [hidden, labels], chunk)
-        return -mt.reduce_sum(mt.where(is_counted, terms["cross_entropy"], 0), "length")
+        segments = mt.where(is_counted, batch["targets_segments"], 0)
+        if most and most < labels.shape["length"].size:
+            in_one_piece = mt.anonymize(mt.cast(is_counted, "int32"), "length")
+            _, places = mt.top_k(in_one_piece, "_length", Dimension("_counted", most))
+            hidden, labels, segments = (
+                mt.rename_dimension(mt.gather(x, places, "length"), "_counted", "length")
+                for x in (hidden, labels, segments)
+            )
+
+        def of_chunk(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self.head(hidden, batch)
+            losses = layers.softmax_cross_entropy_with_logits(logits, labels, "vocab")
+            return -losses, mt.equal(mt.argmax(logits, "vocab"), labels)
+
+        chunk = self.loss_chunk(labels.shape["length"], batch)
+        return TokenScores(*in_chunks(of_chunk, [hidden, labels], chunk), segments)
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(means["loss"], _MAX_LOG_PERPLEXITY))}
 
-    def decode(
-        self, tokens: Tokens, batch: Batch, memory: Memory | None, cache: Cache | None = None
-    ) -> tuple[Tensor, KeysAndValues]:
-        """Runs the decoder: the hidden states of `tokens`, and their keys and values."""
-        x = self.embed(tokens.ids, batch)
+    def decode(self, tokens: Tokens, batch: Batch, **options: Any) -> tuple[Tensor, Cache]:
+        """Runs the decoder, whose further arguments `options` are."""
+        x, vocab = self.embed(tokens.ids, batch), padded_vocab(batch.vocabulary.size)
         with mt.variable_scope("decoder"):
             return self.decoder(
-                x, tokens, training=batch.training, causal=True, memory=memory, cache=cache
+                x, tokens, training=batch.training, causal=True, vocab=vocab, **options
             )
 
-    def generate(self, prompt: Tokens, batch: Batch, memory: Memory | None = None) -> Tensor:
-        """Continues prompts that end at the end of their rows: `[batch, new_length]`."""
-        return self.decoding(self._prefilled(prompt, batch, memory)[1])
-
-    def logits_with_and_without_the_cache(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Those after each row's last token of `targets`, which must fill the row.
-
-        They differ if a part mixes tokens other than by attention, as a step sees only one.
-        """
+    def prefill(self, batch: Batch) -> tuple[Tensor, Cache]:
+        """The `[batch, vocab]` logits after each row's prompt, and its cache."""
         prompt = batch.tokens("targets")
-        hidden, decoder = self._prefilled(prompt, batch, self._memory(batch))
-        cached, _ = decoder.step(decoder.first, mt.constant(0), decoder.state)
-        last = mt.gather(hidden, mt.constant(prompt.length.size - 1), prompt.length)
-        return cached, self.head(last, batch)
+        hidden, cache = self.decode(prompt, batch, memory=self._memory(batch), prefills=True)
+        last = mt.reduce_max(prompt.positions, prompt.length)
+        return self.head(mt.gather(hidden, last, prompt.length), batch), cache
+
+    def step(
+        self, token: Tensor, position: Tensor, cache: Cache, batch: Batch
+    ) -> tuple[Tensor, Cache]:
+        """The logits and the cache after one more token. It and its position are `[batch]`."""
+        ids, positions = (mt.broadcast(x, x.shape + _STEP) for x in (token, position))
+        hidden, cache = self.decode(Tokens(ids, mt.ones_like(ids), positions), batch, cache=cache)
+        return self.head(mt.reshape(hidden, hidden.shape - _STEP), batch), cache
+
+    def loss_chunk(self, length: Dimension, batch: Batch) -> Dimension:
+        """The part of a row whose logits are in memory at one time."""
+        if batch.training and self.loss_chunks and length.size % self.loss_chunks:
+            raise UserError(f"LOSS_CHUNKS = {self.loss_chunks} must divide the row's {length}")
+        chunks = self.loss_chunks or _default_chunks(length.size, batch.vocabulary.size)
+        return Dimension(length.name, length.size // math.gcd(length.size, chunks))
 
     def _memory(self, batch: Batch) -> Memory | None:
         """What the decoder's cross-attention reads, if it has any."""
         return None
 
-    def _prefilled(
-        self, prompt: Tokens, batch: Batch, memory: Memory | None
-    ) -> tuple[Tensor, Decoder]:
-        """The prompts' hidden states, and the decoder that goes on from them.
-
-        One forward pass over the prompts fills the KV cache (the prefill). Each step then reads
-        one token. The first step reads the prompt's last token again, so that all steps are alike:
-
-            cache_length   0    1    2    3    4    5      a prompt of 3, and max_length = 3
-            token          pad  p0   p1   p2   t0   t1
-            segments       0    1    1    1    1    1
-            read by step                  0    1    2      which choose t0, t1 and t2
-        """
-        last_index = prompt.length.size - 1
-        prompt_hidden, prefill = self.decode(prompt, batch, memory)
-        last_token = mt.gather(prompt.ids, mt.constant(last_index), prompt.length)  # [batch]
-        last_position = mt.gather(prompt.positions, mt.constant(last_index), prompt.length)
-
-        total = last_index + self.decoding.new_tokens  # The last new token is never read.
-        is_padding = mt.rename_dimension(1 - prompt.segments, prompt.length, CACHE_LENGTH)
-        segments = 1 - mt.pad(is_padding, [0, total - prompt.length.size], CACHE_LENGTH)
-        # Self-attention's entries grow, so they are the loop's state. The encoder's do not change.
-        first_state = self.decoder.first_cache(prefill, prompt.length, total)
-
-        def step(
-            token: Tensor, count: Tensor, state: KeysAndValues
-        ) -> tuple[Tensor, KeysAndValues]:
-            position = last_position + count
-            ids = mt.broadcast(token, token.shape + _STEP)  # [batch, step]
-            positions = mt.broadcast(position, position.shape + _STEP)
-            cache = Cache(prefill | state, segments, offset=last_index + count)
-            tokens = Tokens(ids, mt.ones_like(positions), positions)
-            hidden, new_entries = self.decode(tokens, batch, memory, cache)
-            state = {
-                scope: write_entry(entry, new_entries[scope], cache.offset)
-                for scope, entry in state.items()
-            }
-            return self.head(mt.reshape(hidden, hidden.shape - _STEP), batch), state
-
-        return prompt_hidden, Decoder(step, last_token, first_state, batch.vocabulary.stops)
-
     def _token_losses(self, batch: Batch, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Each loss term, as `[batch, length]`."""
         logits = self.head(hidden, batch)
         return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
-
-    def _loss_chunk(self, batch: Batch) -> Dimension:
-        """The part of a row whose logits are in memory at one time."""
-        targets = self.features()["targets"]
-        assert isinstance(targets, TokenFeature)
-        length = targets.length
-        if self.loss_chunks and length.size % self.loss_chunks:
-            raise UserError(f"LOSS_CHUNKS = {self.loss_chunks} must divide the row's {length}")
-        chunks = self.loss_chunks or _default_chunks(length.size, batch.vocabulary.size)
-        return Dimension(length.name, length.size // chunks)
 
 
 def _default_chunks(length: int, vocab_size: int) -> int:
@@ -202,12 +191,11 @@ class LanguageModel(GenerativeModel):
         # Each hidden state predicts the token after its own.
         labels = mt.shift(tokens.ids, -1, "length", wrap=False)
         is_counted = mt.shift(is_label, -1, "length", wrap=False)
-        hidden, _ = self.decode(tokens, batch, memory=None)
+        hidden, _ = self.decode(tokens, batch)
         return hidden, labels, is_counted
 
-    def predict(self, batch: Batch) -> Tensor:
-        """The continuation of each row's prompt: `[batch, new_length]`."""
-        return self.generate(_left_padded(batch.tokens("targets")), batch)
+    def prefill_ids(self, prompt: Mapping[str, Any]) -> dict[str, Sequence[int]]:
+        return {"targets": [*prompt.get("inputs", ()), *prompt.get("targets", ())]}
 
     @property
     def _row_size(self) -> int:
@@ -217,14 +205,6 @@ class LanguageModel(GenerativeModel):
 def _inputs_then_targets(size: int) -> Features:
     """One feature, in which each example's `inputs` come before its `targets`."""
     return {"targets": TokenFeature(Dimension("length", size), prefix="inputs")}
-
-
-def _left_padded(tokens: Tokens) -> Tokens:
-    """Moves each row's padding from its end to its start."""
-    padding = mt.reduce_sum(mt.cast(~tokens.real, "int32"), "length")  # [batch]
-    # The place that each token comes from. A negative one gathers 0, which is padding.
-    source = mt.broadcast(mt.range(tokens.length) - padding, tokens.ids.shape)
-    return Tokens(*(mt.gather(x, source, "length") for x in tokens))
 
 
 @gin.register
@@ -257,15 +237,15 @@ class EncoderDecoder(GenerativeModel):
         targets = batch.tokens("targets")
         has_previous = targets.positions > 0
         previous = mt.where(has_previous, mt.shift(targets.ids, 1, "length", wrap=False), 0)
-        hidden, _ = self.decode(targets._replace(ids=previous), batch, self._memory(batch))
+        hidden, _ = self.decode(targets._replace(ids=previous), batch, memory=self._memory(batch))
         return hidden, targets.ids, targets.real
 
-    def predict(self, batch: Batch) -> Tensor:
-        """The tokens written for each row's `inputs`: `[batch, new_length]`."""
+    def prompt_features(self) -> Features:
         self.decoder.check_length(self.decoding.new_tokens, "MAX_DECODE_LENGTH")
-        zeros = mt.zeros([batch.dim, _STEP], "int32")
-        start = Tokens(ids=zeros, segments=zeros + 1, positions=zeros)
-        return self.generate(start, batch, self._memory(batch))
+        return self.features()
+
+    def prefill_ids(self, prompt: Mapping[str, Any]) -> dict[str, Sequence[int]]:
+        return {"inputs": prompt["inputs"], "targets": [0]}
 
     def _memory(self, batch: Batch) -> Memory:
         """Runs the encoder on `inputs`."""

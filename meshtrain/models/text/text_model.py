@@ -10,7 +10,7 @@ from meshtrain import language as mt
 from meshtrain import layers
 from meshtrain.language import Dimension, Tensor, UserError
 from meshtrain.models.interface import Batch, Model, Rate, Tokens, adjustable
-from meshtrain.models.text.heads import Embedding, VocabularyHead
+from meshtrain.models.text.heads import Embedding, VocabularyHead, padded_vocab
 from meshtrain.models.transformer.stack import Transformer
 
 
@@ -44,7 +44,8 @@ class TextModel(Model):
         """
         x = self.embed(tokens.ids, batch)
         with mt.variable_scope("encoder"):
-            hidden, _ = self.transformer(x, tokens, training=batch.training, **options)
+            vocab = padded_vocab(batch.vocabulary.size)
+            hidden, _ = self.transformer(x, tokens, training=batch.training, vocab=vocab, **options)
         return hidden
 
     def cross_entropy(

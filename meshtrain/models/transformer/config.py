@@ -14,7 +14,6 @@ from meshtrain.language import Dimension, Tensor, UserError
 from meshtrain.language.graph import Initializer
 from meshtrain.language.shapes import Dimensions, ShapeLike
 from meshtrain.models.interface import Rate, adjustable
-from meshtrain.models.transformer.experts import Experts
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": mt.relu,
@@ -49,7 +48,7 @@ class TransformerConfig:
     d_kv: PositiveInt | None = None
     num_kv_heads: PositiveInt | None = None
     norm: Literal["layer", "rms", "zero_centered_rms"] = "rms"
-    norm_placement: Literal["pre", "post", "sandwich"] = "pre"
+    norm_placement: Literal["pre", "post", "sandwich", "output"] = "pre"
     norm_epsilon: PositiveFloat = 1e-6
     positions: Literal["learned", "rotary", "relative"] = "rotary"
     max_positions: PositiveInt = 512
@@ -62,11 +61,10 @@ class TransformerConfig:
     biases: Literal["none", "all", "except_qkv", "qkv", "attention", "except_attention"] = "none"
     scale_attention: bool = True
     attention_windows: Sequence[PositiveInt | None] = (None,)
-    experts: Experts | None = None
     dropout_rate: Rate = adjustable(0.0)
     attention_dropout_rate: Rate = adjustable(0.0)
     init_stddev: PositiveFloat | None = adjustable(None)
-    qk_norm: bool = False
+    qk_norm: bool | Literal["all_heads"] = False
     query_scalar: PositiveFloat | None = None
     attention_soft_cap: PositiveFloat | None = None
     first_position: NonNegativeInt = 0
@@ -78,11 +76,6 @@ class TransformerConfig:
             )
         if self.first_position and self.positions != "learned":
             raise UserError("Transformer.first_position is for POSITIONS = 'learned'")
-        if not self.attention_windows:
-            raise UserError(
-                "Transformer.attention_windows is empty; give each layer of the pattern a window, "
-                "or None for no limit, as in [None, 256]"
-            )
         if self.d_kv is None and self.d_model % self.num_heads:
             raise UserError(
                 f"D_MODEL = {self.d_model} is not a multiple of NUM_HEADS = {self.num_heads}; "
@@ -114,7 +107,7 @@ class TransformerConfig:
         """What the products of queries and keys are multiplied by."""
         return (self.query_scalar or self.head_dim.size) ** -0.5 if self.scale_attention else 1.0
 
-    def normalize(self, x: Tensor, name: str = "norm", dim: str = "d_model") -> Tensor:
+    def normalize(self, x: Tensor, name: str = "norm", dim: Dimensions = "d_model") -> Tensor:
         """Applies the kind of norm that the field `norm` names, over `dim`."""
         return _NORMS[self.norm](x, dim, self.norm_epsilon, name)
 
@@ -144,10 +137,14 @@ class TransformerConfig:
         stddev = self.init_stddev or self.d_model**-0.5
         return jax.nn.initializers.normal(gain * stddev)
 
+    @property
+    def most_tokens(self) -> int | None:
+        """The longest text that it has positions for, if they are learned."""
+        return self.max_positions - self.first_position if self.positions == "learned" else None
+
     def check_length(self, length: int, what: str) -> None:
         """Refuses a sequence length beyond the learned positions. `what` names its setting."""
-        room = self.max_positions - self.first_position
-        if self.positions == "learned" and length > room:
+        if (room := self.most_tokens) and length > room:
             raise UserError(
                 f"{what} is {length} tokens, but the model has only {room} learned "
                 "positions. Shorten it, or raise Transformer.max_positions for a new model."

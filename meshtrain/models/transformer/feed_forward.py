@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 import gin
+from pydantic import PositiveFloat
 
+from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor
 from meshtrain.models.transformer.config import ACTIVATIONS, TransformerConfig
 
@@ -37,4 +39,26 @@ class FeedForward:
             hidden = activation(dense(x, d_ff, "gate")) * dense(x, d_ff, "linear")
         else:
             hidden = activation(dense(x, d_ff, "up"))
+        return dense(hidden, config.model_dim, "down", d_ff)
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True)
+class ClampedSwiGLU(FeedForward):
+    """gpt-oss's network: `gate * sigmoid(alpha * gate) * (linear + 1)`, with both bounded.
+
+    Args:
+        alpha: The steepness of the sigmoid.
+        limit: The most that the gate may be, and the most that `linear` may be in size.
+    """
+
+    alpha: PositiveFloat = 1.702
+    limit: PositiveFloat = 7.0
+
+    def __call__(
+        self, x: Tensor, d_ff: Dimension, dense: Callable[..., Tensor], config: TransformerConfig
+    ) -> Tensor:
+        gate = mt.minimum(dense(x, d_ff, "gate"), self.limit)
+        linear = mt.clip_by_value(dense(x, d_ff, "linear"), -self.limit, self.limit)
+        hidden = gate * mt.sigmoid(self.alpha * gate) * (linear + 1)
         return dense(hidden, config.model_dim, "down", d_ff)

@@ -9,9 +9,11 @@ Each way slows some frequencies by a `factor`. They differ in which:
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import gin
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from meshtrain import language as mt
 from meshtrain.language import Dimension, Tensor, UserError
@@ -32,9 +34,14 @@ class Rotary:
     Args:
         base: The frequencies fall from 1 to about one over this. By default it is the
             Transformer's `rotary_base`.
+        fraction: The share of a head, from its start, that turns. The rest has no positions.
+        interleaved: Neighbouring entries are a pair, as in DeepSeek, and not those of two halves.
     """
 
     base: PositiveFloat | None = None
+    _: dataclasses.KW_ONLY
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    interleaved: bool = False
 
     @property
     def gain(self) -> float:
@@ -46,14 +53,18 @@ class Rotary:
         return rotary_frequencies(pairs, base)
 
     def __call__(self, x: Tensor, positions: Tensor, default_base: float) -> Tensor:
-        """Turns queries or keys, `[batch, length, heads, d_kv]`, by `[batch, length]` positions.
-
-        Entry `i` of a head is paired with entry `i + d_kv / 2`.
-        """
+        """Turns queries or keys, `[batch, length, heads, d_kv]`, by `[batch, length]` positions."""
         base = self.base or default_base
-        return rotate_pairs(
-            x, positions, "d_kv", lambda pairs: self.frequencies(pairs, base), self.gain
-        )
+        return self._turned(x, positions, lambda pairs: self.frequencies(pairs, base))
+
+    def _turned(
+        self, x: Tensor, positions: Tensor, frequencies: Callable[[Dimension], Tensor]
+    ) -> Tensor:
+        whole = x.shape["d_kv"].size
+        size = int(whole * self.fraction)
+        parts = mt.split(x, "d_kv", [size, whole - size]) if size < whole else [x]
+        turned = rotate_pairs(parts[0], positions, "d_kv", frequencies, self.gain, self.interleaved)
+        return mt.concat([turned, *parts[1:]], "d_kv")
 
 
 @gin.register
@@ -134,6 +145,65 @@ class YarnRotary(Rotary):
         first, last = max(first, 0), min(last, 2 * pairs.size - 1)  # As in the paper's code.
         slowness = _ramp(mt.range(pairs, "float32"), first, last + 1e-3 * (first == last))
         return _slowed(super().frequencies(pairs, base), slowness, self.factor)
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProportionalRotary(LinearRotary):
+    """Only the fastest pairs turn, at the frequencies that they have in a whole head (Gemma 4).
+
+    Args:
+        share: The share of the pairs that turn.
+        factor: What their frequencies are divided by.
+    """
+
+    share: Annotated[float, Field(gt=0, le=1)] = 0.25
+    factor: PositiveFloat = 1.0
+
+    def frequencies(self, pairs: Dimension, base: float) -> Tensor:
+        turns = mt.range(pairs) < int(self.share * pairs.size)
+        return mt.where(turns, super().frequencies(pairs, base), 0)
+
+
+@gin.register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LongRotary(Rotary):
+    """LongRoPE (Ding et al., 2024), as in Phi-3. A document's length picks one list of factors.
+
+    Args:
+        short_factors: What each pair's frequency is divided by, up to `original_length` tokens.
+        long_factors: The same, for every token of a longer document.
+        original_length: The sequence length that the model was first trained on.
+        attention_factor: Multiplies queries and keys.
+    """
+
+    short_factors: Sequence[PositiveFloat]
+    long_factors: Sequence[PositiveFloat]
+    original_length: PositiveInt
+    attention_factor: PositiveFloat = 1.0
+
+    @property
+    def gain(self) -> float:
+        return self.attention_factor
+
+    def __call__(self, x: Tensor, positions: Tensor, default_base: float) -> Tensor:
+        # A document is long if the token that would have this position has it.
+        first_long, length = self.original_length, positions.shape[-1]
+        place = mt.transpose(mt.range(length) + (first_long - positions), positions.shape)
+        is_long = mt.equal(mt.gather(positions, place, length), first_long)
+        is_long |= positions >= first_long
+
+        def frequencies(pairs: Dimension) -> Tensor:
+            if {len(self.short_factors), len(self.long_factors)} != {pairs.size}:
+                raise UserError(f"LongRotary needs a factor for each of {pairs.size} pairs")
+            short, long = (
+                mt.constant(list(factors), pairs, "float32")
+                for factors in (self.short_factors, self.long_factors)
+            )
+            unscaled = self.frequencies(pairs, self.base or default_base)
+            return unscaled / mt.where(is_long, long, short)
+
+        return self._turned(x, positions, frequencies)
 
 
 def _ramp(x: Tensor, start: float, end: float) -> Tensor:

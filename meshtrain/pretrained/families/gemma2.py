@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from meshtrain.pretrained.families.parts import decoder, shared, windows
+from meshtrain.pretrained.families.parts import decoder, windows
 from meshtrain.pretrained.families.parts.rope import rope
 from meshtrain.pretrained.family import Config, Conversion, Family, Settings
 
@@ -20,6 +20,16 @@ _FIXED = {"norm": "zero_centered_rms", "norm_placement": "sandwich", "scale_inpu
 _DEFAULT_WINDOW = 4096
 
 
+SANDWICH_WEIGHTS = [*decoder.weights("pre_feedforward_layernorm"), *decoder.output_norms()]
+
+
+def with_gemmas_activation(family: Family) -> Family:
+    """Gemma has its own key for it."""
+    renamed = {key: value for key, value in family.renamed.items() if key != "hidden_act"}
+    renamed["hidden_activation"] = "activation", "gelu_pytorch_tanh"
+    return dataclasses.replace(family, renamed=renamed)
+
+
 def gemma(
     model_type: str,
     architecture: str,
@@ -33,7 +43,7 @@ def gemma(
         period = defaults["sliding_window_pattern"]
         if model_type != "gemma2":
             period = config.get("sliding_window_pattern", period)
-        is_local = [(layer + 1) % period > 0 for layer in range(settings["num_layers"])]
+        is_local = windows.all_but_every(period, settings)
         scalar, cap = config.get("query_pre_attn_scalar", 256), "final_logit_softcapping"
         return {
             **windows.read_layer_types(
@@ -51,7 +61,6 @@ def gemma(
             "final_logit_softcapping": settings["logit_soft_cap"],
         }
 
-    layer, ours = decoder.LAYER, (shared.DECODER_ATTENTION, shared.DECODER_FEED_FORWARD)
     family = decoder.family(
         model_type,
         architecture,
@@ -59,15 +68,9 @@ def gemma(
         _FIXED | fixed,
         ignored=["hidden_act", "sliding_window_size"],
         conversions=[Conversion(read, write), decoder.ATTENTION_BIAS, *conversions],
-        weights=[
-            *decoder.weights(feed_forward_norm="pre_feedforward_layernorm"),
-            *shared.rms_norm(f"{layer}.post_attention_layernorm", f"{ours[0]}/output_norm"),
-            *shared.rms_norm(f"{layer}.post_feedforward_layernorm", f"{ours[1]}/output_norm"),
-        ],
+        weights=SANDWICH_WEIGHTS,
     )
-    renamed = {key: value for key, value in family.renamed.items() if key != "hidden_act"}
-    renamed["hidden_activation"] = "activation", "gelu_pytorch_tanh"
-    return dataclasses.replace(family, renamed=renamed)
+    return with_gemmas_activation(family)
 
 
 _ATTENTION_CAP = Conversion(

@@ -23,10 +23,12 @@ def _write_biases(settings: Settings) -> Config:
     return {"attention_bias": attention_bias, "mlp_bias": mlp_bias}
 
 
+BIASES = Conversion(_read_biases, _write_biases)
+
 FAMILY = decoder.family(
     "llama",
     "LlamaForCausalLM",
     defaults={},
-    conversions=[rope(10_000.0), Conversion(_read_biases, _write_biases)],
+    conversions=[rope(10_000.0), BIASES],
     ignored=["pretraining_tp", "is_llama_config"],
 )

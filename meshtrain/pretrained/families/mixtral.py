@@ -24,6 +24,8 @@ FAMILY = decoder.family(
     conversions=[rope(1e6), one_window(None), Conversion(_read, _write)],
     weights=[
         *decoder.weights(),
-        *experts.weights(f"{decoder.LAYER}.block_sparse_moe", ("w1", "w3", "w2")),
+        *experts.one_by_one(f"{decoder.LAYER}.block_sparse_moe", ("w1", "w3", "w2")),
+        experts.router(f"{decoder.LAYER}.mlp.gate"),
+        *experts.stacked(),
     ],
 )

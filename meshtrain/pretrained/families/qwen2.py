@@ -24,7 +24,7 @@ def _read_windows(config: Config, settings: Settings) -> Settings:
 
 
 def _write_windows(settings: Settings) -> Config:
-    each, window = windows.window_of_each_layer(settings), windows.first_window(settings)
+    each, window = windows.each_layer(settings), windows.first_window(settings)
     return {
         **windows.write_layer_types(settings),
         "use_sliding_window": window is not None,

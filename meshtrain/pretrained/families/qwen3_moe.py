@@ -36,8 +36,5 @@ FAMILY = decoder.family(
     required={"decoder_sparse_step": 1, "mlp_only_layers": []},
     ignored=["max_window_layers"],
     conversions=[rope(10_000.0), decoder.ATTENTION_BIAS, Conversion(_read, _write)],
-    weights=[
-        *decoder.weights(),
-        *experts.weights(f"{decoder.LAYER}.mlp", ("gate_proj", "up_proj", "down_proj")),
-    ],
+    weights=[*decoder.weights(), *experts.one_by_one(), *experts.stacked()],
 )

@@ -11,7 +11,7 @@ from meshtrain.data.text.documents import batched
 from meshtrain.data.text.objectives import Continuation
 from meshtrain.data.text.vocabulary import Numerals, Vocabulary
 from meshtrain.language import UserError
-from meshtrain.training.inference.prediction import Scorer
+from meshtrain.training.inference.scoring import Scorer
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.step.terms import Terms
@@ -60,7 +60,7 @@ class BitsPerByte:
             is_of_those_tokens = round(sum(float(x.weight.sum()) for x in calls)) == self.tokens
             return sum(float(x.total.sum()) for x in calls) if is_of_those_tokens else None
         with contextlib.suppress(UserError):  # It may have no `score`.
-            return -sum(Scorer(self._model, self._examples)(variables))
+            return -sum(x["score"] for x in Scorer(self._model, self._examples)(variables))
         return None
 
 

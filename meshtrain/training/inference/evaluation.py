@@ -1,7 +1,10 @@
 """Evaluation: the loss and the metrics over whole sets, each example counted once."""
 
+import collections
 import functools
 import logging
+import statistics
+from collections.abc import Sequence
 from typing import Protocol
 
 import jax
@@ -11,7 +14,7 @@ from meshtrain.data.eval_sets import EvalSet
 from meshtrain.data.rows.packing import Rows, is_truncated
 from meshtrain.language import Tensor
 from meshtrain.methods import HostBatch, OwnLoss
-from meshtrain.models import Batch
+from meshtrain.models import Batch, LanguageModel
 from meshtrain.training.inference.batches import Inference
 from meshtrain.training.inference.bits_per_byte import BitsPerByte, predicts_next_tokens
 from meshtrain.training.inference.task_metrics import TaskMetrics
@@ -21,14 +24,20 @@ from meshtrain.training.step.interface import Arrays
 from meshtrain.training.step.terms import Terms, has_a_loss, scalars, terms_of
 from meshtrain.training.storage.journal import Row
 
+_WHAT_PAIRS_COUNT = (
+    "The loss and the perplexity of %s count each token of a target, and the end token after it. "
+    "Any accuracy compares all that the model writes with the target. For the figures that papers "
+    "give, such as LAMBADA's, name the task in BENCHMARKS."
+)
+
 logger = logging.getLogger(__name__)
 
 
 class Evaluator(Protocol):
     """Measures a model as often as asked, in training and in `--mode=eval`."""
 
-    def __call__(self, variables: Arrays, step: int) -> Row:
-        """The row of metrics for these variables, which are those of `step`."""
+    def __call__(self, variables: Arrays, step: int) -> list[Row]:
+        """The rows of metrics for these variables, which are those of `step`."""
 
 
 class SetEvaluator:
@@ -40,6 +49,8 @@ class SetEvaluator:
         self._terms = Inference(model, "loss", self._build, examples, features, loss.added_features)
         self._task_metrics = TaskMetrics(model, eval_set)
         self._bits_per_byte = BitsPerByte(model, eval_set) if predicts_next_tokens(model) else None
+        if isinstance(loss.model, LanguageModel) and np.size(examples[0].get("inputs", ())):
+            logger.info(_WHAT_PAIRS_COUNT, eval_set.name)
         self._truncated = sum(is_truncated(example, features) for example in examples)
         if self._truncated:
             logger.warning(
@@ -49,7 +60,7 @@ class SetEvaluator:
                 eval_set.name,
             )
 
-    def __call__(self, variables: Arrays, step: int) -> Row:
+    def __call__(self, variables: Arrays, step: int) -> list[Row]:
         loss = self._loss
 
         def prepare(rows: Rows) -> Rows:
@@ -58,7 +69,7 @@ class SetEvaluator:
         terms = functools.reduce(_add_in_float64, self._terms.batches(variables, prepare))
         own_loss = terms if isinstance(loss.method, OwnLoss) else None
         means = {name: float(value) for name, value in scalars(terms).items()}
-        return {
+        row = {
             "step": step,
             "split": "eval",
             "task": self._set.name,
@@ -72,6 +83,7 @@ class SetEvaluator:
             **(self._bits_per_byte(variables, own_loss) if self._bits_per_byte else {}),
             **self._task_metrics(variables),
         }
+        return [row]
 
     def _build(self, batch: Batch, is_real: Tensor) -> Terms:
         self._loss(batch)
@@ -86,4 +98,22 @@ def _add_in_float64(first: Terms, second: Terms) -> Terms:
 def describe_evaluation(row: Row) -> str:
     """An evaluation's row as a line of the log."""
     figures = "  ".join(f"{name} {x:.4f}" for name, x in row.items() if isinstance(x, float))
-    return f"step {row['step']}  eval on {row['examples']} examples of {row['task']}  {figures}"
+    count = f"{row['examples']} examples of " if "examples" in row else ""
+    return f"step {row['step']}  {row['split']} on {count}{row['task']}  {figures}"
+
+
+def scores_of(rows: Sequence[Row]) -> dict[str, float]:
+    """What `BEST_METRIC` may name: `task/metric`, or a metric's mean over the sets that have it.
+
+    The mean is over the benchmarks only if no evaluation set has the metric.
+    """
+    scores: dict[str, float] = {}
+    for split in "benchmark", "eval":
+        values = collections.defaultdict(list)
+        for row in (row for row in rows if row["split"] == split):
+            for name, value in row.items():
+                if isinstance(value, float):
+                    values[name].append(value)
+                    scores[f"{row['task']}/{name}"] = value
+        scores |= {name: statistics.fmean(each) for name, each in values.items()}
+    return scores

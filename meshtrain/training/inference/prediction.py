@@ -1,115 +1,164 @@
-"""Predictions and scores for a list of examples."""
+"""Predictions for a list of examples."""
 
+import dataclasses
+import datetime
 import itertools
 import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any
 
 import numpy as np
 
-from meshtrain.data.text import chat
+from meshtrain.data.rows.trimming import trimmed
 from meshtrain.data.text.documents import Conversation, Example, Pair, Record
 from meshtrain.data.text.objectives import Continuation, TextToText
-from meshtrain.models import Decoding
+from meshtrain.language.features import token_features
+from meshtrain.models.text.generative import GenerativeModel
+from meshtrain.training.generation.cache_check import check_cached_decoding
+from meshtrain.training.generation.engine import Engine
+from meshtrain.training.generation.samples import Request, Sample, before_any
 from meshtrain.training.inference.batches import Inference
-from meshtrain.training.inference.cache_check import check_cached_decoding
+from meshtrain.training.inference.scoring import is_own_method
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 
-_LONGEST_REPLY = 512
+LONGEST_REPLY = 512
+_PROGRESS_SECONDS = 30
 
 logger = logging.getLogger(__name__)
 
 
-@runtime_checkable
-class Generates(Protocol):
-    """A model whose `predict` writes until it stops, or until it has no room."""
-
-    @property
-    def decoding(self) -> Decoding: ...
-
-    def with_room_for(self, tokens: int, longest_prompt: int) -> Self: ...
-
-
 class Predictor:
-    """Predicts for one list of prompts, as often as asked, with one compilation.
+    """Predicts for one list of prompts, as often as asked. A `GenerativeModel` uses the engine.
 
     Args:
         room: How many tokens the model may write, unless `MAX_DECODE_LENGTH` says.
+        decoding: Fields of the model's `Decoding` to replace.
 
     Attributes:
-        new_tokens: The most tokens that it does write, or 0 if it writes no text.
-        unfinished: How many outputs of the latest call had not ended by then.
+        new_tokens: The most tokens that the engine writes, or 0 if it is not used.
+        unfinished: How many texts of the latest call had not ended by then.
     """
 
-    def __init__(self, loaded: LoadedModel, prompts: Sequence[Example], room: int = 0) -> None:
-        self._model, self._prompts = loaded, prompts
+    def __init__(
+        self, loaded: LoadedModel, prompts: Sequence[Example], room: int = 0, **decoding: Any
+    ) -> None:
+        self._loaded, self._prompts = loaded, prompts
         model, self.new_tokens, self.unfinished = loaded.definition.model, 0, 0
-        if isinstance(model, Generates):
-            model = model.with_room_for(room, max(np.size(x.get("inputs", ())) for x in prompts))
-            self.new_tokens = model.decoding.new_tokens
-        self.features = model.prompt_features()
-        self._inference = Inference(
-            loaded,
-            f"predict {self.new_tokens}",
-            lambda batch, _: model.predict(batch),
-            prompts,
-            self.features,
-        )
+        if is_own_method(model, "predict"):
+            self.features = model.prompt_features()
+            self._inference = Inference(
+                loaded, "predict", lambda batch, _: model.predict(batch), prompts, self.features
+            )
+            return
+        assert isinstance(model, GenerativeModel)
+        self._model = model.with_room_for(room, max(np.size(x.get("inputs", ())) for x in prompts))
+        self.decoding = dataclasses.replace(self._model.decoding, **decoding)
+        self.features, self.new_tokens = self._model.prompt_features(), self.decoding.new_tokens
 
-    def __call__(self, variables: Arrays, texts: Iterable[str] | None = None) -> Iterator[Any]:
-        """A text, a label or a list of numbers for each prompt.
+    def __call__(
+        self, variables: Arrays, texts: Iterable[str] | None = None, call: int = 0
+    ) -> Iterator[Any]:
+        """A text, a list of texts, a label or a list of numbers for each prompt.
 
-        `texts` are the prompts as written, for a prediction that repeats them, as BERT's does.
+        Args:
+            texts: The prompts as written, for a prediction that repeats them, as BERT's does.
+            call: Samples differ from one number to another.
         """
-        check_cached_decoding(self._model, variables)
-        encoder, outputs = self._model.encoder, self._inference.rows(variables)
-        texts, self.unfinished = texts or itertools.repeat(""), 0
-        for text, prompt, output in zip(texts, self._prompts, outputs, strict=False):
-            if self.new_tokens:
-                self.unfinished += not chat.has_ended(output.tolist(), encoder.tokenizer)
-            if encoder.objective:
-                yield encoder.objective.render(text, prompt, output, encoder.tokenizer)
-            else:
-                yield output.tolist()
+        if not self.new_tokens:
+            outputs = self._inference.rows(variables)
+            return map(self._rendered, texts or itertools.repeat(""), self._prompts, outputs)
+        texts_of = (list(map(self.text_of, x)) for x in self.samples(variables, call))
+        return (x if len(x) > 1 else x[0] for x in texts_of)
+
+    def samples(
+        self, variables: Arrays, call: int, slots: int | None = None
+    ) -> Iterator[list[Sample]]:
+        """What the engine writes for each prompt."""
+        check_cached_decoding(self._loaded, variables)
+        engine, self.unfinished = Engine(self._loaded, self.decoding, slots), 0
+        for samples in engine.generate(variables, _Requests(self), call):
+            self.unfinished += sum(not sample.has_stopped for sample in samples)
+            yield samples
+
+    def stream(self, variables: Arrays, call: int) -> Iterator[Sample]:
+        """A sample each time that it has grown."""
+        check_cached_decoding(self._loaded, variables)
+        return Engine(self._loaded, self.decoding).stream(variables, _Requests(self), call)
+
+    def text_of(self, sample: Sample) -> Any:
+        text = self._rendered("", self._prompts[sample.place], np.array(sample.tokens))
+        return before_any(text, self.decoding.stop_strings) if isinstance(text, str) else text
 
     def report_unfinished(self) -> None:
         if self.unfinished:
+            total = len(self._prompts) * self.decoding.num_samples
             logger.warning(
-                f"{self.unfinished:,} of {len(self._prompts):,} outputs had not ended after "
+                f"{self.unfinished:,} of {total:,} outputs had not ended after "
                 f"{self.new_tokens} tokens, and are cut there. MAX_DECODE_LENGTH sets that limit.",
             )
 
+    def _rendered(self, text: str, prompt: Example, output: np.ndarray) -> Any:
+        encoder = self._loaded.encoder
+        if not encoder.objective:
+            return output.tolist()
+        return encoder.objective.render(text, prompt, output, encoder.tokenizer)
 
-class Scorer:
-    """Gives the log-likelihood of each example's targets, with one compilation."""
+    def _request(self, place: int) -> Request:
+        prompt, token_ids = self._prompts[place], self._loaded.encoder.token_ids
+        fitted = {
+            name: trimmed({name: (), **prompt}, name, feature, token_ids).ids.tolist()
+            for name, feature in token_features(self.features).items()
+        }
+        ids = self._model.prefill_ids(fitted)
+        return Request(ids, self.new_tokens, self.decoding.stop_strings)
 
-    def __init__(self, loaded: LoadedModel, examples: Sequence[Example]) -> None:
-        model = loaded.definition.model
-        self._inference = Inference(
-            loaded, "score", lambda batch, _: model.score(batch), examples, model.features()
-        )
 
-    def __call__(self, variables: Arrays) -> Iterator[float]:
-        return map(float, self._inference.rows(variables))
+class _Requests(Sequence[Request]):
+    """A predictor's, each made as it is needed, since a long file's prompts lie on disk."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    def __len__(self) -> int:
+        return len(self._predictor._prompts)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._predictor._request(range(len(self))[place])
+
+
+def with_progress(results: Iterable[Any], total: int, what: str) -> Iterator[Any]:
+    """The results. Now and then it logs how many there have been."""
+    start = logged = time.monotonic()
+    for count, result in enumerate(results, 1):
+        yield result
+        if (now := time.monotonic()) - logged >= _PROGRESS_SECONDS and count < total:
+            left, logged = datetime.timedelta(seconds=(now - start) * (total - count) // count), now
+            logger.info(f"{count:,}/{total:,} {what}  {left} left")
 
 
 def predictions(
-    model: LoadedModel, variables: Arrays, records: Sequence[Record], prompts: Sequence[Example]
+    model: LoadedModel,
+    variables: Arrays,
+    records: Sequence[Record],
+    prompts: Sequence[Example],
+    call: int = 0,
 ) -> Iterator[Any]:
     """The prediction for each of a user's rows. `prompts` are those `records`, tokenised."""
     if not records:
         return
     encoder, room = model.encoder, 0  # Plain text has no end, so it is continued only a little.
     if isinstance(records[0], Conversation):
-        room = _LONGEST_REPLY
+        room = LONGEST_REPLY
     elif isinstance(encoder.objective, TextToText):
-        room = min(encoder.lengths.get("targets", 0), _LONGEST_REPLY)
+        room = min(encoder.lengths.get("targets", 0), LONGEST_REPLY)
     elif isinstance(encoder.objective, Continuation) and encoder.tokenizer.chat_templates:
         logger.info(
             "These prompts are plain text, and are continued as they are. To put a question "
             "through the model's chat template, give it as a conversation's `messages`."
         )
     predictor = Predictor(model, prompts, room)
-    yield from predictor(variables, (x.inputs if isinstance(x, Pair) else "" for x in records))
+    texts = (x.inputs if isinstance(x, Pair) else "" for x in records)
+    yield from with_progress(predictor(variables, texts, call), len(records), "predictions")
     predictor.report_unfinished()

@@ -17,6 +17,7 @@ from meshtrain.data.text.documents import GIVEN, Example, Record
 from meshtrain.language import UserError
 from meshtrain.language.errors import located
 from meshtrain.language.features import Features, token_features
+from meshtrain.models.text.generative import GenerativeModel
 from meshtrain.training import hosts
 from meshtrain.training.model.definition import Definition
 from meshtrain.training.storage.journal import json_line
@@ -73,11 +74,24 @@ def read(corpus: Corpus, definition: Definition, pattern: str, with_targets: boo
 def example_for(definition: Definition, record: Record, with_targets: bool, where: str) -> Example:
     """A user's row as the model reads it. One that would be cut is refused."""
     model, example = definition.model, definition.encoder.for_inference(record, with_targets, where)
+    features = model.features() if with_targets else model.prompt_features()
+    if isinstance(model, GenerativeModel) and model.decoding.cut_context:
+        example = with_context_cut(example, features)
     with located(where):
-        check_fits(example, model.features() if with_targets else model.prompt_features())
+        check_fits(example, features)
         if GIVEN in example and all(example[GIVEN][1:]):
             raise UserError("the conversation has no reply to score")
     return example
+
+
+def with_context_cut(example: Example, features: Features) -> Example:
+    """The example, less what must go from the start of its `inputs`. One token of them stays."""
+    name = "inputs" if "inputs" in features else "targets"
+    feature = token_features(features)[name]
+    excess = packing.token_count(example, name, feature) - feature.length.size
+    if excess <= 0 or "inputs" not in example:
+        return example
+    return {**example, "inputs": example["inputs"][min(excess, len(example["inputs"]) - 1) :]}
 
 
 def check_fits(example: Example, features: Features) -> None:
@@ -85,20 +99,27 @@ def check_fits(example: Example, features: Features) -> None:
         if (count := packing.token_count(example, name, feature)) > feature.length.size:
             raise UserError(
                 f"this is {count} tokens long, and there is room for {feature.length.size}. "
-                "Shorten it, or raise TASK_FEATURE_LENGTHS. Learned positions must also cover "
-                "the MAX_DECODE_LENGTH tokens that follow a prompt."
+                "Shorten it, raise TASK_FEATURE_LENGTHS, or set CUT_CONTEXT = True. Learned "
+                "positions must also cover the MAX_DECODE_LENGTH tokens that follow a prompt."
             )
 
 
-def write(path: str | None, rows: Sequence[Example], name: str, results: Iterable[Any]) -> None:
-    """Writes each row with its result under `name`, as JSONL, to the path or standard output.
+def write(path: str | None, rows: Sequence[Example], results: Iterable[dict[str, Any]]) -> None:
+    """Writes each row with its result's columns, as JSONL, to the path or standard output.
 
-    A column of the input's that has that name is kept as `input_<name>`.
+    A column of the input's that has the name of one of those is kept as `input_<name>`.
     """
     with _output(path) as output:
         for row, result in zip(rows, results, strict=True):
-            kept = {f"input_{key}" if key == name else key: value for key, value in row.items()}
-            print(json_line(kept | {name: result}), file=output, flush=True)
+            kept = {_free_name(key, row, result): value for key, value in row.items()}
+            print(json_line(kept | result), file=output, flush=True)
+
+
+def _free_name(name: str, row: Example, result: dict[str, Any]) -> str:
+    free = name
+    while free in result or (free != name and free in row):
+        free = f"input_{free}"
+    return free
 
 
 @contextlib.contextmanager

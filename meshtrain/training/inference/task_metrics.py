@@ -8,7 +8,8 @@ import numpy as np
 
 from meshtrain.data.eval_sets import EvalSet
 from meshtrain.data.rows.packing import is_truncated
-from meshtrain.training.inference.prediction import Predictor, Scorer
+from meshtrain.training.inference.prediction import Predictor
+from meshtrain.training.inference.scoring import Scorer
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 
@@ -43,7 +44,7 @@ class TaskMetrics:
             for metric in self._set.predict_metrics:
                 results |= metric(targets, predictions)
         if self._scorer:
-            scores = list(self._scorer(variables))
+            scores = [row["score"] for row in self._scorer(variables)]
             for metric in self._set.score_metrics:
                 results |= metric(targets, scores)
         # seqio's `Scalar` wraps a number. Its other kinds, such as `Text`, have no place in a row.
@@ -58,7 +59,7 @@ class TaskMetrics:
         # A right answer may be longer than the reference. A row's length bounds a stray long one.
         longest = max(np.size(example.get("targets", ())) for example in self._set.examples)
         row_length = self._model.encoder.lengths.get("targets", 0)
-        predictor = Predictor(self._model, prompts, room=2 * min(longest, 4 * row_length))
+        predictor = Predictor(self._model, prompts, 2 * min(longest, 4 * row_length), num_samples=1)
         if truncated := sum(is_truncated(prompt, predictor.features) for prompt in prompts):
             logger.warning("%d prompts of %s are too long and will be cut.", truncated, name)
         return predictor

@@ -97,7 +97,7 @@ class _FirstHostReporter(Reporter):
             raise self._failure
 
     def _log(self, row: Row) -> None:
-        if row["split"] == "eval":
+        if row["split"] != "train":
             logger.info(describe_evaluation(row))
         elif row.get("spike"):
             logger.warning(

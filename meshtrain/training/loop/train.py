@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import logging
-import statistics
 from collections.abc import Callable
 
 from meshtrain.language.errors import UserError
@@ -12,6 +11,7 @@ from meshtrain.planning.report.text import duration
 from meshtrain.pretrained import hub
 from meshtrain.training import hosts
 from meshtrain.training.failures import CannotSave, Diverged, Terminated
+from meshtrain.training.inference.evaluation import scores_of
 from meshtrain.training.loop import reporting, resuming
 from meshtrain.training.loop.checkpointing import Checkpointing
 from meshtrain.training.loop.monitor import Meter, Outcomes
@@ -60,7 +60,7 @@ class Trainer:
         stream, self._shards_to_save = resuming.local_stream(run)
         self._evaluators = run.evaluators()
         if self._experiment.retention.best_metric and not self._evaluators:
-            raise UserError("BEST_METRIC needs evaluation data; give some with EVAL_FILE")
+            raise UserError("BEST_METRIC needs evaluation data; give EVAL_FILE or BENCHMARKS")
         self._state = resuming.starting_state(run)
         metadata["frozen_models"] = resuming.frozen_model_checksums(run, self._state)
         self._batches = Prefetcher(stream, run.train_step.abstract_batch)
@@ -192,12 +192,12 @@ class Trainer:
         return is_last or (period > 0 and self._step % period == 0)
 
     def _evaluate(self) -> Scores:
-        """Records each set's row, and returns each metric's mean over the sets that have it."""
-        rows = [evaluator(self._state.variables, self._step) for evaluator in self._evaluators]
+        """Records the rows of each set and each benchmark."""
+        variables = self._state.variables
+        rows = [row for evaluator in self._evaluators for row in evaluator(variables, self._step)]
         for row in rows:
             self._reporter.record(row)
-        names = {name for row in rows for name, value in row.items() if isinstance(value, float)}
-        return {name: statistics.fmean(row[name] for row in rows if name in row) for name in names}
+        return scores_of(rows)
 
     def _save_before_stopping(self, reason: Exception) -> None:
         """Saves the steps since the last checkpoint. Every host calls this, at the same step."""

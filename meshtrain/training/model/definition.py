@@ -40,6 +40,8 @@ class Definition:
         """Whether a variable is a transform's, and not the model's own."""
         return any(transform.adds(name) for transform in self.transforms)
 
-    def computing_in(self, activation: Any) -> "Definition":
-        dtype = VariableDType(self.dtype.master, self.dtype.slice, activation)
+    def with_dtype(self, dtype: VariableDType) -> "Definition":
         return dataclasses.replace(self, dtype=dtype)
+
+    def computing_in(self, activation: Any) -> "Definition":
+        return self.with_dtype(VariableDType(self.dtype.master, self.dtype.slice, activation))

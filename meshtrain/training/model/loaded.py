@@ -2,16 +2,21 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 
 from meshtrain.data.text.encoding import Encoder
+from meshtrain.language import Dimension, Graph, UserError
 from meshtrain.language.graph import Variable
+from meshtrain.language.shapes import round_up
 from meshtrain.lowering import Lowering
 from meshtrain.training.model.definition import Definition
 from meshtrain.training.model.sources import WeightSources
+
+_LENGTH_MULTIPLE = 8
 
 
 @dataclasses.dataclass
@@ -55,6 +60,37 @@ class LoadedModel:
         """The shapes, types and shardings of some of them."""
         every = self.lowering.abstract_variables
         return {name: every[self.scope + name] for name in names}
+
+    @property
+    def row_multiple(self) -> int:
+        """What a batch's size must be a multiple of, so that every mesh can split it."""
+        names, parts = self.lowering.graph.row_dimensions, self.lowering.parts
+        return math.lcm(*(part.layout.ways_of(name) for part in parts for name in names))
+
+    def shortest_length(self, length: Dimension, tokens: int) -> int:
+        """The least size, up to `length`'s, that holds so many tokens and suits the layout."""
+        layouts = [part.layout for part in self.lowering.parts]
+        splits = [layout.ways_of(name) for layout in layouts for name in layout.rules]
+        # Models derive other dimensions from a length, and a rule may split any of them.
+        ways = math.lcm(*(split for split in splits if length.size % split == 0))
+        multiple = math.lcm(_LENGTH_MULTIPLE, self.lowering.length_multiple * ways)
+        return min(length.size, round_up(max(tokens, 1), multiple))
+
+    def lowered(self, graph: Graph) -> Lowering:
+        """Another graph of the model, under its layout. One with a new variable is refused."""
+        known = self.lowering.graph.variables | self.variables
+        for variable in graph.all_variables:
+            if variable.name not in known or known[variable.name].shape != variable.shape:
+                raise UserError(
+                    f"the model uses the variable {variable.name} {variable.shape} "
+                    f"({variable.value.operation.source}), which its training graph does not have"
+                )
+        return self.lowering.with_graph(graph)
+
+    def compiled_once(self, key: Hashable, compile: Callable[[], Any]) -> Any:
+        if key not in self.compiled:
+            self.compiled[key] = compile()
+        return self.compiled[key]
 
     def lower_with(self, lowering: Lowering) -> None:
         """Takes another lowering of the same graph, such as one with other kernels."""

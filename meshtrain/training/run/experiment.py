@@ -12,14 +12,14 @@ from meshtrain.data import Data
 from meshtrain.language import UserError
 from meshtrain.language.patterns import Pattern
 from meshtrain.layers.lora import LoRA
-from meshtrain.layers.transforms import Freeze, Transform
 from meshtrain.lowering.compiler_options import Option
 from meshtrain.lowering.kernels.attention import KernelName
 from meshtrain.lowering.kernels.experts.kernels import ExpertKernelName
 from meshtrain.methods import Method
 from meshtrain.models import Model
+from meshtrain.models.text.text_model import TextModel
 from meshtrain.paths.buckets import PACKAGES, is_in_bucket
-from meshtrain.paths.names import Location
+from meshtrain.paths.names import Location, absolute
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
 from meshtrain.planning.search.plans import Choices, PlanObjective
@@ -137,6 +137,10 @@ class Parallelism:
         return free
 
 
+def _task(name: str) -> str:
+    return absolute(name) if name.endswith(".yaml") else name
+
+
 class StoredModel(NamedTuple):
     """The settings of another run or of a public checkpoint."""
 
@@ -188,10 +192,10 @@ class Experiment:
         ignored_config_fields: Unknown fields of PRETRAINED's config that cannot change its results.
         lora_rank: With a rank, only LoRA's adapters and any NEW_VARIABLES are trained.
         lora_alpha: An adapter's output is scaled by this over the rank. With None it is the rank.
-        lora_variables: Regular expressions for the dense layers to adapt. With None they are all
-            adapted, but for the experts.
+        lora_variables: Regular expressions for the dense layers to adapt. With None, all.
         price_per_chip_hour: What you pay for a chip, or a dict of that by the chip's name.
         wandb_project: The Weights & Biases project to log to.
+        benchmarks: lm-eval's tasks to run at each evaluation: names, or paths of task files.
         tune_seconds: How long `--mode=tune` may take. It times one plan in any case.
     """
 
@@ -232,6 +236,7 @@ class Experiment:
     lora_variables: Annotated[Sequence[Pattern], Field(min_length=1)] | None = None
     price_per_chip_hour: PositiveFloat | Mapping[str, PositiveFloat] | None = None
     wandb_project: Annotated[str, Field(min_length=1)] | None = None
+    benchmarks: Sequence[Annotated[str, Field(min_length=1), AfterValidator(_task)]] = ()
     tune_seconds: PositiveFloat = 600.0
     # No setting: the reader of the gin files gives this, for the method's frozen models.
     find_model: Callable[[str], StoredModel] | None = None
@@ -265,8 +270,16 @@ class Experiment:
         return LoRA(self.lora_rank, float(alpha), self.lora_variables, self.new_variables)
 
     @property
-    def transforms(self) -> list[Transform]:
-        return [*filter(None, [self.lora]), Freeze(self.update.frozen_variables)]
+    def with_the_longest_rows(self) -> "Experiment":
+        """Allows rows as long as the model can read. Inference shortens them to its inputs."""
+        model = self.model
+        if not isinstance(model, TextModel):
+            return self
+        longest = model.transformer.max_positions - model.transformer.first_position
+        lengths = {name: max(length, longest) for name, length in model.lengths.items()}
+        if "inputs" in lengths and "inputs" not in model.features():  # They share the targets' row.
+            lengths = {"targets": max(longest, sum(model.lengths.values()))}
+        return dataclasses.replace(self, model=dataclasses.replace(model, lengths=lengths))
 
     @property
     def model_alone(self) -> "Experiment":

@@ -17,13 +17,14 @@ from meshtrain.placement.submeshes import Placement, numbered, with_submeshes
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.hardware.chips import chip_of
 from meshtrain.training import hosts
+from meshtrain.training.inference.benchmarks import Benchmarks
 from meshtrain.training.inference.evaluation import Evaluator, SetEvaluator
+from meshtrain.training.kernel_trial import try_kernels
 from meshtrain.training.model import weights
 from meshtrain.training.model.definition import Definition
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.model.sources import WeightSources
 from meshtrain.training.run.experiment import Experiment
-from meshtrain.training.run.kernel_trial import try_kernels
 from meshtrain.training.run.setup import Setup
 from meshtrain.training.run.stepping_down import Names, stepping_down
 from meshtrain.training.step.interface import Arrays, Step
@@ -113,7 +114,10 @@ class Run(Setup):
         return {name: batch[name] for name in shardings} | hosts.place(batch, on_host)
 
     def evaluators(self) -> list[Evaluator]:
-        return [SetEvaluator(self.loaded, self.loss, x) for x in self.corpus.eval_sets()]
+        names, limit = self.experiment.benchmarks, self.experiment.data.max_eval_examples
+        benchmarks = [Benchmarks(self.loaded, names, limit)] if names else []
+        sets = [SetEvaluator(self.loaded, self.loss, x) for x in self.corpus.eval_sets()]
+        return [*sets, *benchmarks]
 
     @functools.cached_property
     def train_step(self) -> Step:

@@ -17,6 +17,7 @@ from meshtrain.language.errors import differences, located, refuse
 from meshtrain.language.features import checked_features
 from meshtrain.language.graph import BATCH
 from meshtrain.language.shapes import round_up
+from meshtrain.layers.transforms import Freeze
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.sharding import checks
 from meshtrain.lowering.sharding.layout import Layout
@@ -64,6 +65,10 @@ class Setup:
         )
         self._own_checkpoint = self.sources.own_checkpoint
         self._saved = self._own_checkpoint.metadata if self._own_checkpoint else {}
+        self.lora = experiment.lora
+        if self.lora and not self._history().is_strict:  # Such a run has no adapters on experts.
+            self.lora = dataclasses.replace(self.lora, adapts_experts=False)
+        self._transforms = [*filter(None, [self.lora]), Freeze(experiment.update.frozen_variables)]
         self.check_unchanged("model", self.identity(self._saved.get("model")))
         activation = experiment.activation_dtype or ("float32" if platform == "cpu" else "bfloat16")
         self.dtype = VariableDType(experiment.master_dtype, experiment.slice_dtype, activation)
@@ -85,7 +90,7 @@ class Setup:
             self._chat_template,
         )
         encoder = self.corpus.encoder
-        self.definition = Definition(self.model, encoder, self.dtype, experiment.transforms)
+        self.definition = Definition(self.model, encoder, self.dtype, self._transforms)
         as_it_began = dataclasses.replace(self.definition, dtype=self._frozen_dtype)
         frozen = {
             role: stored.get(role) or FrozenModel(_scope(role), as_it_began) for role in names
@@ -151,7 +156,7 @@ class Setup:
         origins = {name: value for name, value in (saved or {}).items() if name in paths}
         origins |= {name: epath.Path(path).name for name, path in paths.items() if path}
         origins["PRETRAINED"] = _last_name(experiment.pretrained or "None")
-        for transform in experiment.transforms:
+        for transform in self._transforms:
             origins |= transform.recorded()
         return origins | architecture(self.model, saved)
 

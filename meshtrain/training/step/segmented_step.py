@@ -24,7 +24,7 @@ from meshtrain.lowering.multi_mesh import MultiMeshLowering
 from meshtrain.training.step.debugging import without_jit
 from meshtrain.training.step.interface import Arrays, State, Step, StepFunction
 from meshtrain.training.step.microbatches import Microbatch, abstract_batch, stacked_microbatches
-from meshtrain.training.step.terms import Terms, divisors, terms_of, total_loss
+from meshtrain.training.step.terms import Terms, divisors, steered, terms_of, total_loss
 from meshtrain.training.step.update import GUARD_SLOTS, Update, Updater
 
 _add = jax.jit(optax.tree.add)
@@ -84,7 +84,10 @@ class SegmentedStep(Step):
         )
 
         variables: Arrays = {}
-        assigned = _among(after, self._lowering.graph.assignments)
+        graph = self._lowering.graph
+        to_steer = self._to_main({x: after[x] for x in after if graph.variables[x].steering})
+        assigned = _among(after, graph.assignments)
+        assigned |= self._as_stored(steered(graph, to_steer, terms))
         scalars = state.step, is_sound, metrics["gradient_norm"]
         for part in parts:
             new_variables, new_slots = self._apply_on[part](

@@ -16,6 +16,7 @@ from pydantic import PositiveFloat
 from meshtrain import language as mt
 from meshtrain.language import Graph, Tensor, UserError
 from meshtrain.language.graph import BATCH, Term
+from meshtrain.language.side_outputs import STEERS
 
 # A row of the metrics has these already.
 _RESERVED_NAMES = {"step", "split", "task", "loss", "examples", "learning_rate"}
@@ -104,12 +105,23 @@ def scalars(terms: Terms) -> dict[str, Any]:
     losses = {name: sum(mean(*term) for term in calls) for name, calls in terms.losses.items()}
     summaries = {}
     for name, calls in terms.summaries.items():
+        if name.startswith(STEERS):
+            continue
         total = sum(term.total.sum() for term in calls)
         summaries[name] = mean(total, sum(term.weight.sum() for term in calls))
     logged = {"loss": sum(losses.values())}
     if len(losses) > 1:
         logged |= losses
     return logged | summaries
+
+
+def steered(graph: Graph, variables: Mapping[str, Any], terms: Terms) -> dict[str, Any]:
+    """The next value of each variable that the model has called `steer` on."""
+    return {
+        name: variable.steering(variables[name], terms.summaries[STEERS + name][0].total)
+        for name, variable in graph.variables.items()
+        if variable.steering and STEERS + name in terms.summaries
+    }
 
 
 def has_a_loss(terms: Terms) -> Any:

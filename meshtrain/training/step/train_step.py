@@ -13,7 +13,7 @@ from meshtrain.training.step.debugging import without_jit
 from meshtrain.training.step.interface import Arrays, State, Step, StepFunction
 from meshtrain.training.step.microbatches import Microbatch, abstract_batch, stacked_microbatches
 from meshtrain.training.step.offloading import OffloadingUpdater
-from meshtrain.training.step.terms import Terms, divisors, terms_of, total_loss
+from meshtrain.training.step.terms import Terms, divisors, steered, terms_of, total_loss
 from meshtrain.training.step.update import Update, Updater
 
 _MICROBATCH_AXIS = "microbatch"
@@ -79,7 +79,7 @@ class TrainStep(Step):
         variables, slots = updater.apply(
             (state.variables, state.slots),
             gradients,
-            self._assignable(after),
+            self._assignable(after) | steered(self._lowering.graph, after, terms),
             state.step,
             is_sound,
             norm,

@@ -1,5 +1,6 @@
 """Where everything lies in a run's folder, and the files that are written whole."""
 
+import ast
 import contextlib
 import dataclasses
 import json
@@ -70,6 +71,11 @@ class RunFolder:
     def read_config(self) -> str:
         config = self.path / CONFIG_FILE
         return config.read_bytes().decode(errors="replace") if config.exists() else ""
+
+    def saved_text(self, macro: str) -> str | None:
+        """The value of one of the config's macros, if it is a string."""
+        found = re.search(rf"""^{macro} = (["'].*)$""", self.read_config(), re.MULTILINE)
+        return ast.literal_eval(found[1]) if found else None
 
     def read_commits(self) -> dict[str, str]:
         """The commit of each hub model that the run began with, by the model's name."""

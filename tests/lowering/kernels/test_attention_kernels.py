@@ -15,6 +15,7 @@ MASKS = {
     "causal window": {"causal": True, "window": 70},
     "packed window": {"window": 40, "packed": True},
     "none": {},
+    "sinks": {"causal": True, "packed": True, "sinks": True},
 }
 SPLIT = "x:2,y:2,z:2", "batch:x,heads:y,kv_heads:y,length:z"
 
@@ -31,9 +32,11 @@ def attention_graph(length, packed=False, biased=False, dtype="float32", depth=8
             options["segments"] = ids, mt.rename_dimension(ids, "length", "memory")
         if biased:
             options["bias"] = mt.random_normal({"heads": 4, "length": length, "memory": length})
+        if options.get("sinks"):
+            options["sinks"] = 2 + mt.random_normal("heads:4")
         names = {"length": "length", "memory_length": "memory", "key_dim": "d"}
         y = mt.attention(*sources, **names, grouped_heads=("heads", "kv_heads"), **options)
-        sources += [options["bias"]] if biased else []
+        sources += [options[name] for name in ("bias", "sinks") if name in options]
         return graph, [y, *mt.gradients([mt.sin(y)], sources)]
 
 

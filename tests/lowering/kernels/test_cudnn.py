@@ -28,6 +28,8 @@ NATIVE = {
     "packed": {"packed": True},
     "causal window": {"causal": True, "window": 20},
     "none": {},
+    "sinks": {"causal": True, "window": 20, "sinks": True},
+    "packed sinks": {"causal": True, "sinks": True, "packed": np.arange(LENGTH) // [[9], [40]]},
 }
 ONE_TOKEN_DOCUMENTS = np.tile(np.arange(1, LENGTH + 1), (2, 1))
 
@@ -62,6 +64,35 @@ def test_masks_that_need_no_dense_array(masks):
 def test_split_queries_take_a_dense_mask(masks):
     graph, outputs = attention_graph(128, dtype="bfloat16", **MASKS[masks])
     assert_as_plain("cudnn_masked", graph, outputs, on_a_gpu(SPLIT[0]), SPLIT[1])
+
+
+@pytest.mark.parametrize(("kernel", "mesh"), [("cudnn", on_a_gpu), ("blockwise", mt.Mesh)])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_a_decoding_step_reads_only_the_filled_part_of_a_cache(kernel, mesh, has_sinks):
+    rng, filled = np.random.default_rng(0), np.array([70, 3])
+    q, k, v = rng.normal(size=(2, 1, 4, 8)), *rng.normal(size=(2, 2, 256, 4, 8))
+    weights = np.exp(np.einsum("bqhd,bkhd->bhk", q, k) / 3) * (
+        np.arange(256) < filled[:, None, None]
+    )
+    total = weights.sum(-1, keepdims=True) + has_sinks * np.exp(2)
+    expected = np.einsum("bhk,bkhd->bhd", weights / total, v)[:, None]
+
+    k[:, 128:] = v[:, 128:] = np.nan
+    with mt.Graph() as graph:
+        keys = (mt.constant(x, "batch:2,memory:256,heads:4,d:8", "bfloat16") for x in (k, v))
+        y = mt.attention(
+            mt.constant(q, "batch:2,length:1,heads:4,d:8", "bfloat16"),
+            *keys,
+            length="length",
+            memory_length="memory",
+            key_dim="d",
+            scale=1 / 3,
+            filled=mt.constant(filled, "batch:2"),
+            sinks=2 * mt.ones("heads:4") if has_sinks else None,
+        )
+    lowering = mt.Lowering(graph, mesh()).for_decoding_step()
+    assert [choice.kernel.name for choice in lowering.kernel_choices.values()] == [kernel]
+    assert_close([lowering.compile(y)({})], [expected])
 
 
 @functools.cache

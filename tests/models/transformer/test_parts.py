@@ -4,14 +4,12 @@ import dataclasses
 import json
 import pathlib
 
-import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import meshtrain as mt
-from meshtrain.data.rows.packing import make_rows
 from meshtrain.models import Attention, Experts, FeedForward, Rotary, Transformer, TransformerBlock
 from meshtrain.models.interface import Tokens, architecture
 from meshtrain.pretrained.matching import matching_family
@@ -20,9 +18,9 @@ from tests.helpers import (
     make_experiment,
     make_run,
     synthetic_batches,
-    teacher_forced,
     train_steps,
 )
+from tests.writing import assert_decodes_as_a_whole_pass
 
 EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
 SMALL = TINY | {
@@ -42,31 +40,6 @@ def qk_norm(monkeypatch):
     return str(EXAMPLES / "qk_norm.gin")
 
 
-def assert_cached_decoding_matches_a_whole_pass(run):
-    # Larger kernels, so that the layers, and not the embedding alone, decide each token.
-    variables = {
-        name: 3 * x if name.endswith("kernel") else x
-        for name, x in run.lowering.initialize().items()
-    }
-
-    def call(method, targets):
-        examples = [{"inputs": p, "targets": t} for p, t in zip(prompts, targets, strict=True)]
-        graph, outputs = run.definition.build(
-            method, run.model.features(), len(examples), training=False
-        )
-        rows = make_rows(examples, run.model.features(), run.corpus.encoder.token_ids)
-        return jax.device_get(run.lowering.with_graph(graph).compile(outputs)(variables, rows))
-
-    prompts = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14], [15, 16]]
-    written = call(run.model.predict, [[]] * 4)
-    logits, labels, counts = call(
-        lambda batch: teacher_forced(run.model, batch), [row[row >= 0] for row in written]
-    )
-    assert counts.sum() == (written >= 0).sum()
-    assert len(np.unique(written)) > 4
-    assert_array_equal(logits.argmax(-1)[counts], labels[counts])
-
-
 def assert_same_losses(split, whole):
     batches = synthetic_batches(whole, 3)
     assert_allclose(train_steps(split, batches)[1], train_steps(whole, batches)[1], atol=1e-4)
@@ -79,7 +52,7 @@ def test_the_qk_norm_example_trains_on_a_mesh_and_decodes(qk_norm):
     split = make_run(qk_norm, devices=4, **SMALL, MESH_SHAPE="batch:2,model:2")
     assert split.variable_shapes["decoder/layer_0/attention/key_norm/scale"] == "[layers=2, d_kv=4]"
     assert_same_losses(split, whole)
-    assert_cached_decoding_matches_a_whole_pass(whole)
+    assert_decodes_as_a_whole_pass(whole)
 
 
 def test_the_qk_norm_example_is_planned_with_a_remainder_of_layers(qk_norm, cli):
@@ -97,7 +70,7 @@ def test_the_qk_norm_example_is_planned_with_a_remainder_of_layers(qk_norm, cli)
 
 @pytest.mark.slow
 def test_a_remainder_of_layers_decodes_with_a_cache():
-    assert_cached_decoding_matches_a_whole_pass(make_run("configs/lm.gin", **FIVE_LAYERS))
+    assert_decodes_as_a_whole_pass(make_run("configs/lm.gin", **FIVE_LAYERS))
 
 
 @pytest.mark.slow

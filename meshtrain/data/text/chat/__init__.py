@@ -38,11 +38,16 @@ def encode_for_a_reply(conversation: Conversation, vocabulary: Vocabulary) -> li
     """The ids that prompt the assistant's next turn. A last turn of its own is written anew."""
     if conversation.messages and conversation.messages[-1]["role"] == ASSISTANT:
         conversation = conversation._replace(messages=conversation.messages[:-1])
+    return vocabulary.encode([prompt_text(conversation, vocabulary)])[0]
+
+
+def prompt_text(conversation: Conversation, vocabulary: Vocabulary) -> str:
+    """The template's text for a conversation, with the generation prompt after it."""
     with located(conversation.place):
         transcript = _transcript(conversation, vocabulary, is_a_prompt=True)
     transcript.findings = {x: at for x, at in transcript.findings.items() if x in FAULTS}
     _note_findings(transcript)
-    return vocabulary.encode([transcript.text])[0]
+    return transcript.text
 
 
 def stop_ids(vocabulary: Vocabulary) -> tuple[int, ...]:
@@ -54,14 +59,6 @@ def stop_ids(vocabulary: Vocabulary) -> tuple[int, ...]:
 def stop_texts(vocabulary: Vocabulary) -> list[str]:
     """What ends a turn and takes several tokens, as ChatML's `<|im_end|>` does for GPT-2."""
     return [end for end in _turn_ends(vocabulary) if vocabulary.id_of(end) is None]
-
-
-def has_ended(ids: Sequence[int], vocabulary: Vocabulary) -> bool:
-    """Whether a generated text has reached one of the two."""
-    if not set(ids).isdisjoint(stop_ids(vocabulary)):
-        return True
-    text = vocabulary.decode([token for token in ids if token >= 0], keep_special=True)
-    return any(stop in text for stop in stop_texts(vocabulary))
 
 
 def _turn_ends(vocabulary: Vocabulary) -> list[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -34,7 +34,8 @@ class Cudnn(Kernel):
 
     def obstacles(self, call: AttentionCall) -> list[str]:
         local = call.local
-        obstacles = _obstacles_of_any_mask(call)
+        only_filled_hides = call.reads_a_cache and not _is_packed(local)
+        obstacles = _obstacles_of_any_mask(call, ["filled"] if only_filled_hides else [])
         if local.window is not None and not local.causal:
             obstacles.append("a window on both sides")
         if call.length_axes and (local.causal or _is_packed(local)):
@@ -53,7 +54,11 @@ class Cudnn(Kernel):
         def attend(operands: Operands) -> jax.Array:
             if _is_packed(local):
                 return _attend(local, operands, packed, lambda segments: segments)
-            return _attend(local, operands, passes, lambda _: Mask())
+            filled = None
+            if "filled" in operands:
+                flattener = Flattener(local)
+                filled = flattener.joined(operands, "filled", flattener.rows).astype(jnp.int32)
+            return _attend(local, operands, passes, lambda _: Mask(filled=filled))
 
         return call.on_each_device(sharder, attend)
 
@@ -108,11 +113,11 @@ def _passes(call: AttentionCall, causal: bool, window: int | None) -> Passes:
     return Passes(call.local.scale, causal, window, flops, call.target.compute_capability)
 
 
-def _obstacles_of_any_mask(call: AttentionCall) -> list[str]:
+def _obstacles_of_any_mask(call: AttentionCall, operands: Sequence[str] = ()) -> list[str]:
     local, key_dim, capability = call.local, call.local.key_dim, call.target.compute_capability
     dtype = call.operation.inputs[0].dtype
     largest_head = 256 if int(capability) in _WITH_WIDE_HEADS else 128
-    obstacles = extra_operands(local)
+    obstacles = extra_operands(local, but_for=operands)
     if local.soft_cap:
         obstacles.append("a soft cap")
     if dtype not in (jnp.bfloat16, jnp.float16):
@@ -168,6 +173,8 @@ def _attend(
     flattener = Flattener(local)
     q, k, v, segments = flattener.flatten(operands)
     qkv = tuple(x.astype(q.dtype).swapaxes(1, 2) for x in (q, k, v))
+    if (sinks := flattener.sinks(operands)) is not None:
+        qkv += (jnp.broadcast_to(sinks[:, None], (*qkv[0].shape[:3], 1)),)
     return flattener.unflatten(attend(qkv, mask_of(segments)).swapaxes(1, 2))
 
 
@@ -179,8 +186,10 @@ def _attend_by_any_ids(passes: Passes, qkv: QKV, segments: Segments) -> jax.Arra
         "v": ("rows", "memory", "key_heads", "value_depth"),
         "query_segments": ("rows", "length"),
         "key_segments": ("rows", "memory"),
+        "sinks": ("rows", "length", "heads"),
     }
-    operands = dict(zip(names, (*qkv, *segments), strict=True))
+    arrays = *qkv[:3], *segments, *(sinks[..., 0] for sinks in qkv[3:])
+    operands = dict(zip(names, arrays, strict=False))
     shapes = {name: Shape(zip(names[name], x.shape, strict=True)) for name, x in operands.items()}
     q, k, v = shapes["q"], shapes["k"], shapes["v"]
     attention = PlainAttention(

@@ -19,19 +19,22 @@ import jax
 import jax.numpy as jnp
 
 from meshtrain.lowering.kernels.scheduling import takes
+from meshtrain.lowering.kernels.sinks import sinks_gradient, with_sinks
 
-QKV = tuple[jax.Array, jax.Array, jax.Array]
+# The queries, keys and values, and then any sinks, repeated as `[rows, length, heads, 1]`.
+QKV = tuple[jax.Array, ...]
 
 LARGEST_OFFSET = 2**31 - 1  # Offsets count an array's entries, in int32.
 
 
 class Mask(NamedTuple):
-    """What hides keys, besides a causal mask and a window. At most one of the two is given."""
+    """What hides keys, besides a causal mask and a window. At most one of these is given."""
 
     # [rows * bound + 1]: where each document starts among the tokens of all the rows, and where the
     # last one ends. `bound` is at least 2. cuDNN leaves the other tokens' results unwritten.
     starts: jax.Array | None = None
     visible: jax.Array | None = None  # [rows or 1, 1, length, memory_length], of bools.
+    filled: jax.Array | None = None  # [rows]: how many of a cache's first keys are seen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,25 +53,34 @@ class Passes:
 
     def forward(self, qkv: QKV, mask: Mask) -> tuple[jax.Array, jax.Array]:
         """The output, and the softmax statistics in a form that only `backward` reads."""
-        operands, parameters = [*qkv, *_mask_operands(qkv, mask)], self._parameters(mask)
+        (q, k, v, *sinks), forward = qkv, _jax()._dot_product_attention_fwd_p
+        operands, parameters = [q, k, v, *_mask_operands(q, k, mask)], self._parameters(mask)
+        wants_statistics = mask.filled is None or bool(sinks)
         with takes(self.flops, self.compute_capability):
-            forward = _jax()._dot_product_attention_fwd_p
-            output, statistics = forward.bind(*operands, **parameters, is_training=True)
+            output, *results = forward.bind(*operands, **parameters, is_training=wants_statistics)
+        statistics = results[0] if results else jnp.zeros(0)
+        if sinks:
+            output = with_sinks(output, _log_sums(statistics, q, mask), sinks[0])
         return output, statistics
 
     def backward(
         self, qkv: QKV, mask: Mask, output: jax.Array, statistics: jax.Array, d_output: jax.Array
     ) -> QKV:
-        """The gradients of the queries, the keys and the values."""
-        operands = [*qkv, *_mask_operands(qkv, mask), statistics, output, d_output]
+        """The gradient of each of `qkv`."""
+        q, k, v, *sinks = qkv
+        d_sinks = [
+            sinks_gradient(output, _log_sums(statistics, q, mask), x, d_output) for x in sinks
+        ]
+        if sinks:
+            statistics = jnp.logaddexp(statistics, sinks[0][0, 0])
+        operands = [q, k, v, *_mask_operands(q, k, mask), statistics, output, d_output]
         with takes(2.5 * self.flops, self.compute_capability):
             backward = _jax()._dot_product_attention_bwd_p
-            dq, dk, dv = backward.bind(*operands, **self._parameters(mask))
-        return dq, dk, dv
+            return (*backward.bind(*operands, **self._parameters(mask)), *d_sinks)
 
     def _parameters(self, mask: Mask) -> dict[str, Any]:
         cudnn = _jax()
-        if mask.starts is None:
+        if mask.starts is None and mask.filled is None:
             mask_type = cudnn.MaskType.CAUSAL if self.causal else cudnn.MaskType.NO_MASK
         else:
             mask_type = cudnn.MaskType.PADDING_CAUSAL if self.causal else cudnn.MaskType.PADDING
@@ -87,10 +99,20 @@ class Passes:
         }
 
 
-def _mask_operands(qkv: QKV, mask: Mask) -> list[jax.Array]:
+def _log_sums(statistics: jax.Array, q: jax.Array, mask: Mask) -> jax.Array:
+    """From `[documents, heads, place in the document]` to `[rows, length, heads, 1]`."""
+    if mask.starts is None:
+        return statistics.swapaxes(1, 2)[..., None]
+    tokens = jnp.arange(len(q) * q.shape[1]).reshape(q.shape[:2])
+    documents = jnp.searchsorted(mask.starts, tokens, side="right", method="compare_all") - 1
+    return statistics[documents, :, tokens - mask.starts[documents]][..., None]
+
+
+def _mask_operands(q: jax.Array, k: jax.Array, mask: Mask) -> list[jax.Array]:
     """The bias, two arrays of lengths, two of offsets and two page tables, or empty arrays."""
-    q, k, _ = qkv
     bias = lengths = q_offsets = k_offsets = unused = jnp.zeros(0, q.dtype)
+    if mask.filled is not None:
+        return [unused, jnp.full_like(mask.filled, q.shape[1]), mask.filled, *[unused] * 4]
     if mask.visible is not None:
         bias = jnp.where(mask.visible, 0, _jax().get_large_negative_number(q.dtype))
     if mask.starts is not None:

@@ -24,6 +24,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS
+from meshtrain.lowering.kernels.sinks import sinks_gradient, with_sinks
 from meshtrain.lowering.kernels.triton.visibility import Reach, Tokens, block_spans, is_visible
 
 Ref = Any  # A kernel's view of an array in the GPU's memory.
@@ -71,7 +72,13 @@ class Options:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def flash_attention(
-    options: Options, q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens
+    options: Options,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    queries: Tokens,
+    keys: Tokens,
+    sinks: jax.Array | None,
 ) -> jax.Array:
     """Attention, as `[rows, length, heads, value depth]`.
 
@@ -83,25 +90,34 @@ def flash_attention(
         v: `[rows, memory_length, key heads, value depth]`.
         queries: The position and the segment of each query, as int32 `[rows, length]`.
         keys: The same of each key.
+        sinks: `[heads]`.
     """
-    output, _ = _with_residuals(options, q, k, v, queries, keys)
+    output, _ = _with_residuals(options, q, k, v, queries, keys, sinks)
     return output
 
 
-def _with_residuals(
-    options: Options, q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens
-) -> tuple[jax.Array, Any]:
+def _with_residuals(options: Options, *operands: Any) -> tuple[jax.Array, Any]:
+    q, k, v, queries, keys, sinks = operands
     rows, length, heads, _ = q.shape
-    output = jax.ShapeDtypeStruct((rows, length, heads, v.shape[-1]), q.dtype)
-    log_sums = jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)
+    output: Any = jax.ShapeDtypeStruct((rows, length, heads, v.shape[-1]), q.dtype)
+    log_sums: Any = jax.ShapeDtypeStruct((rows, heads, length), jnp.float32)
     tiling = options.tilings.forward
-    results = _launch(_forward, options, tiling, queries, keys, [q], [k, v], [output, log_sums])
-    output, log_sums = (checkpoint_name(x, ATTENTION_RESIDUALS) for x in results)
-    return output, (q, k, v, queries, keys, output, log_sums)
+    output, log_sums = _launch(
+        _forward, options, tiling, queries, keys, [q], [k, v], [output, log_sums]
+    )
+    if sinks is not None:
+        output = with_sinks(output, _in_base_e(log_sums), sinks[:, None])
+    output, log_sums = (checkpoint_name(x, ATTENTION_RESIDUALS) for x in (output, log_sums))
+    return output, (*operands, output, log_sums)
 
 
 def _backward(options: Options, residuals: Any, d_output: jax.Array) -> tuple[Any, ...]:
-    q, k, v, queries, keys, output, log_sums = residuals
+    q, k, v, queries, keys, sinks, output, log_sums = residuals
+    d_sinks = None
+    if sinks is not None:
+        by_query = sinks_gradient(output, _in_base_e(log_sums), sinks[:, None], d_output)
+        d_sinks = by_query.sum((0, 1, 3))
+        log_sums = jnp.logaddexp2(log_sums, sinks[:, None] * math.log2(math.e))
     _, query_tiling, key_tiling = options.tilings
     of_queries = [q, output, d_output, log_sums]
     dq, deltas = _launch(
@@ -111,7 +127,12 @@ def _backward(options: Options, residuals: Any, d_output: jax.Array) -> tuple[An
     dk, dv = _launch(
         _key_gradients, options, key_tiling, queries, keys, of_queries, [k, v], [k, v], False
     )
-    return dq, dk, dv, None, None
+    return dq, dk, dv, None, None, d_sinks
+
+
+def _in_base_e(log_sums: jax.Array) -> jax.Array:
+    """From `[rows, heads, length]` to `[rows, length, heads, 1]`."""
+    return log_sums.swapaxes(1, 2)[..., None] * math.log(2)
 
 
 flash_attention.defvjp(_with_residuals, _backward)

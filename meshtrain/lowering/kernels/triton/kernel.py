@@ -76,6 +76,7 @@ def _attend(local: PlainAttention, interpret: bool, operands: Operands) -> jax.A
         *(_padded(x.astype(q.dtype).swapaxes(1, 2), block) for x in (q, k, v)),
         _tokens(segments[0], operands.get("offset", 0), block),
         _tokens(segments[1], 0, block),
+        flattener.sinks(operands),
     )
     return flattener.unflatten(output[:, :length, :, :value_depth].swapaxes(1, 2))
 

@@ -1,13 +1,15 @@
 """What Llama and the families after it share: a rotary, gated, pre-norm decoder."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from meshtrain.pretrained.families.parts import shared
 from meshtrain.pretrained.families.parts.shared import attention, linear, rms_norm, table
 from meshtrain.pretrained.family import Config, Conversion, Family, Settings, Weight
 
 LAYER = "model.layers.{}"
+
+_Part = TypeVar("_Part")
 
 _RENAMED = {
     "vocab_size": ("vocab_size", 32000),
@@ -33,6 +35,11 @@ ATTENTION_BIAS = Conversion(
     read=lambda config, _: {"biases": "attention" if config.get("attention_bias") else "none"},
     write=lambda settings: {"attention_bias": settings["biases"] == "attention"},
 )
+
+
+def part_or_default(part: Any, kind: type[_Part]) -> _Part:
+    """What to write for a part. One of another class then fails to read back."""
+    return part if isinstance(part, kind) else kind()
 
 
 def family(
@@ -83,8 +90,19 @@ def weights(feed_forward_norm: str = "post_attention_layernorm") -> Iterator[Wei
     yield from rms_norm(f"{theirs}.q_norm", f"{ours}/query_norm")
     yield from rms_norm(f"{theirs}.k_norm", f"{ours}/key_norm")
 
-    theirs, ours = f"{LAYER}.mlp", shared.DECODER_FEED_FORWARD
-    yield from rms_norm(f"{LAYER}.{feed_forward_norm}", f"{ours}/norm")
+    yield from rms_norm(f"{LAYER}.{feed_forward_norm}", f"{shared.DECODER_FEED_FORWARD}/norm")
+    yield from network(f"{LAYER}.mlp", shared.DECODER_FEED_FORWARD)
+
+
+def output_norms() -> Iterator[Weight]:
+    """The norms on the outputs of the sublayers."""
+    attention, feed_forward = shared.DECODER_ATTENTION, shared.DECODER_FEED_FORWARD
+    yield from rms_norm(f"{LAYER}.post_attention_layernorm", f"{attention}/output_norm")
+    yield from rms_norm(f"{LAYER}.post_feedforward_layernorm", f"{feed_forward}/output_norm")
+
+
+def network(theirs: str, ours: str) -> Iterator[Weight]:
+    """A gated feed-forward network."""
     yield from linear(f"{theirs}.gate_proj", f"{ours}/gate", bias=True)
     yield from linear(f"{theirs}.up_proj", f"{ours}/linear", bias=True)
     yield from linear(f"{theirs}.down_proj", f"{ours}/down", bias=True)

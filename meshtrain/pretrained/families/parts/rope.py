@@ -8,12 +8,23 @@ An export has the first form, which both versions read.
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from meshtrain.language.errors import UserError
-from meshtrain.models import LinearRotary, Llama3Rotary, Rotary, YarnRotary
+from meshtrain.models import (
+    LinearRotary,
+    Llama3Rotary,
+    LongRotary,
+    ProportionalRotary,
+    Rotary,
+    YarnRotary,
+)
+from meshtrain.pretrained.families.parts.windows import GLOBAL, LOCAL
 from meshtrain.pretrained.family import Config, Conversion, Settings, inexpressible
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_FRACTION = "partial_rotary_factor"
 # For each of their types: our class, and its field for each of their keys.
 _TYPES: dict[str, tuple[type[Rotary], dict[str, str]]] = {
     "default": (Rotary, {}),
@@ -35,46 +46,118 @@ _TYPES: dict[str, tuple[type[Rotary], dict[str, str]]] = {
             **{key: key for key in ("attention_factor", "truncate")},
         },
     ),
+    "longrope": (
+        LongRotary,
+        {
+            _ORIGINAL_LENGTH: "original_length",
+            "short_factor": "short_factors",
+            "long_factor": "long_factors",
+            "attention_factor": "attention_factor",
+        },
+    ),
+    "proportional": (ProportionalRotary, {_FRACTION: "share", "factor": "factor"}),
 }
 
 
-def rope(default_base: float) -> Conversion:
-    """The same rotary positions in every layer."""
+def rope(default_base: float, fraction: float | None = None) -> Conversion:
+    """The same rotary positions in every layer.
+
+    Args:
+        fraction: The default share of a head that turns, if the family has that option.
+    """
 
     def read(config: Config, settings: Settings) -> Settings:
-        scaling, parameters = config.get("rope_scaling"), config.get("rope_parameters")
-        base = config.get("rope_theta") or default_base
-        rotary = read_rotary(scaling or parameters or {}, base, settings["max_positions"])
-        return {"rotary_base": rotary.base, "rotary": dataclasses.replace(rotary, base=None)}
+        return read_rope(config, settings, parameters_of(config), default_base, fraction)
 
-    def write(settings: Settings) -> Config:
-        return {
-            "rope_theta": settings["rotary_base"],
-            "rope_scaling": scaling_of(settings["rotary"]),
-        }
-
-    return Conversion(read, write)
+    return Conversion(read, lambda settings: write_rope(settings, bool(fraction)))
 
 
-def read_rotary(parameters: Config, default_base: float, max_positions: int) -> Rotary:
-    """Our object for one of their dicts. It always has a base."""
-    given = {key: value for key, value in parameters.items() if value is not None}
+def parameters_of(config: Config) -> Settings:
+    """A copy of their dict, in either form."""
+    scaling, parameters = config.get("rope_scaling"), config.get("rope_parameters")
+    return dict(scaling or parameters or {})
+
+
+def read_rope(
+    config: Config,
+    settings: Settings,
+    parameters: Settings,
+    default_base: float,
+    fraction: float | None = None,
+) -> Settings:
+    """What `rope` reads, from `parameters` that a family has changed."""
+    if fraction:
+        outside = config.get(_FRACTION) or fraction
+        fraction = parameters.pop(_FRACTION, None) or outside
+    base = config.get("rope_theta") or default_base
+    rotary = _rotary({"rope_theta": base} | _given(parameters), settings["max_positions"])
+    without_base = dataclasses.replace(rotary, base=None, fraction=fraction or 1.0)
+    return {"rotary_base": rotary.base, "rotary": without_base}
+
+
+def write_rope(settings: Settings, has_fraction: bool = False, **parameters: Any) -> Config:
+    """With `parameters` there is always a dict, which a family's own default does not replace."""
+    rotary = settings["rotary"]
+    scaling = {**parameters, **(scaling_of(rotary) or {})} or None
+    fraction = {_FRACTION: rotary.fraction} if has_fraction else {}
+    return {"rope_theta": settings["rotary_base"], "rope_scaling": scaling, **fraction}
+
+
+def read_by_layer_type(config: Config, settings: Settings, usual: Mapping[str, Config]) -> Settings:
+    """Rotary positions for local and for global layers. `usual` has the defaults of each."""
+    by_type = config.get("rope_parameters") or {}
+    if by_type.keys() - {LOCAL, GLOBAL}:
+        raise inexpressible("rope_parameters", by_type, f"an entry for {LOCAL} and {GLOBAL}")
+    near, far = (
+        _rotary({**usual[kind], **_given(by_type.get(kind) or {})}, settings["max_positions"])
+        for kind in (LOCAL, GLOBAL)
+    )
+    windows = settings["attention_windows"]
+    main = near if all(windows) else far
+    return {
+        "rotary_base": main.base,
+        "rotary": dataclasses.replace(main, base=None),
+        "local_rotary": near if any(windows) and near != main else None,
+    }
+
+
+def write_by_layer_type(settings: Settings) -> Config:
+    def parameters(rotary: Rotary) -> Config:
+        base = rotary.base or settings["rotary_base"]
+        return {"rope_type": "default", **(scaling_of(rotary) or {}), "rope_theta": base}
+
+    far, near = settings["rotary"], settings["local_rotary"] or settings["rotary"]
+    return {"rope_parameters": {GLOBAL: parameters(far), LOCAL: parameters(near)}}
+
+
+def _given(parameters: Config) -> Settings:
+    """Multimodal positions have three axes, which on text are the same."""
+    return {key: x for key, x in parameters.items() if x is not None and "mrope" not in f"{key}{x}"}
+
+
+def _rotary(given: Settings, max_positions: int) -> Rotary:
+    """Our object for one of their dicts, which it empties."""
     kind = given.pop("rope_type", given.pop("type", "default"))
     if kind not in _TYPES:
         raise inexpressible("rope_type", kind, ", ".join(_TYPES))
     rotary_type, field_of = _TYPES[kind]
-    base = given.pop("rope_theta", default_base)
-    if given.get("partial_rotary_factor") == 1:
-        del given["partial_rotary_factor"]
+    base = given.pop("rope_theta")
     if _ORIGINAL_LENGTH in field_of:
-        given.setdefault(_ORIGINAL_LENGTH, max_positions)
+        stretch = max_positions / given.setdefault(_ORIGINAL_LENGTH, max_positions)
+    if kind == "proportional":
+        given = {_FRACTION: 1.0, "factor": 1.0} | given
+    elif given.get(_FRACTION) == 1:
+        del given[_FRACTION]
     if kind == "yarn":
-        given.setdefault("factor", max_positions / given[_ORIGINAL_LENGTH])
+        given.setdefault("factor", stretch)
         _turn_mscales_into_a_factor(given)
+    if kind == "longrope":
+        growth = math.log(max(given.pop("factor", stretch), 1), given[_ORIGINAL_LENGTH])
+        given.setdefault("attention_factor", math.sqrt(1 + growth))
     for key in given.keys() - field_of.keys():
         raise inexpressible(key, given[key], f"{list(field_of)} for the rope_type {kind}")
-    if "factor" in field_of and "factor" not in given:
-        raise UserError(f"the checkpoint's config has the rope_type {kind}, but no factor for it")
+    for key in field_of.keys() & {"factor", "short_factor", "long_factor"} - given.keys():
+        raise UserError(f"the checkpoint's config has the rope_type {kind}, but no {key} for it")
     return rotary_type(base=base, **{field_of[key]: value for key, value in given.items()})
 
 

@@ -8,6 +8,7 @@ masks and blocks. It only has fewer rows and experts. It compares the gradients 
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from meshtrain.training.device_errors import KernelFault, is_out_of_memory, quot
 
 TOLERANCE = 0.03  # Of an array's norm. Rounding to bfloat16 gives about 0.005.
 
+_FLOATS = {"q": "queries", "k": "keys", "v": "values", "sinks": "sinks"}
 _ROWS, _EXPERTS = 2, 8  # The most on a device.
 _SOFT_CAP = 2.0  # Low enough to act on the trial's logits.
 # The shares of a row that a document takes, in each of two batches. The first has documents of many
@@ -65,7 +67,11 @@ class Trial:
     def __init__(self, lowering: Lowering, operation: Operation) -> None:
         self._lowering, self._choice = lowering, lowering.kernel_choices[operation]
         self.operation = _with_few_rows(operation, lowering)
-        self._differentiated = 3 if _attention_of(operation) else 2  # The first of its inputs.
+        self._floats = ["x", "weights"]  # Its first inputs.
+        self._differentiated = 2
+        if attention := _attention_of(operation):
+            self._floats = [_FLOATS[name] for name in attention.shapes if name in _FLOATS]
+            self._differentiated = 0 if "filled" in attention.shapes else len(self._floats)
 
     def check(self) -> None:
         """Raises `KernelFault` if the kernel does not compile, does not run or is wrong."""
@@ -86,6 +92,8 @@ class Trial:
             def output_of(*arrays: jax.Array) -> jax.Array:
                 return jax.tree.leaves(function(*arrays, *inputs[count:]))[0]
 
+            if not count:
+                return [output_of()]
             output, pull_back = jax.vjp(output_of, *inputs[:count])
             return [output, *pull_back(_normal(self.operation.outputs[0], seed=count))]
 
@@ -93,7 +101,7 @@ class Trial:
 
     def errors(self, found: Sequence[jax.Array], inputs: Sequence[jax.Array]) -> dict[str, float]:
         """The error of each result of `compile`, as a share of the norm of plain JAX's."""
-        of_inputs = ("queries", "keys", "values") if self._differentiated == 3 else ("x", "weights")
+        of_inputs = self._floats[: self._differentiated]
         names = ["output", *(f"gradient of the {name}" for name in of_inputs)]
         errors = _relative_errors(found, self._reference(inputs))
         return dict(zip(names, map(float, errors), strict=True))
@@ -103,10 +111,14 @@ class Trial:
         tensors = self.operation.inputs
 
         def make() -> list[jax.Array]:
-            arrays = [_normal(x, seed) for seed, x in enumerate(tensors[: self._differentiated])]
+            arrays = [_normal(x, seed) for seed, x in enumerate(tensors[: len(self._floats)])]
             if attention := _attention_of(self.operation):
                 arrays[0] /= attention.scale * attention.key_dim.size**0.5  # Logits of about 1.
-                return arrays + _segments(attention, tensors[3:], document_share)
+                masks = tensors[len(arrays) :]
+                if "filled" in attention.shapes:
+                    filled = math.ceil(attention.memory_length.size * document_share)
+                    return [*arrays, jnp.full(masks[0].shape.sizes, filled, masks[0].dtype)]
+                return arrays + _segments(attention, masks, document_share)
             return [*arrays, _owners(tensors[2], self._lowering)]
 
         return jax.jit(make, out_shardings=[self._lowering.sharding(x) for x in tensors])()
