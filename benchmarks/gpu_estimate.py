@@ -57,11 +57,12 @@ class Instruction:
 
 @dataclasses.dataclass
 class Estimate:
-    """Seconds by kind and by origin, and the calls of each kernel."""
+    """Seconds by kind and by origin, the calls of each kernel, and bytes in memory by opcode."""
 
     seconds: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     origins: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     calls: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    moved: collections.Counter = dataclasses.field(default_factory=collections.Counter)
 
     @property
     def elapsed(self) -> float:
@@ -106,6 +107,8 @@ class Program:
         arrivals: dict[int, float] = {}
         for each in self._computations[computation]:
             opcode = each.opcode.removesuffix("-start").removeprefix("ragged-")
+            if opcode not in (*_NO_WORK, "while", "call", "conditional") and "-done" not in opcode:
+                total.moved[opcode] += self._bytes_in_memory(each)
             if opcode in _COLLECTIVES:
                 seconds = _bytes_on_links(each) / LINK_BYTES_A_SECOND
                 arrivals[id(each)] = links_free_at = max(total.elapsed, links_free_at) + seconds
@@ -150,6 +153,9 @@ class Program:
         return (2 if bits > 8 else 1) * terms * math.prod(instruction.arrays[0][1])
 
     def _bytes_in_memory(self, instruction: Instruction) -> float:
+        if instruction.opcode == "custom-call":  # Its last result is its workspace.
+            bits, sizes = instruction.arrays[0]
+            return sum(x.bytes for x in instruction.operands) + bits * math.prod(sizes) / 8
         if instruction.opcode != "fusion":
             return 2 * instruction.bytes
         fused = self._fused(instruction)

@@ -57,7 +57,7 @@ def check(hardware: str, arguments: Sequence[str], variables: Sequence[str] = ()
                 _check_is_copied(macro, _as_written(path))
         if hardware:
             _check_plan(experiment, hardware)
-    needs = {"wandb": experiment.wandb_project, "eval": experiment.benchmarks}
+    needs: dict[str, object] = {"wandb": experiment.wandb_project, "eval": experiment.benchmarks}
     needs["s3"] = "s3://" in f"{config_text} {arguments}"
     extras = ",".join(name for name, is_needed in needs.items() if is_needed)
     return Answers(given or _as_written(experiment.model_dir), extras)

@@ -92,7 +92,7 @@ def results(run, mode):
     """The losses and gradient norms of two steps, and what `mode` gives before them."""
     variables, found = run.initial_variables(), {}
     if mode == "eval":
-        found["eval"] = run.evaluators()[0](variables, 0)["loss"]
+        found["eval"] = run.evaluators()[0](variables, 0)[0]["loss"]
     if mode == "predict":
         prompts = [
             run.experiment.data.objective.prompt(Pair("the cat"), run.corpus.encoder.tokenizer)

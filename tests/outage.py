@@ -26,7 +26,10 @@ S3_ERROR = b"<Error><Code>%b</Code><Message>Try later.</Message></Error>"
 
 
 class Forwarder(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # S3's client waits for a "100 Continue".
+
     def serve(self):
+        self.close_connection = True
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.next_fault()
         with contextlib.suppress(ConnectionError):
@@ -50,7 +53,9 @@ class Forwarder(http.server.BaseHTTPRequestHandler):
     def answer(self, status, headers, body):
         self.send_response_only(status)
         headers = {k.lower(): x for k, x in headers if k.lower() != "transfer-encoding"}
-        for name, value in ({"content-length": len(body)} | headers).items():
+        for name, value in (
+            {"content-length": len(body)} | headers | {"connection": "close"}
+        ).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body * (self.command != "HEAD"))

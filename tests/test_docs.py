@@ -24,6 +24,7 @@ def run_commands(cli, block):
         cli(*words, devices=max(devices, default=1))
 
 
+@pytest.mark.slow
 def test_a_model_and_a_task_in_one_file(cli):
     for name, language in (("stripes.py", "python"), ("stripes.gin", "gin")):
         pathlib.Path(name).write_text(blocks("writing_a_model.md", language)[0])

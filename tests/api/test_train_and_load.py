@@ -38,6 +38,7 @@ def global_settings():
     )
 
 
+@pytest.mark.slow
 def test_a_run_from_python_is_loaded_on_other_devices_and_changes_no_setting(cli, monkeypatch):
     logger = logging.getLogger("meshtrain")
     monkeypatch.setattr(logger, "handlers", [])

@@ -62,6 +62,7 @@ def test_values_and_gradients_survive_a_move(first, second, shard):
     assert (places[0] == places[1]) == (first == second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

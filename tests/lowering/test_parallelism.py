@@ -102,6 +102,7 @@ def test_a_pipeline_of_experts_lowers_with_top_1_and_a_scan_over_layers(capacity
     assert "stablehlo.sort" in run.train_step.lower().as_text()
 
 
+@pytest.mark.slow
 def test_a_stage_holds_only_its_own_layers():
     run = run_of("lm", devices=4, NUM_LAYERS=12, D_FF=40, MESH_SHAPE="stage:4", MICROBATCHES=4)
     compiled = run.train_step.lower().compile()

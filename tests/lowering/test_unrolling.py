@@ -5,23 +5,18 @@ from numpy.testing import assert_allclose
 import meshtrain as mt
 from meshtrain.layers.lora import LoRA
 from meshtrain.layers.transforms import transforming
-from tests.helpers import TINY, make_run, slow, synthetic_batches, train_steps
+from tests.helpers import TINY, make_run, synthetic_batches, train_steps
 from tests.pretended_gpu import pretend
 
 
 def jaxpr_of_two_layers(platform, unroll, decoding):
-    def layers(x):
-        return mt.repeat(lambda x: x * mt.get_variable("w", "d:3"), x, mt.Dimension("layers", 2))
-
     with mt.Graph() as graph:
         x = mt.constant([1.0, 2.0, 3.0], "d:3")
-        if decoding:
-            (y,) = mt.while_loop(lambda x: mt.reduce_sum(x) < 9, lambda x: [layers(x)], [x])
-        else:
-            y = layers(x)
+        y = mt.repeat(lambda x: x * mt.get_variable("w", "d:3"), x, mt.Dimension("layers", 2))
     mesh = mt.Mesh()
     mesh.platform = platform  # It is only traced.
     lowering = mt.Lowering(graph, mesh, unroll=unroll)
+    lowering = lowering.for_decoding_step() if decoding else lowering
     return str(jax.make_jaxpr(lowering.function(y))(lowering.abstract_variables))
 
 
@@ -37,7 +32,7 @@ def jaxpr_of_two_layers(platform, unroll, decoding):
 )
 def test_outside_a_training_step_only_a_cpu_unrolls_unless_asked(platform, unroll, is_unrolled):
     assert ("unroll=1" not in jaxpr_of_two_layers(platform, unroll, decoding=False)) == is_unrolled
-    assert ("scan[" not in jaxpr_of_two_layers(platform, unroll, decoding=True)) == is_unrolled
+    assert ("scan[" in jaxpr_of_two_layers(platform, unroll, decoding=True)) == (unroll is False)
 
 
 @pytest.mark.parametrize(
@@ -70,12 +65,13 @@ def test_a_deep_stack_of_frozen_weights_is_not_unrolled():
     assert "unroll=1\n" in str(jax.make_jaxpr(function)(lowering.abstract_variables))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
         {"REMAT": "none"},
-        slow({"REMAT": "projections", "LORA_RANK": 2}),
-        slow({"REMAT": "full", "MICROBATCHES": 2}),
+        {"REMAT": "projections", "LORA_RANK": 2},
+        {"REMAT": "full", "MICROBATCHES": 2},
     ],
 )
 def test_a_gpu_unrolls_its_training_step_and_learns_what_a_loop_does(monkeypatch, settings):

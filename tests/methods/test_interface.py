@@ -50,6 +50,7 @@ def test_the_example_is_under_50_lines():
     assert sum(len(x.read_text().splitlines()) for x in EXAMPLES.glob("selective.*")) < 50
 
 
+@pytest.mark.slow
 def test_the_example_takes_pytorchs_step_on_a_mesh_and_exports(cli, selective):
     mesh = {"MESH_SHAPE": "batch:2,model:2", "STORAGE_LAYOUT": "d_model:batch"}
     selective("--model_dir=run", devices=4, **mesh, TRAIN_STEPS=1)
@@ -126,6 +127,7 @@ class StayClose(mt.Method):
         mt.summary("distance", mt.abs(model.logits(batch) - start.logits(batch)))
 
 
+@pytest.mark.slow
 def test_a_method_works_on_the_host_and_may_freeze_the_first_weights(cli):
     settings = SGD | {"NUM_LAYERS": 1, "D_MODEL": 8, "MIXTURE_OR_TASK_NAME": "synthetic"}
     flags = "--gin_file=configs/lm.gin", "--gin.METHOD=@StayClose()"

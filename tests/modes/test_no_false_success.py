@@ -9,7 +9,7 @@ import pytest
 
 import meshtrain as mt
 from meshtrain.models import Attention, FeedForward
-from tests.helpers import TINY, metrics, saved_steps, sentences, slow, write_lines
+from tests.helpers import TINY, metrics, saved_steps, sentences, write_lines
 
 LM = "--gin_file=configs/lm.gin"
 SMALL = TINY | {"VOCAB_SIZE": 64, "TASK_FEATURE_LENGTHS": {"targets": 16}, "TRAIN_STEPS": 1}
@@ -123,13 +123,14 @@ class DoubledKeys(Attention):
         return 2 * super().keys(x, config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "field", "part", "status"),
     [
         ("lm", "attention", "SmearedKeys", 2),
-        slow("t5", "mlp", "SmearedFeedForward", 2),
-        slow("lm", "attention", "DoubledKeys", 0),
-        slow("t5", "attention", "DoubledKeys", 0),
+        ("t5", "mlp", "SmearedFeedForward", 2),
+        ("lm", "attention", "DoubledKeys", 0),
+        ("t5", "attention", "DoubledKeys", 0),
     ],
 )
 def test_a_part_that_mixes_tokens_cannot_decode(cli, config, field, part, status):

@@ -111,6 +111,7 @@ def test_settings_that_could_not_train_get_no_plan(cli, settings, message):
     assert message in cli(*flags, status=2, HARDWARE="h100-4", **settings).err
 
 
+@pytest.mark.slow
 def test_auto_frees_the_defaults_that_a_run_has_saved(cli):
     cli(TOY, TRAIN_STEPS=1, MICROBATCHES=2)
     experiment = make_experiment("runs/toy/config.gin", MESH_SHAPE="auto")

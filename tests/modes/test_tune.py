@@ -59,6 +59,7 @@ def test_the_fastest_plan_is_written_and_trains_as_one_device_does(cli):
     assert_allclose([losses("tuned"), best["losses"]], [losses("one")] * 2, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_winning_kernel_and_recipe_are_in_the_plan(cli, monkeypatch):
     let_win(monkeypatch, ["+ plain", "a loop"])
     long_rows = {"TASK_FEATURE_LENGTHS": {"targets": 640}, "BATCH_SIZE": 1}
@@ -75,6 +76,7 @@ def test_what_the_user_has_chosen_stays(cli):
     assert (only["mesh_shape"], only["kernels"]) == ("batch:2", ["plain"])
 
 
+@pytest.mark.slow
 def test_a_fast_candidate_with_another_loss_is_rejected(cli, monkeypatch):
     step = TrainStep.__call__
 

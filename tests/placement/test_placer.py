@@ -56,6 +56,7 @@ def test_a_variable_is_in_the_unit_that_reads_it_and_towers_are_scheduled_apart(
     assert simulator(list_schedule(simulator)).seconds < 0.6 * alone
 
 
+@pytest.mark.slow
 def test_the_gradient_is_of_the_sample_that_was_drawn():
     controller = Controller(towers([64, 64], depth=2, devices=3))
     weights = controller.initialize(0)

@@ -190,6 +190,7 @@ def test_a_conversation_whose_reply_is_cut_away_is_left_out_and_never_a_loss_of_
     assert min(losses("runs/lm")) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["<|eot|>", "<|over|>"], ids=["a token", "several"])
 def test_a_tuned_model_stops_and_is_exported_with_the_template_that_it_was_trained_with(cli, end):
     chat_model(template={"default": PLAIN, "rag": "documents"})
@@ -232,6 +233,7 @@ def test_a_conversation_with_tools_takes_the_template_for_tools(cli):
     assert score == pytest.approx(their_score(model, tokenizer, TOOL_USE, [1, 3], TOOLS), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_that_resumes_on_another_day_has_the_same_ids(cli, monkeypatch):
     chat_model("{{ strftime_now('%d %b %Y') }}" + PLAIN)
     run = {"PRETRAINED": "saved", "TRAIN_FILE": write_rows("a.jsonl", [{"messages": RIGHT}])}

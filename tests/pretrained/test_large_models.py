@@ -160,7 +160,7 @@ def test_a_failure_halfway_leaves_no_file(llama):
 @pytest.mark.skipif(not pathlib.Path("/dev/full").exists(), reason="needs a full disk")
 def test_a_write_that_fails_in_the_background_is_raised():
     writer, tensor = TensorWriter(), np.zeros(2**16, np.float32)
-    writer.begin_file(epath.Path("/dev/full"), {"a": tensor})
+    writer.begin_file(epath.Path("/dev/full"), {"a": Entry.of(tensor.shape, tensor.dtype)})
     writer.write(tensor)
     with pytest.raises(OSError, match="No space"):
         writer.close()
@@ -172,7 +172,7 @@ def test_the_library_reads_what_is_written(tmp_path_factory, shapes):
     rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("written") / "file"
     tensors = {f"é{i}": rng.normal(size=x).astype(np.float16) for i, x in enumerate(shapes)}
     writer = TensorWriter()
-    writer.begin_file(epath.Path(path), tensors)
+    writer.begin_file(epath.Path(path), {x: Entry.of(y.shape, y.dtype) for x, y in tensors.items()})
     for tensor in tensors.values():
         writer.write(tensor)
     writer.close()

@@ -134,15 +134,16 @@ def test_a_setting_with_no_effect_is_refused(settings, message):
         make_run("configs/lm.gin", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "new"),
     [
         ("qwen2", "embedding"),
-        slow("qwen2", ".*/query/bias"),
-        slow("gpt2", "embedding"),
-        slow("t5", "embedding"),
-        slow("bert", "embedding"),
-        slow("roberta", "masked_lm/bias"),
+        ("qwen2", ".*/query/bias"),
+        ("gpt2", "embedding"),
+        ("t5", "embedding"),
+        ("bert", "embedding"),
+        ("roberta", "masked_lm/bias"),
     ],
 )
 def test_an_adapter_with_variables_trained_whole_gives_the_merged_models_logits(cli, family, new):
@@ -197,14 +198,15 @@ def test_an_adapter_that_cannot_be_merged_is_refused(cli):
     assert "use_dora = True" in cli(LM, "--mode=export", PRETRAINED="saved", status=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
         {"LORA_RANK": 5, "LORA_ALPHA": None},
-        slow({"LORA_RANK": None, "LORA_ALPHA": None}),
-        slow({"LORA_ALPHA": 1}),
-        slow({"LORA_VARIABLES": ".*/query"}),
-        slow({}),
+        {"LORA_RANK": None, "LORA_ALPHA": None},
+        {"LORA_ALPHA": 1},
+        {"LORA_VARIABLES": ".*/query"},
+        {},
     ],
     ids=str,
 )

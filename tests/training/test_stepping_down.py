@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from meshtrain.lowering import compiler_options
-from tests.helpers import TINY, losses, make_run, needs_triton, slow
+from tests.helpers import TINY, losses, make_run, needs_triton
 from tests.pretended_gpu import pretend
 from tests.processes import finish
 from tests.refusing_compiler import refuse
@@ -42,10 +42,11 @@ def assert_steps_down(cli, monkeypatch, ladder, rungs, at_the_step, *machine):
     return log
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(
     ("rungs", "at_the_step"),
-    [(1, True), slow(2, True), slow(3, True), slow(1, False), slow(2, False), slow(3, False)],
+    [(1, True), (2, True), (3, True), (1, False), (2, False), (3, False)],
 )
 def test_each_rung_of_a_gpu(cli, monkeypatch, rungs, at_the_step):
     log = assert_steps_down(cli, monkeypatch, GPU_LADDER, rungs, at_the_step)
@@ -80,6 +81,7 @@ def test_a_lack_of_memory_is_not_blamed_on_a_kernel(monkeypatch):
     assert run.lowering.attention_kernels == {"cudnn"}
 
 
+@pytest.mark.slow
 def test_a_named_kernel_does_not_give_way_to_another(cli, monkeypatch):
     pretend(monkeypatch)
     refuse(monkeypatch, ["cudnn", "cudnn_masked"], only_in_the_step=True)

@@ -137,7 +137,8 @@ def _calls(message: Message, number: int) -> list[dict[str, Any]]:
             )
         given = [function.pop(key, None) for key in _ARGUMENT_KEYS]
         # Parquet cannot hold an empty object, and OpenAI writes one as an empty text.
-        function["arguments"] = arguments = next((x for x in given if x not in (None, "")), {})
+        arguments: Any = next((x for x in given if x not in (None, "")), {})
+        function["arguments"] = arguments
         if (
             isinstance(arguments, str)
             and arguments.lstrip()[:1] == "{"

@@ -15,6 +15,7 @@ A pipeline splits `layers`.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -240,7 +241,7 @@ class Transformer(TransformerConfig):
                 entries.append(new)
             return x, entries
 
-        stacked = list(zip(cache or [None] * places.size, by_place, strict=True))
+        stacked = list(itertools.zip_longest(cache or (), by_place))
         return mt.repeat(one_repeat, x, loop.dim, stacked)
 
     def _add_learned_embeddings(

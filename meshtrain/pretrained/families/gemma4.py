@@ -15,7 +15,7 @@ from meshtrain.pretrained.families.parts.shared import linear, rms_norm
 from meshtrain.pretrained.families.parts.windows import GLOBAL, LOCAL
 from meshtrain.pretrained.family import Config, Conversion, Settings, Weight, inexpressible
 
-_ROPE = {
+_ROPE: dict[str, Config] = {
     LOCAL: {"rope_theta": 1e4},
     GLOBAL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
@@ -62,7 +62,9 @@ def _write_attention(settings: Settings) -> Config:
 
 
 def _read_rope(config: Config, settings: Settings) -> Settings:
-    given = {kind: {"rope_theta": usual["rope_theta"]} for kind, usual in _ROPE.items()}
+    given: dict[str, Config] = {
+        kind: {"rope_theta": usual["rope_theta"]} for kind, usual in _ROPE.items()
+    }
     usual = given if config.get("rope_parameters") else _ROPE
     return rope.read_by_layer_type(config, settings, usual)
 

@@ -7,7 +7,7 @@ from meshtrain.pretrained.families.parts.windows import one_window
 from meshtrain.pretrained.family import Config, Conversion, Settings
 
 _BETA, _LENGTH = "llama_4_scaling_beta", "original_max_position_embeddings"
-_YARN = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "attention_factor": 1.0}
+_YARN: Settings = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "attention_factor": 1.0}
 
 
 def _read(config: Config, settings: Settings) -> Settings:

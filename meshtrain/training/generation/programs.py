@@ -11,6 +11,7 @@ each layer, which `insert` and `step` write where it lies. Nothing here knows wh
 import functools
 import logging
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,9 +45,9 @@ logger = logging.getLogger(__name__)
 
 
 class Rows(NamedTuple):
-    """What the devices hold of some texts."""
+    """What the devices hold of some texts, or the tensors, shapes or shardings of that."""
 
-    logits: jax.Array  # [rows, vocab], for the next token.
+    logits: Any  # [rows, vocab], for the next token.
     cache: list[Any]  # The leaves of the model's cache. A batch's has a tuple of layers for most.
 
 
@@ -74,7 +75,7 @@ def prefill(model: LoadedModel, variables: Arrays, prompts: Sequence[Ids]) -> Ro
         return lowering.jit(function, out_shardings=_shardings(lowering, outputs)), shardings
 
     function, shardings = model.compiled_once(("prefill", repr(features)), compile)
-    padded = [*prompts, *[prompts[-1]] * (model.row_multiple - len(prompts))]
+    padded = list(map(dict, [*prompts, *[prompts[-1]] * (model.row_multiple - len(prompts))]))
     rows = make_rows(padded, features, model.encoder.token_ids)
     return function(variables, hosts.place(rows, shardings))
 
@@ -120,8 +121,12 @@ class Programs:
             sharding=_shardings(lowering, self._outputs).logits,
         )
         self.abstract_rows = Rows(logits, [self._abstract(x, True) for x in self._cache])
-        # On a CPU, slicing a layer's weights out of their stack is a copy, at every step.
-        by_layer = lowering.mesh.platform == "cpu"
+        # Slicing a layer's weights out of their stack at every step copies them all on a CPU, and
+        # a few on a GPU. There they are cut up only if narrowing them makes a copy anyway.
+        dtype = model.definition.dtype
+        by_layer = (
+            lowering.mesh.platform == "cpu" or dtype.activation.itemsize < dtype.slice.itemsize
+        )
         self.abstract_weights = {
             name: self._abstract(variable.value, by_layer and len(variable.stack) > 0)
             for name, variable in self._graph.variables.items()
@@ -150,7 +155,7 @@ class Programs:
         decoder = getattr(model.definition.model, "decoder", None)
         room = decoder.most_tokens if decoder else None
         sizes = {
-            name: min(round_up(bucket(size), BLOCK_SIZE), room or math.inf)
+            name: min(round_up(bucket(size), BLOCK_SIZE), room or sys.maxsize)
             for name, size in lengths.items()
         }
         return model.compiled_once(
@@ -195,7 +200,7 @@ class Programs:
             axis = x.shape.axis("batch")
             return (axis - 1,) * len(like) if isinstance(like, tuple) else axis
 
-        return Rows(0, list(map(axes, self._cache, self.abstract_rows.cache)))  # type: ignore[arg-type]
+        return Rows(0, list(map(axes, self._cache, self.abstract_rows.cache)))
 
     def _abstract(self, x: Tensor, by_layer: bool) -> Any:
         """A stand-in for a stack, or one for each layer. A pipeline's stays with its stages."""
@@ -215,7 +220,7 @@ def _prefill_graph(definition: Definition, features: Any, rows: int) -> tuple[Gr
 def _shardings(lowering: Lowering, outputs: Any) -> Rows:
     """The logits go to the main mesh, where tokens are chosen."""
     logits = lowering.sharding_of_split(lowering.layout.split(outputs.logits.shape))
-    return Rows(logits, [lowering.sharding(x) for x in outputs.cache])  # type: ignore[arg-type]
+    return Rows(logits, [lowering.sharding(x) for x in outputs.cache])
 
 
 def _with_working_kernels(lowering: Lowering) -> Lowering:

@@ -8,6 +8,8 @@ them, the winner is in the nucleus. Otherwise it is struck out with all that are
 the same noise picks again. Each pick about halves the probability that is left. Most rows need one.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -48,7 +50,7 @@ def _anywhere(logits: jax.Array, noisy: jax.Array, top_p: jax.Array) -> jax.Arra
 def _in_nucleus(logits: jax.Array, noisy: jax.Array, top_p: jax.Array) -> jax.Array:
     probabilities = jax.nn.softmax(logits)
 
-    def pick(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def pick(state: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         _, floor, _ = state  # [rows, 1]: a logit at or below this is struck out.
         tokens = jnp.where(logits > floor, noisy, -jnp.inf).argmax(1)
         own = jnp.take_along_axis(logits, tokens[:, None], 1)

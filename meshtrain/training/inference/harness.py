@@ -52,10 +52,10 @@ class Harness(TemplateLM):
         return self._model.encoder.tokenizer.token_ids.eos
 
     @property
-    def prefix_token_id(self) -> int | None:
+    def prefix_token_id(self) -> int:
         """What a text with no context follows."""
         bos = self._model.encoder.tokenizer.token_ids.bos
-        return self.eot_token_id if bos is None else bos
+        return (self.eot_token_id or 0) if bos is None else bos
 
     @property
     def max_length(self) -> int:
@@ -87,7 +87,7 @@ class Harness(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-        def windows(text: str) -> list[tuple[None, Ids, Ids]]:
+        def windows(text: str) -> list[Any]:
             ids, first = self.tok_encode(text), self.prefix_token_id
             pairs = get_rolling_token_windows(ids, first, self.max_length, context_len=1)
             return [(None, *make_disjoint_window(pair)) for pair in pairs]
@@ -163,4 +163,5 @@ def _decoding(options: dict[str, Any]) -> Decoding:
     if options:
         raise UserError(f"a task's generation_kwargs has {min(options)}, which meshtrain lacks")
     given = {name: value for name, value in sampling.items() if value and value > 0}
-    return Decoding(beam_size=beams, **({"temperature": 1.0} | given if samples else {}))
+    given.setdefault("temperature", 1.0)
+    return Decoding(beam_size=beams, **given if samples else {})

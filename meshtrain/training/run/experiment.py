@@ -18,7 +18,6 @@ from meshtrain.lowering.kernels.experts.kernels import ExpertKernelName
 from meshtrain.methods import Method
 from meshtrain.models import Model
 from meshtrain.models.text.text_model import TextModel
-from meshtrain.paths.buckets import PACKAGES, is_in_bucket
 from meshtrain.paths.names import Location, absolute
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
@@ -248,11 +247,6 @@ class Experiment:
             raise UserError(
                 f"PROFILE_STEPS = {self.profile_steps} must be a first and a last step, "
                 f"up to TRAIN_STEPS = {self.train_steps}"
-            )
-        if is_in_bucket(self.model_dir) and self.model_dir.partition(":")[0] not in PACKAGES:
-            raise UserError(
-                f"--model_dir={self.model_dir}: checkpoints can go to a folder, or to gs:// or "
-                "s3://. Mount any other kind of bucket as a folder."
             )
         if (self.lora_alpha or self.lora_variables) and not self.lora_rank:
             raise UserError("LORA_ALPHA and LORA_VARIABLES have no effect without LORA_RANK")

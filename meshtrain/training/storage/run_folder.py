@@ -12,7 +12,7 @@ from etils import epath
 from meshtrain.data.text.tokenizer_files import vocabulary_files_in
 from meshtrain.language.errors import UserError
 from meshtrain.paths import write_bytes
-from meshtrain.paths.buckets import is_bucket_error, is_in_bucket
+from meshtrain.paths.buckets import PACKAGES, is_bucket_error, is_in_bucket
 from meshtrain.training.storage.checkpoints import FROZEN_FOLDER, Checkpoints, names_in
 
 CONFIG_FILE, MODEL_INFO_FILE = "config.gin", "model-info.txt"
@@ -27,6 +27,13 @@ _NOT_FOR_BUCKETS = re.compile(r"[\[\]*?#]")
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
     path: epath.Path
+
+    def __post_init__(self) -> None:
+        if is_in_bucket(self.path) and str(self.path).partition(":")[0] not in PACKAGES:
+            raise UserError(
+                f"{self.path}: a run's checkpoints can go to a folder, or to gs:// or s3://. "
+                "Mount any other kind of bucket as a folder."
+            )
 
     @property
     def checkpoints(self) -> epath.Path:

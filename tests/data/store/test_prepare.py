@@ -105,6 +105,7 @@ def test_a_store_that_is_cut_short_is_called_damaged(cli, settings):
     assert "00000-00000.text is cut short" in result.err
 
 
+@pytest.mark.slow
 def test_with_no_tokenizer_prepare_trains_one_and_keeps_it(cli, settings):
     settings |= {"TRAIN_FILE": write_lines("text.txt", sentences(80)), "VOCABULARY": None}
     prepare(cli, settings, VOCAB_SIZE=64)

@@ -148,7 +148,7 @@ def test_the_operands_are_those_that_jax_makes_from_its_documented_form():
     offsets = jnp.array([[0, 3, -1, -1], [0, 1, 5, -1]])
     expected = primitives._jax()._fix_seqlen_offsets(lengths, lengths, offsets, offsets, q, q)
     starts = jnp.array([0, 3, 10, 11, 15, 20, 20])
-    found = primitives._mask_operands((q, q, q), primitives.Mask(starts))[1:5]
+    found = primitives._mask_operands(q, q, primitives.Mask(starts))[1:5]
     jax.tree.map(np.testing.assert_array_equal, tuple(found), expected)
 
 

@@ -83,7 +83,7 @@ def model(kind):
     return run, lively_variables(run)
 
 
-@pytest.mark.parametrize("kind", slow_except(KINDS, "delta net", "latent"))
+@pytest.mark.parametrize("kind", slow_except(KINDS, "delta net"))
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(
     sizes=st.lists(st.sampled_from([1, 2, 3, 7, 30, 53]), min_size=3, max_size=3),
@@ -98,7 +98,7 @@ def test_a_packed_document_gives_what_it_gives_alone(kind, sizes, which):
     assert_allclose(packed[start : start + size], alone[:size], atol=2e-3)
 
 
-@pytest.mark.parametrize("kind", slow_except(KINDS, "delta net", "latent"))
+@pytest.mark.parametrize("kind", slow_except(KINDS, "delta net"))
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(
     prompts=st.lists(st.lists(tokens, min_size=1, max_size=30), min_size=4, max_size=4),
@@ -150,6 +150,7 @@ def test_the_planner_finds_a_layout_for_a_hybrid(cli):
     assert json.loads(pathlib.Path("run/plan.json").read_text())["plans"][0]["fits"]
 
 
+@pytest.mark.slow
 def test_a_balancing_bias_moves_against_the_load():
     """A bias of 9 sends every token to the first two experts."""
     settings = SMALL | EXPERTS | {"Experts.router": "@SigmoidRouter()", "NUM_LAYERS": 1}

@@ -165,7 +165,7 @@ def test_a_pair_counts_the_targets_that_fit_in_the_row(tmp_path, sentencepiece_f
 
 def test_bare_ids_have_tokens_and_no_bytes():
     run = make_run("configs/lm.gin", **TINY, TASK_FEATURE_LENGTHS={"targets": 8})
-    row = run.evaluators()[0](run.lowering.initialize(), 0)
+    (row,) = run.evaluators()[0](run.lowering.initialize(), 0)
     assert row["tokens"] == row["examples"] * 7
     assert "bits_per_byte" not in row
 

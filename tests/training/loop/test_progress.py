@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.data.store.corpora import documents, lm_settings, write_pairs, write_texts
-from tests.helpers import TINY, assert_same_run, metrics, saved_steps, slow
+from tests.helpers import TINY, assert_same_run, metrics, saved_steps
 from tests.processes import finish
 
 LM, TOY = "--gin_file=configs/lm.gin", "--gin_file=configs/toy.gin"
@@ -21,7 +21,8 @@ def column(name, run=RUN):
     return [row[name] for row in metrics(run)]
 
 
-@pytest.mark.parametrize("length", [{"TRAIN_EPOCHS": 1.2}, slow({"TRAIN_TOKENS": 7e2})])
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [{"TRAIN_EPOCHS": 1.2}, {"TRAIN_TOKENS": 7e2}])
 def test_a_length_in_epochs_or_tokens_is_so_many_steps(cli, length):
     settings = corpus(LEARNING_RATE_DECAY="linear", WARMUP_STEPS=1)
     result = cli(LM, **settings, **length)
@@ -34,6 +35,7 @@ def test_a_length_in_epochs_or_tokens_is_so_many_steps(cli, length):
     assert f"raise {next(iter(length))} to go on" in cli(f"--model_dir={RUN}").err
 
 
+@pytest.mark.slow
 def test_padding_is_not_counted_and_a_resume_counts_on(cli):
     pairs = write_pairs("pairs.jsonl", documents([9] * 32))  # Each is 10 tokens, alone in its row.
     cli(LM, **lm_settings(pairs, LOG_PERIOD=2, TRAIN_TOKENS=160))

@@ -17,6 +17,7 @@ def rates(folder):
     return [row["learning_rate"] for row in metrics(folder)]
 
 
+@pytest.mark.slow
 def test_a_raised_length_warns_with_both_rates_and_its_advice_works(cli):
     assert "jumps" not in cli(*RUN, **SMALL, LEARNING_RATE_DECAY="cosine", TRAIN_STEPS=20).err
     shutil.copytree("run", "advised")

@@ -147,6 +147,7 @@ def test_weights_change_by_step_and_a_branch_goes_on_from_its_place(cli, monkeyp
     assert "at step 5" in cli(TOY, status=2, TRAIN_FILE={"b.npz": {0: 1, 5: 0}}).err
 
 
+@pytest.mark.slow
 def test_a_length_in_tokens_holds_when_the_batch_size_changes(cli):
     settings = TINY | {"TRAIN_FILE": write_lines("a.txt", sentences(400)), "VOCAB_SIZE": 64}
     settings |= {"TASK_FEATURE_LENGTHS": {"targets": 16}, "CHECKPOINT_PERIOD": 2, "LOG_PERIOD": 1}

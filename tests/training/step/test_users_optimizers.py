@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import meshtrain as mt
-from tests.helpers import TINY, assert_same_run, make_run, slow, synthetic_batches, train_steps
+from tests.helpers import TINY, assert_same_run, make_run, synthetic_batches, train_steps
 
 gin.external_configurable(optax.lion, "lion", module="optax")
 CONSTANT = {"WARMUP_STEPS": 0, "LEARNING_RATE_DECAY": "constant"}
@@ -33,11 +33,12 @@ def by_hand(run, transformation, weights, batches):
     return weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
         ({"OPTIMIZER": "@lion()", "LEARNING_RATE": 0.01, **CONSTANT}, optax.lion(0.01)),
-        slow({"OPTIMIZER": "@clipped_momentum()"}, clipped_momentum()),
+        ({"OPTIMIZER": "@clipped_momentum()"}, clipped_momentum()),
     ],
 )
 def test_a_registered_transformation_is_applied_whole_and_sharded(settings, expected):

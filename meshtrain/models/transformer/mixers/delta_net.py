@@ -59,9 +59,8 @@ class GatedDeltaNet(Mixer):
 
         there = {length.name: f"_{length.name}", "heads": "state_heads"}
         operands = *self._convolved(windows, config), log_decay, strength
-        output, state = delta_rule(
-            *(rename_dimensions(y, there) for y in operands), mt.anonymize(starts, length)
-        )
+        q, k, v, log_decay, strength = (rename_dimensions(y, there) for y in operands)
+        output, state = delta_rule(q, k, v, log_decay, strength, mt.anonymize(starts, length))
         output = rename_dimensions(output, {new: old for old, new in there.items()})
         return self._output(output, x, config), (projected, state)
 
