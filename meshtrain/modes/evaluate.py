@@ -34,7 +34,7 @@ def main(job: Job) -> None:
 
 
 def _evaluators(run: Run) -> list[Evaluator]:
-    if not (evaluators := run.evaluators()):
+    if not (evaluators := run.evaluators(training=False)):
         raise UserError(
             f"there is nothing to evaluate on: give EVAL_FILE, BENCHMARKS, or a task that has the "
             f"split {run.experiment.data.eval_split!r} (Data.eval_split)"

@@ -12,6 +12,7 @@ from etils import epath
 
 from meshtrain.language import UserError
 from meshtrain.layers.lora import LoRA
+from meshtrain.models import LanguageModel
 from meshtrain.modes.job import Job
 from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.pretrained import hub
@@ -36,7 +37,8 @@ def main(job: Job) -> None:
     if (token_ids := model.encoder.token_ids) is None:
         raise UserError("export writes models of text, and transformers has no class for this one")
     variables = [x for x in model.variables.values() if not model.definition.is_added(x.name)]
-    original = _original(model.sources)
+    original = _original(model.sources) if isinstance(run.model, LanguageModel) else None
+    hosts.agree("whether they can read PRETRAINED", {"can read it": bool(original)})
     export = Export(run.model, variables, model.encoder.tokenizer, token_ids.size, original)
     try:
         _make_empty_folder(folder)
@@ -76,7 +78,7 @@ def _write_adapter(
 
     variables, size = list(model.variables.values()), model.encoder.token_ids.size
     adapter = AdapterExport(
-        lora, model.definition.model, export.family, variables, size, to_host, export.is_multimodal
+        lora, model.definition.model, export.family, variables, size, to_host, export.text_module
     )
     if not adapter.adapts_a_module:
         logger.warning("No adapter is written, since every adapted module is also trained whole.")

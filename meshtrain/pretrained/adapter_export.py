@@ -51,7 +51,7 @@ class AdapterExport:
 
     Args:
         read: Gives the named variables, each kernel with its adapter merged into it.
-        is_multimodal: The base is, so its text model's modules have longer names.
+        text_module: Their name for `model`, which is longer in a multimodal base.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class AdapterExport:
         variables: Sequence[Variable],
         vocab_size: int,
         read: ReadToHost,
-        is_multimodal: bool,
+        text_module: str,
     ) -> None:
         self._lora, self._family = lora, family
         self._labels = getattr(model, "labels", None) or ()
@@ -71,8 +71,7 @@ class AdapterExport:
         )
         base = [variable for variable in variables if not lora.adds(variable.name)]
         tensors = _their_tensors(family, base, has_copies=not isinstance(model, Classifier))
-        if is_multimodal:
-            tensors = {re.sub(r"^model\.", "model.language_model.", x): tensors[x] for x in tensors}
+        tensors = {re.sub(r"^model\b", text_module, name): x for name, x in tensors.items()}
         self._whole = _outermost(
             module for name, tensor in tensors.items() for module in _modules_to_save(name, tensor)
         )

@@ -13,6 +13,7 @@ PROCESSOR_FILES = (
 )
 # On text alone, the three axes of their positions agree, and these are just their families.
 _SAME_ON_TEXT = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
+_OF_IMAGES = ("vision_config", "perceiver_config", "pixel_shuffle_factor")
 _TIED = "tie_word_embeddings"
 
 
@@ -25,7 +26,7 @@ def text_config(config: Config, has_output_table: bool) -> dict[str, Any]:
     if not is_multimodal(config):
         return dict(config)
     text = dict(config.get("text_config") or config)  # An older Qwen has one flat config.
-    text.pop("vision_config", None)
+    text = {key: value for key, value in text.items() if key not in _OF_IMAGES}
     kind = str(text.get("model_type") or config.get("model_type")).removesuffix("_text")
     kind = _SAME_ON_TEXT.get(kind, kind)
     text["model_type"] = f"{kind}_text" if f"{kind}_text" in FAMILIES else kind
@@ -33,6 +34,14 @@ def text_config(config: Config, has_output_table: bool) -> dict[str, Any]:
         text["final_logit_softcapping"] = None
     # Their outer classes differ in the default, which the files show.
     return text | {_TIED: not has_output_table or bool(config.get(_TIED, text.get(_TIED)))}
+
+
+def text_module(config: Config) -> str:
+    """The name of the text model's body within their class."""
+    if not is_multimodal(config):
+        return "model"
+    is_smol = config.get("model_type") in ("idefics3", "smolvlm")
+    return "model.text_model" if is_smol else "model.language_model"
 
 
 def with_text_settings(config: Config, settings: Config) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from meshtrain.data.text.chat import stop_ids
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError, abridge
 from meshtrain.language.graph import Variable
-from meshtrain.models import Classifier, LanguageModel, Model
+from meshtrain.models import Classifier, Model
 from meshtrain.pretrained import multimodal, naming
 from meshtrain.pretrained.adapter_import import AdaptedTensor
 from meshtrain.pretrained.exchange import gathered_layer
@@ -49,7 +49,7 @@ class Export:
     Every host calls `write_weights`. Once all have finished, one calls `write_description`.
 
     Args:
-        original: The public checkpoint that the weights began as.
+        original: The public checkpoint that a language model's weights began as.
     """
 
     def __init__(
@@ -83,10 +83,10 @@ class Export:
 
         self._original: PublicCheckpoint | None = None
         self._copied: list[StoredTensor | AdaptedTensor] = []
-        if original and isinstance(model, LanguageModel):
+        if original:
             self._take_the_rest_of(original, variables, own_config, family_config)
-        self.is_multimodal = multimodal.is_multimodal(first_config)
-        if self.is_multimodal and not self._original:
+        self.text_module = multimodal.text_module(first_config)
+        if multimodal.is_multimodal(first_config) and not self._original:
             logger.warning(
                 "The export has only the text model. It would also have the rest of PRETRAINED, if "
                 "that could be read and had the same sizes."
@@ -109,6 +109,8 @@ class Export:
             self._matches = naming.matches(self.family, variables, prefers=original.has)
             changes = {key: value for key, value in own_config.items() if value is not None}
             changes |= {key: family_config[key] for key in ("tie_word_embeddings", "vocab_size")}
+            if not multimodal.is_multimodal(original.whole_config):
+                changes["architectures"] = self._config["architectures"]
             self._config = multimodal.with_text_settings(original.whole_config, changes)
             self._config.pop("auto_map", None)  # It names code that is not copied.
 

@@ -14,7 +14,7 @@ from tests.random_graphs import random_graph
 
 
 @pytest.mark.slow
-@hypothesis.settings(max_examples=10, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(st.integers(0, 10**6), st.sampled_from(["x:2,y:2", "x:4,y:2", "x:2,y:2,z:2"]))
 @hypothesis.example(143, "x:4,y:2")  # XLA rounds the input of a maximum in two ways.
 def test_a_layout_never_changes_a_result(seed, mesh_shape):

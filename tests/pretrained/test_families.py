@@ -12,14 +12,14 @@ import transformers
 
 from meshtrain.data.rows.packing import make_rows
 from meshtrain.pretrained.matching import matching_family
-from tests.helpers import make_run, sentences, slow_except, write_lines
+from tests.helpers import make_run, sentences, write_lines
 from tests.pretrained.comparison import load, our_logits, relative_error, their_greedy, their_logits
 from tests.pretrained.random_models import DECODERS, LINEAR, LLAMA_3, SHORT, save_model
 
 IDS = [3 + (7 * i) % 15 for i in range(21)]
 LM = "--gin_file=configs/lm.gin"
-QUICK = ("gemma3", "qwen3_moe")
-FAMILIES = slow_except(DECODERS, *QUICK)
+# test_random_models.py has the logits of these too. Others here have all their parts.
+FAMILIES = [x for x in DECODERS if x not in ("mistral", "qwen3", "moonlight")]
 
 
 def rewrite_config(drop=(), **changes):

@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshtrain import UserError
 from meshtrain.pretrained import exchange, writing
-from meshtrain.pretrained.tensor_files import TensorWriter
+from meshtrain.pretrained.tensor_files import Entry, TensorWriter
 from meshtrain.training.model.weights import trained_weights
 from tests.helpers import collectives, make_run
 from tests.pretrained.comparison import load, relative_error, their_logits

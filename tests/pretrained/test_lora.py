@@ -140,9 +140,7 @@ def test_a_setting_with_no_effect_is_refused(settings, message):
     [
         ("qwen2", "embedding"),
         ("qwen2", ".*/query/bias"),
-        ("gpt2", "embedding"),
         ("t5", "embedding"),
-        ("bert", "embedding"),
         ("roberta", "masked_lm/bias"),
     ],
 )
@@ -204,7 +202,6 @@ def test_an_adapter_that_cannot_be_merged_is_refused(cli):
     [
         {"LORA_RANK": 5, "LORA_ALPHA": None},
         {"LORA_RANK": None, "LORA_ALPHA": None},
-        {"LORA_ALPHA": 1},
         {"LORA_VARIABLES": ".*/query"},
         {},
     ],

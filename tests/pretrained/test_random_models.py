@@ -83,6 +83,20 @@ def test_scores_are_log_likelihoods(cli):
     assert row["score"] == pytest.approx(
         sum(log_probabilities[i - 1, ids[i]].item() for i in range(2, 6)), rel=1e-5
     )
+    assert (row["tokens"], row["is_greedy"]) == (4, False)
+
+
+def test_a_context_is_cut_from_the_left_only_when_asked(cli):
+    _, model, tokenizer = save_model("saved", "gpt2", {"n_positions": 8})
+    ending = "red bird flew on the old house"
+    word = their_greedy("lm", model, tokenizer, ending, 1)
+    rows = [{"inputs": f"{x}{ending}", "targets": f" {word}"} for x in ("", "the big cat sat ")]
+    file = write_lines("a.jsonl", map(json.dumps, rows))
+    flags = "--gin_file=configs/lm.gin", "--mode=score", f"--input_file={file}"
+    assert "CUT_CONTEXT" in cli(*flags, PRETRAINED="saved", status=2).err
+    short, long = cli(*flags, PRETRAINED="saved", CUT_CONTEXT=True).rows
+    assert short["is_greedy"]
+    assert long["score"] == pytest.approx(short["score"], abs=1e-5)
 
 
 @pytest.mark.slow

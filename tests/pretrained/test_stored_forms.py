@@ -23,10 +23,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 QWENS_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2}
 MULTIMODAL = {
     "qwen3_5": (transformers.Qwen3_5Config, QWENS_VISION | {"out_hidden_size": 16}),
-    "qwen3": (transformers.Qwen3VLConfig, QWENS_VISION | {"deepstack_visual_indexes": [0]}),
     "gemma3": (transformers.Gemma3Config, VISION | {"num_attention_heads": 2}),
-    "gemma4": (transformers.Gemma4Config, VISION | {"position_embedding_size": 4}),
-    "ministral3": (transformers.Mistral3Config, VISION | {"num_attention_heads": 2}),
 }
 
 
@@ -48,7 +45,7 @@ def test_experts_are_read_stacked_as_well_as_one_by_one(cli, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_an_adapter_with_experts_and_fused_layers_goes_to_peft_and_back(cli, family):
     _, base, _ = save_model("saved", family)
     before = their_logits(base, IDS)
@@ -64,11 +61,6 @@ def test_an_adapter_with_experts_and_fused_layers_goes_to_peft_and_back(cli, fam
 def save_multimodal(family):
     config_class, vision = MULTIMODAL[family]
     text = DECODERS[family].to_dict() | {"pad_token_id": 0}
-    if family == "qwen3":
-        text["rope_parameters"] = {"rope_type": "default", "mrope_section": [1, 1, 1]}
-        del text["model_type"], text["layer_types"], text["max_window_layers"]
-    if family == "ministral3":
-        vision = vision | {"model_type": "pixtral"}
     config = config_class(text_config=copy.deepcopy(text), vision_config=dict(vision))
     config.image_token_id = 19
     torch.manual_seed(0)

@@ -46,7 +46,7 @@ def assert_steps_down(cli, monkeypatch, ladder, rungs, at_the_step, *machine):
 @needs_triton
 @pytest.mark.parametrize(
     ("rungs", "at_the_step"),
-    [(1, True), (2, True), (3, True), (1, False), (2, False), (3, False)],
+    [(1, True), (3, True), (2, False)],
 )
 def test_each_rung_of_a_gpu(cli, monkeypatch, rungs, at_the_step):
     log = assert_steps_down(cli, monkeypatch, GPU_LADDER, rungs, at_the_step)

@@ -46,7 +46,9 @@ class Encoder:
     @property
     def token_ids_for_inference(self) -> TokenIds | None:
         """The same, where a token that ends a turn of the chat template also ends a text."""
-        if (token_ids := self.token_ids) and (stops := chat.stop_ids(self.tokenizer)):
+        token_ids = self.token_ids
+        # A plan must not train a vocabulary.
+        if token_ids and self.vocabulary.existing and (stops := chat.stop_ids(self.tokenizer)):
             return dataclasses.replace(token_ids, eos=stops[0], other_stops=stops[1:])
         return token_ids
 

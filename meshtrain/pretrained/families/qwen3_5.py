@@ -70,7 +70,7 @@ def hybrid(model_type: str, architecture: str, defaults: Config, **more: Any) ->
         architecture,
         _DEFAULTS | dict(defaults),
         {"norm": "zero_centered_rms", "qk_norm": True, "attention": GatedAttention()},
-        required={"attn_output_gate": True},
+        required={"attn_output_gate": True, "output_gate_type": "swish"},
         ignored=["mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"],
         conversions=[rope(1e4, 0.25), decoder.ATTENTION_BIAS, mixers, *more.get("conversions", ())],
         weights=[*_weights(), *more.get("weights", ())],

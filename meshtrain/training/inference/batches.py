@@ -51,8 +51,8 @@ class Inference:
     ) -> None:
         self._model, self._examples, self._build_outputs = model, examples, build_outputs
         self._added, self._groups = added or {}, groups
-        self._row_count = len(groups or examples)
-        rows = min(batch_size or model.batch_size, self._row_count)
+        self.row_count = len(groups or examples)
+        rows = min(batch_size or model.batch_size, self.row_count)
         self._batch_size = round_up(rows, model.row_multiple)
         self._wanted = features if added or groups else _shortened(model, features, examples)
         self._key = name, self._batch_size, repr(self._wanted)
@@ -67,7 +67,7 @@ class Inference:
             prepare: Gives arrays to add to a batch, or to replace in it.
         """
         previous, (function, _, _) = None, self._program()
-        for start in range(0, self._row_count, self._batch_size):
+        for start in range(0, self.row_count, self._batch_size):
             rows, is_real = self._batch(start)
             batch = hosts.place(rows | prepare(rows) | {_IS_REAL: is_real}, self._shardings)
             # Random values go by an example's place in the list, whatever the batch size.
@@ -85,17 +85,17 @@ class Inference:
             for batch in self.batches(variables)
             for row in range(self._batch_size)
         )
-        return itertools.islice(with_padding, self._row_count)
+        return itertools.islice(with_padding, self.row_count)
 
     def _batch(self, start: int) -> tuple[Rows, np.ndarray]:
         """The batch that begins at this row, padded with copies of the last one."""
         numbers = np.arange(start, start + self._batch_size)
         groups = [
             [self._examples[index] for index in (self._groups[row] if self._groups else [row])]
-            for row in np.minimum(numbers, self._row_count - 1).tolist()
+            for row in np.minimum(numbers, self.row_count - 1).tolist()
         ]
         rows = packing.rows_of_groups(groups, self._features, self._model.encoder.token_ids)
-        return rows, numbers < self._row_count
+        return rows, numbers < self.row_count
 
     def _program(self) -> tuple[Callable[..., Any], Features, dict[str, Any]]:
         """It is looked up at each use, since a model whose kernels change drops them all."""

@@ -16,7 +16,7 @@ from meshtrain.models.text.generative import GenerativeModel
 from meshtrain.training.generation.cache_check import check_cached_decoding
 from meshtrain.training.generation.engine import Engine
 from meshtrain.training.generation.samples import Request, before_any
-from meshtrain.training.inference.prediction import with_progress
+from meshtrain.training.inference.progress import with_progress
 from meshtrain.training.inference.scoring import Scorer
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays

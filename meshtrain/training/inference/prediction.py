@@ -1,10 +1,8 @@
 """Predictions for a list of examples."""
 
 import dataclasses
-import datetime
 import itertools
 import logging
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,12 +17,12 @@ from meshtrain.training.generation.cache_check import check_cached_decoding
 from meshtrain.training.generation.engine import Engine
 from meshtrain.training.generation.samples import Request, Sample, before_any
 from meshtrain.training.inference.batches import Inference
+from meshtrain.training.inference.progress import with_progress
 from meshtrain.training.inference.scoring import is_own_method
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 
 LONGEST_REPLY = 512
-_PROGRESS_SECONDS = 30
 
 logger = logging.getLogger(__name__)
 
@@ -126,16 +124,6 @@ class _Requests(Sequence[Request]):
 
     def __getitem__(self, place: Any) -> Any:
         return self._predictor._request(range(len(self))[place])
-
-
-def with_progress(results: Iterable[Any], total: int, what: str) -> Iterator[Any]:
-    """The results. Now and then it logs how many there have been."""
-    start = logged = time.monotonic()
-    for count, result in enumerate(results, 1):
-        yield result
-        if (now := time.monotonic()) - logged >= _PROGRESS_SECONDS and count < total:
-            left, logged = datetime.timedelta(seconds=(now - start) * (total - count) // count), now
-            logger.info(f"{count:,}/{total:,} {what}  {left} left")
 
 
 def predictions(

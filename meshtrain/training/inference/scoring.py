@@ -15,6 +15,7 @@ from meshtrain.models import Model
 from meshtrain.models.text.generative import GenerativeModel
 from meshtrain.training.generation.programs import bucket
 from meshtrain.training.inference.batches import Inference
+from meshtrain.training.inference.progress import with_progress
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.step.interface import Arrays
 
@@ -71,7 +72,9 @@ class Scorer:
 
     def __call__(self, variables: Arrays) -> Iterator[dict[str, Any]]:
         """Each example's `score`, and if packed also its `tokens` and `is_greedy`."""
-        rows = self._inference.rows(variables)
+        rows = with_progress(
+            self._inference.rows(variables), self._inference.row_count, "rows scored"
+        )
         if not self._groups:
             yield from ({"score": float(score)} for score in rows)
             return

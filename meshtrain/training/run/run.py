@@ -113,9 +113,12 @@ class Run(Setup):
         }
         return {name: batch[name] for name in shardings} | hosts.place(batch, on_host)
 
-    def evaluators(self) -> list[Evaluator]:
-        names, limit = self.experiment.benchmarks, self.experiment.data.max_eval_examples
-        benchmarks = [Benchmarks(self.loaded, names, limit)] if names else []
+    def evaluators(self, training: bool = True) -> list[Evaluator]:
+        """Benchmarks take the place of the config's own task, unless the run trains on that."""
+        data, names = self.experiment.data, self.experiment.benchmarks
+        benchmarks = [Benchmarks(self.loaded, names, data.max_eval_examples)] if names else []
+        if benchmarks and not (training or self.checkpoints.steps or data.task or data.eval_file):
+            return [*benchmarks]
         sets = [SetEvaluator(self.loaded, self.loss, x) for x in self.corpus.eval_sets()]
         return [*sets, *benchmarks]
 

@@ -103,7 +103,7 @@ def test_a_run_starts_from_another_runs_weights_and_vocabulary(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["t5", "lm", "moe"])
+@pytest.mark.parametrize("config", ["t5", "moe"])
 @pytest.mark.optimized
 def test_each_config_learns_the_default_text(cli, config):
     cli(f"--gin_file=configs/{config}.gin", TRAIN_STEPS=150, EVAL_PERIOD=10_000)

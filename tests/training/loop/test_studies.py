@@ -173,7 +173,7 @@ class Spiky(mt.Method):
         return {"scale": np.full(len(batch["x"]), {9: 3, 70: 50, 90: 200}.get(batch.step + 1, 1))}
 
     def loss(self, model, batch):
-        guess = mt.layers.dense(batch["x"], [], name="linear")
+        guess = mt.reduce_mean(mt.layers.dense(batch["x"], "guesses:2", name="linear"), "guesses")
         mt.add_loss("error", batch["scale"] * mt.square(guess - 1))
         mt.summary("guess", guess)
 
