@@ -83,7 +83,7 @@ class Lowering:
         self._attention, self._expert_kernel = attention, expert_kernel
         self.refused = frozenset(refused)
         self._in_training_step = self._is_decoding_step = False
-        self._unroll = unroll
+        self.unroll = unroll
         self.layout = Layout(self.mesh.shape, LayoutRules(layout), LayoutRules(storage_layout))
         self._sharder = Sharder(self.mesh, self.layout)
         refuse([*checks.layout_faults(graph, self.layout), *self._option_faults()])
@@ -324,7 +324,7 @@ class Lowering:
             mesh.compute_capability,
             attention=self._attention,
             experts=self._expert_kernel,
-            unroll=self._unroll,
+            unroll=self.unroll,
             refused=self.refused,
         )
 

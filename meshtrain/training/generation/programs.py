@@ -203,10 +203,10 @@ class Programs:
         return Rows(0, list(map(axes, self._cache, self.abstract_rows.cache)))
 
     def _abstract(self, x: Tensor, by_layer: bool) -> Any:
-        """A stand-in for a stack, or one for each layer. A pipeline's stays with its stages."""
+        """A stand-in for a stack, or one for each layer. A loop or a pipeline takes a stack."""
         whole = self._lowering.abstract(x)
         spec = whole.sharding.spec
-        if not by_layer or spec[0]:
+        if not by_layer or spec[0] or self._lowering.unroll is False:
             return whole
         sharding = whole.sharding.update(spec=PartitionSpec(*spec[1:]))
         return (whole.update(shape=whole.shape[1:], sharding=sharding),) * whole.shape[0]
