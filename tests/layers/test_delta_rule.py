@@ -1,6 +1,7 @@
 """The chunked delta rule against its definition, a token at a time in NumPy."""
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose

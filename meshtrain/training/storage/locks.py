@@ -73,7 +73,9 @@ def _lease(folder: epath.Path) -> Iterator[Check]:
         found = filter(None, map(_LEASE_NAME.fullmatch, names_in(folder)))
         number = max((int(match[1]) for match in found), default=0)
         try:
-            return number, (folder / f"lease-{number}").read_text() if number else ""
+            # One request, since an open file in a bucket fails if a renewal replaces it.
+            system, name = fsspec.url_to_fs(str(folder / f"lease-{number}"))
+            return number, system.cat_file(name).decode() if number else ""
         except FileNotFoundError:
             return 0, ""
 
