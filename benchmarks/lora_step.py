@@ -5,23 +5,17 @@ Usage: python benchmarks/lora_step.py [MODEL [BATCH_SIZE LENGTH]]
 Each runs in a process of its own, in float32, with AdamW and rank 8 on every dense layer.
 """
 
-import multiprocessing
-import resource
-import statistics
 import sys
-import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import Any
+
+from in_turns import compare
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH_SIZE, LENGTH = map(int, sys.argv[2:4]) if sys.argv[2:] else (4, 128)
-RANK, ROUNDS = 8, 5
-
-Step = Callable[[], Any]
+RANK = 8
 
 
-def ours() -> Step:
+def ours(before_a_step: Callable[[], None]) -> None:
     from settings import experiment_of, first_batch, timed_steps
 
     from meshtrain.cli.environment import prepare_process
@@ -31,10 +25,11 @@ def ours() -> Step:
     sizes = f"BATCH_SIZE={BATCH_SIZE} TASK_FEATURE_LENGTHS={{'targets':{LENGTH}}}"
     run = Run(experiment_of(f"configs/lm.gin PRETRAINED={MODEL} LORA_RANK={RANK} {sizes}"), True)
     state = run.train_step.initial_state(run.initial_variables())
-    return timed_steps(run.train_step.executable(), state, first_batch(run)).__next__
+    for _ in timed_steps(run.train_step.executable(), state, first_batch(run)):
+        before_a_step()
 
 
-def theirs() -> Step:
+def theirs(before_a_step: Callable[[], None]) -> None:
     import peft
     import torch
     import transformers
@@ -45,41 +40,13 @@ def theirs() -> Step:
     optimizer = torch.optim.AdamW(trained, lr=2e-4)
     ids = torch.randint(base.config.vocab_size, (BATCH_SIZE, LENGTH))
 
-    def step() -> None:
+    while True:
+        before_a_step()
         model(ids, labels=ids, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
-
-
-def serve(make: Callable[[], Step], pipe: Connection) -> None:
-    step = make()
-    while pipe.recv():
-        start = time.perf_counter()
-        step()
-        pipe.send(time.perf_counter() - start)
-    pipe.send(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-
-
-def main() -> None:
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name, make in {"meshtrain": ours, "transformers with PEFT": theirs}.items():
-        pipes[name], other_end = context.Pipe()
-        context.Process(target=serve, args=(make, other_end), daemon=True).start()
-        other_end.close()
-
-    def ask(name: str, to_step: bool) -> float:
-        time.sleep(0.25)  # For the last one's threads to stop spinning.
-        pipes[name].send(to_step)
-        return pipes[name].recv()
-
-    rounds = [{name: ask(name, True) for name in pipes} for _ in range(1 + ROUNDS)][1:]
-    for name in pipes:
-        seconds = statistics.median(times[name] for times in rounds)
-        print(f"{name:<24}{seconds:6.2f} s a step{ask(name, False) / 1e9:7.2f} GB at the peak")
-
 
 if __name__ == "__main__":
-    main()
+    compare({"meshtrain": ours, "transformers with PEFT": theirs})

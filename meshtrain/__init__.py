@@ -7,7 +7,7 @@ The examples in the docstrings assume `import meshtrain as mt` and `import numpy
 [ 6 15]
 """
 
-from meshtrain import layers
+from meshtrain import layers, methods
 from meshtrain.api import load, train
 from meshtrain.language import *  # noqa: F403
 from meshtrain.language import __all__ as _language_names
@@ -33,6 +33,7 @@ __all__ = [
     "layout",
     "layout_and_mesh_shape",
     "load",
+    "methods",
     "train",
 ]
 __all__ += _language_names

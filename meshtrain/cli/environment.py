@@ -24,7 +24,7 @@ DEFAULT_VARIABLES = {
 }
 _GC_THRESHOLD = 50_000  # At Python's own, importing and tracing spend much of their time in it.
 _ACCELERATOR_PACKAGES = ("libtpu", "jax_plugins")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8  # From glibc's malloc.h.
 
 
 def prepare_process(cpu_devices: int | None) -> None:
@@ -80,5 +80,7 @@ def keep_freed_memory() -> None:
     """
     is_tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned_by_user:
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+        # A scrap in a fast bin would keep a freed buffer from serving the next step's.
+        options = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_MXFAST: 0}
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)

@@ -12,7 +12,7 @@ import numpy as np
 from meshtrain.data.files.records import Records
 from meshtrain.data.rows.truncation import nothing_to_learn
 from meshtrain.data.settings import Data
-from meshtrain.data.text.documents import GIVEN, Conversation, Example, Pair, Record, Text, batched
+from meshtrain.data.text.documents import GIVEN, Example, Pair, Record, batched
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.sliding_windows import encode_in_windows
 from meshtrain.language.errors import UserError
@@ -105,8 +105,8 @@ def read_eval_set(
 
 
 def with_metrics(eval_set: EvalSet, metrics: Sequence[Metric]) -> EvalSet:
-    """Gives a set its `METRICS`. Plain text and conversations have no use for them."""
-    if isinstance(eval_set.originals[0], Text | Conversation):
+    """Gives a set its `METRICS`. Only pairs and arrays have a use for them."""
+    if not isinstance(eval_set.originals[0], Pair | dict):
         return eval_set
     by_input: dict[str, list[Metric]] = {"predictions": [], "scores": []}
     for metric in metrics:

@@ -34,6 +34,11 @@ class Finding(enum.Enum):
     NO_REPLY = "rows have empty replies (no `assistant` message to learn), and are skipped"
     UNREAD_CONTEXT = "rows have `system` or `tools`, which only a conversation has a place for"
     UNREAD_COMPLETION = "rows have a `completion` that is not read, since another column is"
+    UNREAD_PROMPT = (
+        "rows have no `prompt`, and a column such as `instruction` or `question` that is not read. "
+        "Name it with INPUTS_COLUMN, or join several with INPUTS_TEMPLATE"
+    )
+    NO_PREFERENCE = "rows have the same `chosen` and `rejected`, and teach nothing"
     UNDESIRABLE = "rows have `label: false`, which marks a completion not to learn, and are skipped"
     UNUSED_WEIGHT = "rows give a weight to a message that is not the assistant's, to no effect"
     EARLIER_REASONING = "rows have reasoning in an earlier turn, which the chat template cuts"

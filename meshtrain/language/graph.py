@@ -224,6 +224,14 @@ class Block:
             yield operation
 
 
+class Guest(NamedTuple):
+    """A second model that is being built into a graph, such as a teacher."""
+
+    scope: str
+    dtype: VariableDType
+    shares: Callable[[str], bool]  # Whether it reads the first model's variable of this name.
+
+
 class Graph:
     """Collects the operations and variables that are made inside `with Graph() as graph:`.
 
@@ -249,6 +257,7 @@ class Graph:
         self.block = self.root
         self.scope = ""
         self.mesh: str | None = None
+        self.guest: Guest | None = None
         self._name_counts: collections.Counter[str] = collections.Counter()
         self._operation_count = 0
 
@@ -318,6 +327,10 @@ class Graph:
             if x.operation.block not in lineage:
                 place = "a loop body, which must return it" if x.graph is self else "another graph"
                 raise UserError(f"{x.name} ({x.operation.source}) belongs to {place}")
+
+    def own_name(self, name: str) -> str:
+        """A name in the current scope, as the model that is being built knows it."""
+        return (self.scope + name).removeprefix(self.guest.scope if self.guest else "")
 
     def unique_name(self, name: str) -> str:
         """`name`, then `name_1`, `name_2` and so on, counted within the current scope."""

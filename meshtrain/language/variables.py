@@ -74,10 +74,12 @@ def get_variable(
     """
     graph = current_graph()
     shape = Shape(shape)
-    name = graph.scope + name
+    name, usual_dtype = graph.own_name(name), graph.variable_dtype
+    if (guest := graph.guest) and not (trainable and guest.shares(name)):
+        name, usual_dtype = guest.scope + name, guest.dtype
     stack = Shape([block.stack for block in graph.block.lineage if block.stack])
     if dtype is None:
-        dtype = graph.variable_dtype
+        dtype = usual_dtype
     elif not isinstance(dtype, VariableDType):
         dtype = VariableDType(dtype)
 

@@ -44,7 +44,7 @@ def dense(
     reduced = x.shape.select([f"_{dim.name}" if dim in clashing else dim for dim in reduced])
 
     with mt.variable_scope(name, "dense"):
-        full_name = f"{current_graph(x).scope}kernel"
+        full_name = current_graph(x).own_name("kernel")
         y = project(
             Projection(full_name, experts, reduced, new, variable_dtype, kernel_initializer), x
         )
@@ -56,7 +56,7 @@ def dense(
 def dense_matrix(name: str, reduced_dims: ShapeLike, new_dims: ShapeLike) -> Tensor:
     """The kernel of the `dense` layer of this name, with any adapter added to it."""
     with mt.variable_scope(name):
-        full_name = f"{current_graph().scope}kernel"
+        full_name = current_graph().own_name("kernel")
         shapes = Shape(), Shape(reduced_dims), Shape(new_dims)
         return matrix_of(Projection(full_name, *shapes, dtype=None, initializer=None))
 

@@ -7,6 +7,7 @@ A CPU has the same memory kinds and runs the same program. Its two memories are 
 saved there.
 """
 
+import math
 from typing import Any, Literal
 
 import jax
@@ -43,6 +44,15 @@ def on_host(sharding: NamedSharding) -> NamedSharding:
     # Stand-in GPUs list no memories, so their mesh would drop the kind. An abstract one keeps it.
     mesh = sharding.mesh if sharding.memory_kind else sharding.mesh.abstract_mesh
     return NamedSharding(mesh, sharding.spec, memory_kind=HOST_MEMORY)
+
+
+def device_bytes(arrays: Any) -> int:
+    """What one device holds of a pytree of arrays, or of their stand-ins."""
+    return sum(shard_bytes(x) for x in jax.tree.leaves(arrays) if not is_on_host(x))
+
+
+def shard_bytes(x: Any) -> int:
+    return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
 
 
 def is_on_host(array: Any) -> bool:

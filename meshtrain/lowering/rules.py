@@ -57,6 +57,7 @@ _RULES = {
     "elementwise": LoweringRule(is_cheap=True),
     "reshape": LoweringRule(is_cheap=True, rearranges=True),
     "gather": LoweringRule(is_cheap=True),
+    "update": LoweringRule(is_cheap=True),
     "chunks": LoweringRule(is_chunked=True),
     "loss_chunks": LoweringRule(is_chunked=True, is_loss=True),
     "lookup": LoweringRule(heavy=StoredLookup),

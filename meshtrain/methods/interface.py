@@ -1,38 +1,42 @@
 """The method interface: how a model is trained, apart from what the model is."""
 
 import abc
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from meshtrain.data import Data
+from meshtrain.language import Tensor
 from meshtrain.language.features import Features
+from meshtrain.methods.rollouts import Completion, Rollouts
 from meshtrain.models import Batch, Model
 
 
-@dataclasses.dataclass(frozen=True)
-class HostBatch:
-    """What `Method.prepare` is given. `batch[name]` is a feature of every row, in NumPy.
+class HostBatch(Protocol):
+    """What `Method.prepare` is given.
 
     Attributes:
         step: The number of steps taken.
-        model, variables: The `LoadedModel` that is being trained, and its weights at that step.
+        is_logged: Whether the next step gets a row in the log.
+        completions: The samples, if the method has `rollouts`. A prompt's are adjacent.
     """
 
-    arrays: Mapping[str, Any]
     step: int
-    model: Any
-    variables: Mapping[str, jax.Array]
+    is_logged: bool
+    completions: Sequence[Completion]
 
     def __getitem__(self, name: str) -> np.ndarray:
-        """Only what is asked for is fetched from the devices."""
-        array = self.arrays[name]
-        if isinstance(array, np.ndarray) or array.is_fully_addressable:
-            return np.asarray(array)
-        return multihost_utils.process_allgather(array, tiled=True)
+        """A feature of every row."""
+
+    def by_token(self, values: np.ndarray) -> np.ndarray:
+        """From `[completions, ...]` to `[batch, length, ...]`: each token gets its sample's."""
+
+    def evaluate(self, name: str, function: Callable[[Batch], Tensor]) -> np.ndarray:
+        """A function of the batch under the present weights. It is compiled once, as `name`."""
+
+    def on_first_host(self, function: Callable[[], Any]) -> Any:
+        """Calls the function on one host. All get its JSON value, or its `UserError`."""
 
 
 class Method(abc.ABC):
@@ -46,6 +50,13 @@ class Method(abc.ABC):
             mt.add_loss("squared_error", mt.square(model.logits(batch) - teacher.logits(batch)))
     """
 
+    # With a rate, it is the default for a constant `LEARNING_RATE`. LoRA takes ten times as much.
+    learning_rate: ClassVar[float | None] = None
+
+    def data(self, data: Data) -> Data:
+        """The data settings to train and evaluate with, such as another reader of the files."""
+        return data
+
     def features(self, model: Model) -> Features:
         """What the data must give for each example."""
         return model.features()
@@ -57,11 +68,15 @@ class Method(abc.ABC):
         """
         return {}
 
+    def rollouts(self, model: Model) -> Rollouts | None:
+        """If it trains on the model's own samples, how they are drawn. The data is then prompts."""
+        return None
+
     def added_features(self, model: Model) -> Features:
-        """What `prepare` adds to the data's features."""
+        """What `prepare` adds to the batch."""
         return {}
 
-    def prepare(self, batch: HostBatch) -> Mapping[str, np.ndarray]:
+    def prepare(self, model: Model, batch: HostBatch) -> Mapping[str, np.ndarray]:
         """Arrays to add to a batch or to replace in it, made on the host just before its step.
 
         Every host calls this, and must return the same. So must a resumed run.

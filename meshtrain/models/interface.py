@@ -76,8 +76,15 @@ class Batch:
         """The ids, segments and positions of a `TokenFeature`."""
         return Tokens(self[name], self[f"{name}_segments"], self[f"{name}_positions"])
 
+    def with_tokens(self, name: str, tokens: Tokens, in_prefix: Tensor) -> "Batch":
+        """The same batch, with these as the rows of a `TokenFeature` that has a prefix."""
+        names = [name, *(f"{name}_{x}" for x in ("segments", "positions", "in_prefix"))]
+        other = copy.copy(self)
+        other._tensors = self._tensors | dict(zip(names, [*tokens, in_prefix], strict=True))
+        return other
+
     def for_inference(self, vocabulary: TokenIds | None) -> "Batch":
-        """The same tensors, for another model that is not being trained."""
+        """The same tensors, with no dropout, or for a model with another vocabulary."""
         other = copy.copy(self)
         other.training, other._vocabulary = False, vocabulary
         return other

@@ -28,11 +28,12 @@ def main(job: Job) -> None:
     run = job.ready_run(training=True)
     run.corpus.check_files(training=True)
     on_one_device, under_layout = _in_float32(run)
-    by_shard = run.corpus.stream(run.experiment.batch_size, shards=1).read()
+    by_shard = run.corpus.stream(run.data_batch_size, shards=1).read()
     rows = join_rows(list(by_shard.values()))
     logger.info("Compiling one step for one device, and one for the layout.")
     with jax.default_matmul_precision("highest"):
-        errors = _relative_errors(_results(on_one_device, rows), _results(under_layout, rows))
+        batch = under_layout.prepared(rows, under_layout.initial_variables(), 0)
+        errors = _relative_errors(_results(on_one_device, batch), _results(under_layout, batch))
 
     failed = [name for name, error in errors.items() if not error <= _TOLERANCE]  # Or is NaN.
     print(f"One device against {run.lowering.mesh.shape}; each difference is relative:")
@@ -53,7 +54,7 @@ def _in_float32(run: Run) -> tuple[Run, Run]:
     # A placement was checked against the run's own graph, whose types these are not.
     placement = run.placement and run.placement.model_copy(update={"graph": ""})
     under_layout = Run(exact, True, run.devices, run.starts_over, placement)
-    no_mesh = Parallelism("batch:1", microbatches=exact.parallelism.microbatches)
+    no_mesh = Parallelism("batch:1", microbatches=under_layout.microbatches)
     alone = dataclasses.replace(exact, parallelism=no_mesh)
     return Run(alone, True, jax.local_devices()[:1], run.starts_over), under_layout
 
@@ -72,7 +73,7 @@ def _results(run: Run, rows: Rows) -> dict[str, np.ndarray]:
 
     variables = run.initial_variables()
     compiled = run.lowering.jit(results, out_shardings=run.lowering.sharding_of_split({}))
-    return dict(jax.device_get(compiled(variables, run.prepared(rows, variables, 0))))
+    return dict(jax.device_get(compiled(variables, run.placed(rows))))
 
 
 def _relative_errors(

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshtrain.data.rows import packing
 from meshtrain.data.rows.trimming import trimmed
-from meshtrain.data.text.documents import Example
+from meshtrain.data.text.documents import DOCUMENT, Example
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.features import word_features
@@ -20,7 +20,7 @@ def main(job: Job) -> None:
     run = job.ready_run(training=False)
     run.corpus.check_files(training=True)
     encoder = run.corpus.encoder
-    examples, rows = run.corpus.dataset.sample(_SAMPLE_SIZE, run.experiment.batch_size)
+    examples, rows = run.corpus.dataset.sample(_SAMPLE_SIZE, run.data_batch_size)
     for number, example in enumerate(examples[:_SHOWN], 1):
         print(f"example {number}")
         for name, text in _fields(encoder, example):
@@ -41,6 +41,11 @@ def main(job: Job) -> None:
 def _fields(encoder: Encoder, example: Example) -> Iterator[tuple[str, str]]:
     """An example as the model gets it, which is after any trimming."""
     features, token_ids = encoder.token_features, encoder.token_ids
+    if query := example.get(DOCUMENT):
+        ((name, feature),) = features.items()
+        yield name, _shown(encoder, name, trimmed(example, name, feature, token_ids).ids)
+        yield from ((column, f"{value!r:.200}") for column, value in query.columns.items())
+        return
     for name in encoder.features:
         if name not in features:
             yield name, _shown(encoder, name, example.get(name))

@@ -96,7 +96,7 @@ class _Finalists:
     def __init__(self, experiment: Experiment, devices: Sequence[Any]) -> None:
         self._experiment = experiment
         self._devices = devices
-        self._microbatches = int(experiment.parallelism.microbatches)
+        self._microbatches = int(experiment.parallelism.microbatches or 1)
         self._setup = setup = Setup(experiment, devices[0].platform, starts_over=True)
         self._placements: dict[str, tuple[int, ...]] = {}
         # By placement, since two finalists may be the same. None is for one that does not fit.

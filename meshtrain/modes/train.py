@@ -39,7 +39,7 @@ def _train(job: Job, early_log: EarlyLog) -> None:
     check_renamed_checkpoints(run)
     check_keeps_its_first_weights(run)
     run.corpus.dataset.make_ready(hosts.for_data())
-    progress = Progress(run.experiment, run.corpus, run.checkpoints, bool(changes_in_data(run)))
+    progress = Progress(run, bool(changes_in_data(run)))
     if not run.experiment.train_steps:
         steps = progress.steps_to_train()
         if _has_ended(job, run, steps):

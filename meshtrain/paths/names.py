@@ -27,6 +27,13 @@ def absolute(path: str) -> str:
     return path if is_in_bucket(path) else os.path.abspath(os.path.expanduser(path))
 
 
+def resolve_name(name: str) -> str:
+    """A model's folder as an absolute path; a name on the hub as it is."""
+    if is_in_bucket(name) or os.path.exists(os.path.expanduser(name)):
+        return absolute(name)
+    return name
+
+
 def split_list(text: str) -> list[str]:
     """The items of `a,b` or `[a, b]`. Commas and brackets in a name that exists are kept."""
     items = rejoined(text.split(","))
@@ -83,6 +90,7 @@ def _split_at_commas(value: Any) -> Any:
 
 # A setting of this type is saved as an absolute path, so a run opens from any working folder.
 Location = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(resolve_name)]
 # One location or several, which may also be written as `a,b`.
 Locations = Annotated[
     Location | Annotated[Sequence[Location], Field(min_length=1)], BeforeValidator(_split_at_commas)

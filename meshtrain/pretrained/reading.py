@@ -23,7 +23,6 @@ from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError, abridge, located
 from meshtrain.language.graph import Variable
 from meshtrain.paths.buckets import is_in_bucket
-from meshtrain.paths.names import absolute
 from meshtrain.pretrained import hub, multimodal, naming
 from meshtrain.pretrained.adapter_import import (
     ADAPTER_CONFIG_FILE,
@@ -56,13 +55,6 @@ _HUB_FILES = (
 _NOT_WEIGHTS = re.compile(r".*(attn\.(attention\.)?(masked_)?bias|position_ids|inv_freq)")
 
 logger = logging.getLogger(__name__)
-
-
-def resolve_name(name: str) -> str:
-    """A folder as an absolute path; a name on the hub as it is."""
-    if is_in_bucket(name) or os.path.exists(os.path.expanduser(name)):
-        return absolute(name)
-    return name
 
 
 def _is_folder(name: str) -> bool:

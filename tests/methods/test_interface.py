@@ -118,7 +118,7 @@ class StayClose(mt.Method):
     def added_features(self, model):
         return {"weight": mt.Feature()}
 
-    def prepare(self, batch):
+    def prepare(self, model, batch):
         return {self.returns: np.full(len(batch["targets"]), batch.step + 1.0)}
 
     def loss(self, model, batch, start):

@@ -41,7 +41,8 @@ def write_data():
 
 
 def test_none_is_left_out():
-    assert set(SHRUNK) == {path.stem for path in GIN.glob("configs/*.gin")}
+    methods = {"dpo", "grpo", "distill"}  # These are in tests/methods/test_everywhere.py.
+    assert set(SHRUNK) | methods == {path.stem for path in GIN.glob("configs/*.gin")}
 
 
 @pytest.mark.slow

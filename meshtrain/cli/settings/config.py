@@ -29,6 +29,7 @@ from meshtrain.cli.settings.comparisons import changed_settings, check_defaults_
 from meshtrain.cli.settings.fitted_lengths import bind_lengths, lengths_for_the_data
 from meshtrain.cli.settings.gin_checks import checked
 from meshtrain.cli.settings.gin_reader import GinReader, shipped_folder
+from meshtrain.cli.settings.method_bindings import bind_the_methods_rate
 from meshtrain.cli.settings.optax_bindings import (
     connect_learning_rate,
     leave_the_rate_to_the_transformation,
@@ -43,8 +44,9 @@ from meshtrain.cli.settings.run_length import unset_earlier_lengths
 from meshtrain.cli.settings.saved_config import saved_config_path, saved_config_text
 from meshtrain.cli.settings.subclasses import inherit_bindings
 from meshtrain.language.errors import UserError
+from meshtrain.paths.names import resolve_name
 from meshtrain.pretrained import hub
-from meshtrain.pretrained.reading import PublicCheckpoint, resolve_name
+from meshtrain.pretrained.reading import PublicCheckpoint
 from meshtrain.training.run.experiment import Experiment, StoredModel
 from meshtrain.training.storage.checkpoints import Checkpoint, Checkpoints
 from meshtrain.training.storage.run_folder import CONFIG_FILE, RunFolder
@@ -90,7 +92,8 @@ def load_config(flags: argparse.Namespace, lengths: Mapping[str, int] | None = N
         own_checkpoints = Checkpoints(RunFolder(epath.Path(experiment.model_dir)).checkpoints)
         if flags.start_over or not own_checkpoints.steps:
             check_defaults_suit_the_checkpoint(reader.bindings, experiment)
-    # These two need to see the experiment, which is then built again.
+    # These three need to see the experiment, which is then built again.
+    bind_the_methods_rate(reader, experiment)
     if isinstance(experiment.update.optimizer.rule, optax.GradientTransformation):
         leave_the_rate_to_the_transformation(reader)
     has_open_lengths = bind_lengths(reader, experiment, flags, lengths)

@@ -83,6 +83,8 @@ def lengths_for_the_data(experiment: Experiment) -> dict[str, int]:
     assert isinstance(model, TextModel)
     with contextlib.suppress(UserError):  # Any fault comes again, in a mode that reads the files.
         longest = Setup(experiment, "cpu", starts_over=True).corpus.longest_examples()
+    if not longest.keys() & model.lengths.keys():  # A method's features have the targets' length.
+        longest = {"targets": max(longest.values(), default=0)}
     lengths = {}
     for name, length in model.lengths.items():
         doublings = math.ceil(math.log2(max(longest.get(name, 0) / length, 1)))

@@ -144,7 +144,8 @@ def _readings(name: str, text: str, where: str, delegate: _Delegate) -> list[Any
 
     The setting's type chooses among them later.
     """
-    is_gin_syntax = text.lstrip().startswith(("@", "{", "%"))  # A reference, a dict or a macro.
+    # A reference, a list of those, a dict or a macro.
+    is_gin_syntax = text.lstrip().startswith(("@", "[@", "{", "%"))
     as_text = [text, split_list(text)]
     is_jinja = text.lstrip().startswith(("{{", "{%"))
     if is_jinja or (is_gin_syntax and os.path.exists(text.partition("/")[0])):

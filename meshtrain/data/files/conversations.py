@@ -97,12 +97,17 @@ def _from_text(cell: Any) -> Any:
 
 def prompt_then_completion(prompt: Any, completion: Any) -> list[Message]:
     """TRL's two cells as one list. Only the completion is learned. Either may be a text."""
-
-    def messages_of(cell: Any, role: str) -> list[Message]:
-        return as_messages(cell if holds_messages(cell) else [{"role": role, "content": cell}])
-
-    given = [x | {"weight": 0} if is_learned(x) else x for x in messages_of(prompt, USER)]
+    given = unlearned(messages_of(prompt, USER))
     return given if completion is None else given + messages_of(completion, ASSISTANT)
+
+
+def messages_of(cell: Any, role: str) -> list[Message]:
+    """Those of a cell. A text is one message, with this role."""
+    return as_messages(cell if holds_messages(cell) else [{"role": role, "content": cell}])
+
+
+def unlearned(messages: list[Message]) -> list[Message]:
+    return [x | {"weight": 0} if is_learned(x) else x for x in messages]
 
 
 def _message(item: dict[str, Any], number: int) -> Message:

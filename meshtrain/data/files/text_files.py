@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 import gin
 from etils import epath
@@ -20,6 +20,7 @@ from meshtrain.data.text.documents import Conversation, Document, Pair, Text, is
 from meshtrain.data.text.objectives import label_name
 from meshtrain.language.errors import UserError, refuse
 
+_Kind = TypeVar("_Kind", bound=Document)
 _Column = str | NonNegativeInt
 _TRLS_COLUMNS = ("prompt", "completion", "label")
 _PAIR_COLUMN_SETTINGS = ("inputs_column", "inputs_template", "targets_column")
@@ -103,9 +104,9 @@ class TextFiles(FileFormat):
                 document = Pair("", document.text) if with_targets else Pair(document.text)
             yield Prompt(row.place, _shown(document, row.others), self.prefixed(document))
 
-    def prefixed(self, document: Document) -> Document:
+    def prefixed(self, document: _Kind) -> _Kind:
         if self.inputs_prefix and isinstance(document, Pair):
-            return document._replace(inputs=self.inputs_prefix + document.inputs)
+            return cast(_Kind, document._replace(inputs=self.inputs_prefix + document.inputs))
         return document
 
     def check_settings(self, paths: Sequence[epath.Path]) -> None:
@@ -201,9 +202,7 @@ class TextFiles(FileFormat):
         if "messages" in values:
             messages = conversations.as_messages(values["messages"])
             return conversations.conversation_of(messages, others, place)
-        if self.inputs_template:
-            cells = {str(columns[x]): values.pop(x) for x in values.keys() - {"targets"}}
-            values["inputs"] = templates.render(self.inputs_template, cells)
+        self._apply_template(values, columns)
         if _are_messages(values, in_trls_columns="prompt" in others):
             messages = conversations.prompt_then_completion(values["inputs"], values.get("targets"))
             return conversations.conversation_of(messages, others, place)
@@ -214,6 +213,12 @@ class TextFiles(FileFormat):
         if others and _has_unread_context(others, columns):
             note({Finding.UNREAD_CONTEXT: place})
         return Pair(texts["inputs"], texts.get("targets"), texts.get("inputs:2"))
+
+    def _apply_template(self, values: dict[str, Any], columns: Columns) -> None:
+        """Puts `inputs` in place of the values that `INPUTS_TEMPLATE` reads."""
+        if self.inputs_template:
+            cells = {str(columns[x]): values.pop(x) for x in [*values] if x.startswith("inputs:")}
+            values["inputs"] = templates.render(self.inputs_template, cells)
 
 
 def _is_context(column: str) -> bool:
@@ -266,7 +271,7 @@ def _with_something_to_learn(
         note({Finding.NO_ROWS: str(path)})
 
 
-def _shown(document: Pair | Conversation, columns: dict[str, Any]) -> dict[str, Any]:
+def _shown(document: Document, columns: dict[str, Any]) -> dict[str, Any]:
     """What the output repeats of a row: all its columns, and the fields that were made of them."""
     if isinstance(document, Conversation):
         return columns if "messages" in columns else columns | {"messages": document.messages}

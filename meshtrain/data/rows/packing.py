@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshtrain.data.rows.trimming import Trimmed, trimmed
-from meshtrain.data.text.documents import Example
+from meshtrain.data.text.documents import DOCUMENT, Example
 from meshtrain.language.errors import UserError, suggest
 from meshtrain.language.features import Feature, Features, TokenFeature, TokenIds, token_features
 from meshtrain.language.shapes import Shape
@@ -147,6 +147,8 @@ def rows_of_groups(
         for name, feature in features.items()
         if isinstance(feature, Feature)
     }
+    if DOCUMENT in examples[0]:  # Such examples are never packed.
+        rows[DOCUMENT] = np.fromiter((example[DOCUMENT] for example in examples), object)
     sizes = np.array([len(group) for group in groups])
     row_of = np.repeat(np.arange(len(groups)), sizes)
     slots = _Slots(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshtrain.data.text.documents import GIVEN, SECOND, Example
+from meshtrain.data.text.documents import SECOND, Example, given_marks
 from meshtrain.language.features import TokenFeature, TokenIds
 
 
@@ -28,7 +28,8 @@ def trimmed(
         prefix = np.asarray(example.get(feature.prefix, ()), np.int32)
         # The prefix gives way first, but need not give up its half of the row.
         prefix = prefix[max(len(prefix) - max(room - len(ids), room // 2), 0) :]
-        is_given = np.concatenate([np.ones(len(prefix)), example.get(GIVEN, np.zeros(len(ids)))])
+        own_marks = example.get(given_marks(name), np.zeros(len(ids)))
+        is_given = np.concatenate([np.ones(len(prefix)), own_marks])
         return Trimmed(np.concatenate([prefix, ids])[:room], is_given[:room].astype(bool))
 
     marks = example.get(SECOND) if feature.holds_words else None

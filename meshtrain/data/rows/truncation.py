@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from meshtrain.data.text.documents import SIDES
 from meshtrain.language.features import Features, token_features
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,10 @@ class Shortfall(NamedTuple):
             end = "A text loses its end."
             if any(feature.prefix for feature in words.values()):
                 end = "Inputs lose their start. Targets and conversations lose their end."
+            if SIDES[0] in words:
+                end = (
+                    "Each side loses its end, and a pair with only its prompt left is not trained."
+                )
             logger.warning(
                 f"{share(self.truncated)} are longer than a row, {lengths}, and are cut. {end} "
                 "To keep them whole, raise TASK_FEATURE_LENGTHS."

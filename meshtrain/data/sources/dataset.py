@@ -10,6 +10,7 @@ from etils import epath
 
 from meshtrain.data.dataset import Dataset, SourceSize, Stream
 from meshtrain.data.eval_sets import EvalSet
+from meshtrain.data.files.post_training import PromptFiles
 from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.identity import Content, SourceIdentity
 from meshtrain.data.rows.packing import Rows
@@ -19,7 +20,7 @@ from meshtrain.data.settings import SYNTHETIC, Data
 from meshtrain.data.sources.file_set import FileSet
 from meshtrain.data.sources.measuring import warn_of_joined_tokens
 from meshtrain.data.sources.prepared import PreparedFolder, is_prepared
-from meshtrain.data.sources.source import ArraySource, OpenSource, Source
+from meshtrain.data.sources.source import CopiedSource, OpenSource, Source
 from meshtrain.data.sources.text import TextSource
 from meshtrain.data.store import cache
 from meshtrain.data.store.hosts import Hosts
@@ -112,9 +113,10 @@ class FileDataset(IndexedDataset):
                 )
             return PreparedFolder(prepared, file_format, encoder, self._cache)
         files = FileSet(patterns, "TRAIN_FILE", file_format, encoder)
-        if files.hold_ids or (encoder.token_features and isinstance(file_format, TextFiles)):
+        is_text = isinstance(file_format, TextFiles) and not isinstance(file_format, PromptFiles)
+        if files.hold_ids or (encoder.token_features and is_text):
             return TextSource(files, encoder, self._cache)
-        return ArraySource(files, encoder)
+        return CopiedSource(files, encoder)
 
     def check(self) -> None:
         has_files = any(source.files for source in self.sources)
@@ -133,7 +135,7 @@ class FileDataset(IndexedDataset):
             raise UserError(
                 "--mode=prepare takes the text or ids of one source. Prepare each into a folder of "
                 "its own, and then train with TRAIN_FILE = {'one_folder': 3, 'another': 1}. Arrays "
-                "need no preparing."
+                "and the prompts of a method that samples need no preparing."
             )
         self._opened = [self._checked(source.prepare(folder, hosts))]
         return self.sizes()[0]
@@ -192,6 +194,8 @@ class FileDataset(IndexedDataset):
     def train_vocabulary(self, size: int, symbols: Sequence[str]) -> Vocabulary:
         """The vocabulary is kept in the cache too, since training it reads every file."""
         sources = [source for source in self.sources if isinstance(source, TextSource)]
+        if isinstance(self._data.files, PromptFiles):
+            raise UserError("prompts are too little for a vocabulary; set PRETRAINED or VOCABULARY")
         key = [source.reading for source in sources], size, symbols
         path = cache.entry(self._cache, key) / SENTENCEPIECE_FILE
         with cache.writing_to_cache(self._cache):

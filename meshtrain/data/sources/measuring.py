@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from meshtrain.data.rows.packing import token_count
 from meshtrain.data.sources.file_set import FileSet
-from meshtrain.data.text.documents import Conversation, Example, Pair, Record, batched
+from meshtrain.data.text.documents import Example, Pair, Record, Text, batched
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import Continuation
 
@@ -48,6 +48,6 @@ def _first_examples(
     for chunk in batched(
         itertools.islice(() if files.hold_ids else files.records(), count), _CHUNK_SIZE
     ):
-        if not isinstance(chunk[0], Pair | Conversation):
+        if isinstance(chunk[0], Text | dict):
             return
         yield from zip(chunk, encoder.tokenise(chunk), strict=True)

@@ -73,7 +73,7 @@ class PreparedFolder(Source):
             )
         if store.fields != ["text"]:
             self._refuse_changes(_of_pairs(saved), _of_pairs(now))
-        if GIVEN in store.fields:
+        if any(field.endswith(GIVEN) for field in store.fields):
             self._refuse_changes(saved.chat, {name: now.chat[name] for name in saved.chat})
         if saved.version == 1:
             version_1.verify(store, hosts)

@@ -3,8 +3,10 @@
 import abc
 import dataclasses
 
+from meshtrain.data.files.post_training import PromptFiles
 from meshtrain.data.findings import Findings, collecting
 from meshtrain.data.rows.arrays import ArrayRows
+from meshtrain.data.rows.prompts import PromptRows
 from meshtrain.data.rows.stream import RowSet
 from meshtrain.data.sources.file_set import FileSet
 from meshtrain.data.store.hosts import Hosts
@@ -24,7 +26,7 @@ class OpenSource:
 
 
 class Source(abc.ABC):
-    """Files of arrays (here), files of text or ids (`text.py`), or a folder of `prepared.py`."""
+    """Arrays or prompts (here), files of text or ids (`text.py`), or a folder of `prepared.py`."""
 
     name: str
     files: FileSet | None = None  # A prepared folder needs none.
@@ -34,15 +36,16 @@ class Source(abc.ABC):
         """Every host calls this. It makes whatever is missing."""
 
 
-class ArraySource(Source):
-    """Files of arrays, which each host copies to its temporary folder."""
+class CopiedSource(Source):
+    """Files of arrays or of prompts, which each host copies to its temporary folder."""
 
     files: FileSet
 
     def __init__(self, files: FileSet, encoder: Encoder) -> None:
         self.name, self.files, self._encoder = files.name, files, encoder
+        self._rows = PromptRows if isinstance(files.format, PromptFiles) else ArrayRows
 
     def open(self, hosts: Hosts) -> OpenSource:
         with collecting() as findings:
-            rows = ArrayRows(self.files.records(), self._encoder)
+            rows = self._rows(self.files.records(), self._encoder)
         return OpenSource(self.name, rows, len(rows.records), rows.checksum, findings)

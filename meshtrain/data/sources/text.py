@@ -17,7 +17,7 @@ from meshtrain.data.store.recipe import Recipe, Settings, digest
 from meshtrain.data.store.storage import anyone_can_read, make_private_folder, read_json, write_json
 from meshtrain.data.store.tokens import MANIFEST_FILE, RECIPE_FILE, VOCABULARY_FOLDER, TokenStore
 from meshtrain.data.store.writing import REQUESTS_AT_ONCE, StoreWriter
-from meshtrain.data.text.documents import Conversation, Example, Record
+from meshtrain.data.text.documents import Conversation, Example, Preference, Record
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import framed_text
 from meshtrain.data.text.tokenizer_files import saved_files
@@ -40,7 +40,8 @@ class TextSource(Source):
         # Only conversations depend on the chat template, which may change with the date.
         folder = cache.entry(self._cache, self._recipe.model_dump(exclude={"chat", "date"}))
         is_made = (folder / MANIFEST_FILE).exists()
-        if not is_made and isinstance(next(self.files.records(), None), Conversation):
+        first = None if is_made else next(self.files.records(), None)
+        if isinstance(first.chosen if isinstance(first, Preference) else first, Conversation):
             folder = cache.entry(self._cache, self._recipe.model_dump())
         with cache.writing_to_cache(self._cache):
             cache.make_entry(folder)

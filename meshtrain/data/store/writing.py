@@ -37,7 +37,7 @@ from meshtrain.data.store.tokens import (
     part_file,
     words_of_numbers,
 )
-from meshtrain.data.text.documents import Example, Record
+from meshtrain.data.text.documents import SIDES, Example, Record
 from meshtrain.language.errors import UserError, abridge
 
 BATCH_CHARACTERS = 2**20
@@ -199,7 +199,7 @@ class StoreWriter:
             sequences = [example[field] for example in examples]
             sizes = np.fromiter(map(len, sequences), int)
             words[field] = _as_words(sequences, sizes.sum())
-            if field in ("text", "inputs", "targets"):
+            if field in ("text", "inputs", "targets", *SIDES):
                 places = np.flatnonzero(words[field] == self._recipe.unknown)
                 has_unknown[np.searchsorted(np.cumsum(sizes), places, side="right")] = True
             words[field][(np.cumsum(sizes) - sizes)[sizes > 0]] |= STARTS_EXAMPLE

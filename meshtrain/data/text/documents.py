@@ -1,7 +1,8 @@
 """What users' files hold, and what a model reads.
 
-A *document* is text that has yet to be tokenised: a `Text`, a `Pair` or a `Conversation`. An
-*example* is a dict of ids or arrays. `Encoder.tokenise` leads from the first to the second.
+A *document* is text that has yet to be tokenised: a `Text`, a `Pair` or a `Conversation`, or
+for post-training a `Preference` or a `Query` that is made of those. An *example* is a dict of ids
+or arrays. `Encoder.tokenise` leads from the first to the second.
 """
 
 import contextlib
@@ -16,7 +17,10 @@ Message = dict[str, Any]
 # A tokenised example may have one of these, which holds 0 or 1 for each of its tokens.
 GIVEN = "is_given"  # The token is read, and is not learned.
 SECOND = "is_second"  # It belongs to the second text of a pair.
+# The example of a `Query` keeps it under this name, and so do its rows, which stay on the host.
+DOCUMENT = "document"
 
+SIDES = ("chosen", "rejected")
 ASSISTANT, USER = "assistant", "user"
 
 
@@ -56,10 +60,42 @@ class Conversation(NamedTuple):
         return [json.dumps(part, ensure_ascii=False, default=str) for part in parts]
 
 
-Document = Text | Pair | Conversation
+class Preference(NamedTuple):
+    """Two completions, each with the same prompt."""
+
+    chosen: Pair | Conversation
+    rejected: Pair | Conversation
+
+    @property
+    def texts(self) -> list[str]:
+        return self.chosen.texts + self.rejected.texts
+
+
+class Query(NamedTuple):
+    """A prompt to sample from, with the other columns of its row."""
+
+    prompt: Pair | Conversation
+    columns: dict[str, Any]
+    place: str
+
+    @property
+    def texts(self) -> list[str]:
+        return self.prompt.texts
+
+    @property
+    def as_written(self) -> str | list[Message]:
+        return self.prompt.inputs if isinstance(self.prompt, Pair) else self.prompt.messages
+
+
+Document = Text | Pair | Conversation | Preference | Query
 # Files of arrays and of ids hold examples already.
 Record = Document | Example
 _Item = TypeVar("_Item")
+
+
+def given_marks(feature: str) -> str:
+    """The name of an example's `GIVEN` for a feature. Each side of a preference has its own."""
+    return f"{feature}_{GIVEN}" if feature in SIDES else GIVEN
 
 
 def is_learned(message: Message) -> bool:

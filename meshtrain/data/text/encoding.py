@@ -10,7 +10,19 @@ from typing import Any
 import numpy as np
 
 from meshtrain.data.text import chat
-from meshtrain.data.text.documents import Conversation, Example, Pair, Record, Text
+from meshtrain.data.text.documents import (
+    DOCUMENT,
+    GIVEN,
+    SIDES,
+    Conversation,
+    Example,
+    Pair,
+    Preference,
+    Query,
+    Record,
+    Text,
+    given_marks,
+)
 from meshtrain.data.text.objectives import Objective
 from meshtrain.data.text.run_vocabulary import RunVocabulary
 from meshtrain.data.text.vocabulary import Vocabulary
@@ -71,7 +83,17 @@ class Encoder:
                 return self.text_objective.from_pairs(records, self.tokenizer)
             case Conversation():
                 return self.text_objective.from_conversations(records, self.tokenizer)
+            case Preference():
+                sides = zip(*map(self.tokenise, zip(*records, strict=True)), strict=True)
+                return [_of_preference(both) for both in sides]
+            case Query():
+                return [self._of_query(query) for query in records]
         return list(records)
+
+    def _of_query(self, query: Query) -> Example:
+        """Its ids are `inputs`, the prefix of a feature that has no ids of its own."""
+        inputs = self.for_inference(query.prompt, False, query.place)["inputs"]
+        return {"inputs": inputs, **dict.fromkeys(self.features, ()), DOCUMENT: query}
 
     def encode(self, records: Sequence[Record], rng: np.random.Generator) -> list[Example]:
         """The same, with an example for each row's length of a plain text."""
@@ -93,3 +115,12 @@ class Encoder:
             case Conversation() if not with_targets:
                 return self.text_objective.reply_prompt(record, self.tokenizer)
         return self.tokenise([record])[0]
+
+
+def _of_preference(sides: Sequence[Example]) -> Example:
+    """Each side whole. If a token joins the prompt to one side, both begin where it does."""
+    example, given = {}, min(len(side.get("inputs", ())) for side in sides)
+    for name, side in zip(SIDES, sides, strict=True):
+        example[name] = ids = [*side.get("inputs", ()), *side["targets"]]
+        example[given_marks(name)] = side.get(GIVEN) or [1] * given + [0] * (len(ids) - given)
+    return example

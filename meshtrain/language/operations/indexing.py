@@ -108,5 +108,5 @@ def update_slice(x: Tensor, update: Tensor, start: Tensor, dim: DimensionLike) -
 
     inputs = [x, update, start]
     return apply(
-        "gather", write, inputs, [x.shape], name="update_slice", unsplittable=[name], flops=0
+        "update", write, inputs, [x.shape], name="update_slice", unsplittable=[name], flops=0
     )[0]

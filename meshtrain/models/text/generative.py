@@ -24,6 +24,7 @@ from meshtrain.models.transformer.stack import Cache, Transformer
 
 _STEP = Dimension("step", 1)  # The sequence length of a decoding step.
 _MAX_LOGITS_PER_ROW = 2**24  # More than this are computed in chunks.
+_COPIES_FOR_A_METHOD = 8  # About as many arrays of logits as a softmax of two models holds.
 _MAX_CHUNKS = 8  # Each chunk reads the output table, and adds to its gradient.
 _MAX_LOG_PERPLEXITY = 700  # `math.exp` overflows a little above this.
 
@@ -33,6 +34,7 @@ class TokenScores(NamedTuple):
 
     log_probs: Tensor
     is_greedy: Tensor  # Whether the token is the likeliest.
+    entropy: Tensor  # Of the distribution that it is predicted from. It has no gradient.
     segments: Tensor  # Its example's, or 0 where there is no token.
 
 
@@ -82,11 +84,14 @@ class GenerativeModel(TextModel):
         scores = self.token_scores(batch)
         return mt.reduce_sum(mt.where(scores.segments > 0, scores.log_probs, 0), "length")
 
-    def token_scores(self, batch: Batch, most: int | None = None) -> TokenScores:
-        """Only a chunk's logits are in memory at a time.
+    def token_scores(
+        self, batch: Batch, most: int | None = None, temperature: float = 1.0
+    ) -> TokenScores:
+        """Only a chunk's logits are in memory at a time, in a backward pass too.
 
         Args:
             most: If no row predicts more tokens than this, the others' logits are spared.
+            temperature: Divides the logits.
         """
         hidden, labels, is_counted = self.teacher_forced(batch)
         segments = mt.where(is_counted, batch["targets_segments"], 0)
@@ -98,13 +103,16 @@ class GenerativeModel(TextModel):
                 for x in (hidden, labels, segments)
             )
 
-        def of_chunk(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            logits = self.head(hidden, batch)
+        def of_chunk(hidden: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+            logits = self.head(hidden, batch) / temperature
             losses = layers.softmax_cross_entropy_with_logits(logits, labels, "vocab")
-            return -losses, mt.equal(mt.argmax(logits, "vocab"), labels)
+            log_probs = mt.log_softmax(mt.stop_gradient(logits), "vocab")
+            entropy = -mt.reduce_sum(mt.exp(log_probs) * log_probs, "vocab")
+            return -losses, mt.equal(mt.argmax(logits, "vocab"), labels), entropy
 
-        chunk = self.loss_chunk(labels.shape["length"], batch)
-        return TokenScores(*in_chunks(of_chunk, [hidden, labels], chunk), segments)
+        chunk = self.loss_chunk(labels.shape["length"], batch, is_held_often=True)
+        log_probs, is_greedy, entropy = in_chunks(of_chunk, [hidden, labels], chunk)
+        return TokenScores(log_probs, is_greedy, entropy, segments)
 
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(means["loss"], _MAX_LOG_PERPLEXITY))}
@@ -132,11 +140,16 @@ class GenerativeModel(TextModel):
         hidden, cache = self.decode(Tokens(ids, mt.ones_like(ids), positions), batch, cache=cache)
         return self.head(mt.reshape(hidden, hidden.shape - _STEP), batch), cache
 
-    def loss_chunk(self, length: Dimension, batch: Batch) -> Dimension:
-        """The part of a row whose logits are in memory at one time."""
+    def loss_chunk(self, length: Dimension, batch: Batch, is_held_often: bool = False) -> Dimension:
+        """The part of a row whose logits are in memory at one time.
+
+        Args:
+            is_held_often: Whether several arrays of that size are.
+        """
         if batch.training and self.loss_chunks and length.size % self.loss_chunks:
             raise UserError(f"LOSS_CHUNKS = {self.loss_chunks} must divide the row's {length}")
-        chunks = self.loss_chunks or _default_chunks(length.size, batch.vocabulary.size)
+        logits = batch.vocabulary.size * (_COPIES_FOR_A_METHOD if is_held_often else 1)
+        chunks = self.loss_chunks or _default_chunks(length.size, logits)
         return Dimension(length.name, length.size // math.gcd(length.size, chunks))
 
     def _memory(self, batch: Batch) -> Memory | None:
@@ -149,9 +162,9 @@ class GenerativeModel(TextModel):
         return self.cross_entropy(logits, labels, batch.vocabulary.size, batch.training)
 
 
-def _default_chunks(length: int, vocab_size: int) -> int:
+def _default_chunks(length: int, logits_a_token: int) -> int:
     """The least power of two that makes the chunks small enough, as far as it divides `length`."""
-    needed = max(1, length * vocab_size / _MAX_LOGITS_PER_ROW)
+    needed = max(1, length * logits_a_token / _MAX_LOGITS_PER_ROW)
     power_of_two = 2 ** math.ceil(math.log2(needed))
     return math.gcd(length, min(power_of_two, _MAX_CHUNKS))
 

@@ -220,6 +220,11 @@ class Mixtape(VocabularyHead):
         return mt.cast(_pad_to_vocab(by_token, frequent.name, size) + shared, "float32")
 
 
+def first_logits(logits: Tensor, size: int) -> Tensor:
+    """Those of the first `size` ids, as if the vocabulary had no others."""
+    return _mask_padding(mt.slice(logits, 0, padded_vocab(size).size, "vocab"), size)
+
+
 def _scale_down(hidden: Tensor) -> Tensor:
     """Divides by the root of `d_model`, so that a unit normal table gives logits of about 1."""
     return hidden * hidden.shape["d_model"].size ** -0.5

@@ -95,6 +95,7 @@ class Times(NamedTuple):
     collectives: dict[str, np.ndarray]  # By the collective's name, whether it overlaps or not.
     collective_bytes: dict[str, np.ndarray]
     offload: np.ndarray  # Copies to the host and back, whether they overlap or not.
+    sampling: np.ndarray
     step: np.ndarray
 
 
@@ -128,6 +129,7 @@ class Costs:
         bits: The bit that stands for each dimension, in the masks of the layouts to be rated.
         batch_dims: The dimensions that microbatches divide.
         offload: What waits in host memory, as `OFFLOAD` names it.
+        sampling: The costs of each program that samples for the step, and how often it runs.
     """
 
     def __init__(
@@ -137,8 +139,9 @@ class Costs:
         batch_dims: Iterable[str],
         hardware: Hardware,
         offload: str,
+        sampling: Sequence[tuple["Costs", float]] = (),
     ) -> None:
-        self.trace = trace
+        self.trace, self._sampling = trace, sampling
         self._bits, self._batch_dims, self._hardware = bits, frozenset(batch_dims), hardware
         self._stack_dims = frozenset().union(*(kernel.loops.stacks for kernel in trace.work))
 
@@ -219,8 +222,10 @@ class Costs:
         hidden = np.minimum(can_overlap, compute) + np.minimum(activations, compute)
         offload = activations + optimizer
         hidden *= 1 - self._hardware.chip.exposed_fraction
-        step = compute + sum(seconds_by_name.values()) + offload - hidden
-        return Times(compute, memory_bound, seconds_by_name, bytes_by_name, offload, step)
+        at_once = layouts._replace(microbatches=np.ones_like(layouts.microbatches))
+        sampling = sum((runs * x.times(at_once).step for x, runs in self._sampling), 0 * compute)
+        step = compute + sum(seconds_by_name.values()) + offload + sampling - hidden
+        return Times(compute, memory_bound, seconds_by_name, bytes_by_name, offload, sampling, step)
 
     def _splits(self, layouts: Layouts) -> Splits:
         return Splits(layouts, self._bits, self._batch_dims)
@@ -261,6 +266,8 @@ class Costs:
         # and after it run on all the microbatches at once.
         holds_all_microbatches = has_pipeline & is_outside_the_stages & splits.has_batch(extents)
         copies = np.where(holds_all_microbatches, microbatches, 1)
+
+        copies = np.where((when == "unsplit") & splits.has_batch(extents), microbatches, copies)
 
         # What a stage saves for the backward pass, it saves at every tick.
         ticks = microbatches + stages - 1

@@ -47,7 +47,8 @@ class Buffer:
         stacks: The dimensions of the enclosing `repeat`s.
         when: "gathered" exists only if a variable is all-gathered from its storage layout.
             "accumulating" exists only if gradients are summed over microbatches. Of an
-            "each tick", a pipeline keeps one copy for each of its ticks.
+            "each tick", a pipeline keeps one copy for each of its ticks. Microbatches do
+            not divide an "unsplit".
         if_split: Unless this is empty, it exists only if the layout splits one of these dimensions.
         owner: The outermost operation that makes it.
         offload: The kind of offload, if any, that moves it to host memory.
@@ -60,7 +61,7 @@ class Buffer:
     bytes: float
     entries: int = 0
     stacks: Names = frozenset()
-    when: Literal["always", "gathered", "accumulating", "each tick"] = "always"
+    when: Literal["always", "gathered", "accumulating", "each tick", "unsplit"] = "always"
     if_split: Names = frozenset()
     owner: Any = None
     offload: Offloadable | None = None

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -14,6 +15,13 @@ from meshtrain.lowering.offload import may_wait_on_host
 from meshtrain.planning.cost.tracing.residuals import Residuals, residuals
 
 _FLOAT32_BYTES = 4
+
+
+class Sampling(NamedTuple):
+    """Generation that comes before a step. It takes the whole batch at once."""
+
+    programs: Sequence[tuple["Workload", float]]  # Each, and how often it runs for one step.
+    held: Sequence[Tensor]  # What is in memory meanwhile, beside the variables and their slots.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +43,7 @@ class Workload:
     slots: Mapping[str, float]
     other_graphs: Sequence[Graph] = ()
     updates_by_layer: bool = True
+    sampling: Sampling | None = None
 
     @classmethod
     def of(cls, graph: Graph, outputs: Iterable[Tensor] = (), slots: float = 0) -> "Workload":
@@ -120,6 +129,11 @@ class Workload:
     def is_differentiated(self, operation: Operation) -> bool:
         """Whether the backward pass goes through the operation."""
         return not self.active.isdisjoint(operation.outputs)
+
+    def backward_flops(self, operation: Operation) -> float:
+        """Each input that needs no gradient, as a frozen weight does not, saves one product."""
+        passes = min(2, sum(x in self.active for x in operation.inputs))
+        return min(operation.backward_flops, passes * operation.flops)
 
     @functools.cache  # noqa: B019  (A workload lives for one search.)
     def residuals(self, operation: Operation) -> Residuals:

@@ -58,6 +58,8 @@ class Planner:
         )
         self._kernels = KernelChooser(workload.graph, self._unsplit)
         self._traces: dict[tuple[str, Target], Trace] = {}
+        programs = workload.sampling.programs if workload.sampling else ()
+        self._sampling = [(Trace(x, "none", schedule, self._unsplit), runs) for x, runs in programs]
 
     def trace(self, remat: str, target: Target | None = None) -> Trace:
         """The step's trace under a remat policy, with the kernels of `target` or of one device."""
@@ -120,10 +122,12 @@ class Planner:
 
     def _cost_models(self, space: Space) -> CostModels:
         batch_dims = frozenset(self.workload.graph.row_dimensions)
+        shared = space.bits, batch_dims, self.hardware
+        sampling = [(Costs(trace, *shared, "none"), runs) for trace, runs in self._sampling]
 
         @functools.cache
         def costs(remat: str, offload: str, target: Target) -> Costs:
-            return Costs(self.trace(remat, target), space.bits, batch_dims, self.hardware, offload)
+            return Costs(self.trace(remat, target), *shared, offload, sampling)
 
         def groups(candidates: Sequence[Candidate]) -> Iterator[tuple[Costs, list[Candidate]]]:
             splits = Splits(space.arrays(candidates), space.bits, batch_dims)
@@ -159,6 +163,8 @@ class Planner:
         seconds |= {name: float(x[0]) for name, x in times.collectives.items() if x[0]}
         if host_bytes:
             seconds["offload"] = float(times.offload[0])
+        if self._sampling:
+            seconds["sampling"] = float(times.sampling[0])
         slowest_part = _slowest_part(seconds, float(times.memory_bound[0]))
         collective_bytes = {name: round(x[0]) for name, x in times.collective_bytes.items() if x[0]}
 

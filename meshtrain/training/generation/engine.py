@@ -39,19 +39,25 @@ class Engine:
         self._stale_lengths = model.definition.model.decoder.stale_cache_lengths
 
     def generate(
-        self, variables: Arrays, requests: Sequence[Request], call: int = 0
+        self, variables: Arrays, requests: Sequence[Request], call: int = 0, first: int = 0
     ) -> Iterator[list[Sample]]:
-        """Each request's samples, in order. They depend on the seed, `call` and their place."""
+        """Each request's samples, in order. They depend on the seed, `call` and their place.
+
+        Args:
+            first: The place of the first request, if these are a part of the call's.
+        """
         done: dict[int, list[Sample]] = collections.defaultdict(list)
         place = 0
-        for sample in self.stream(variables, requests, call):
+        for sample in self.stream(variables, requests, call, first):
             if sample.is_done:
                 done[sample.place].append(sample)
             while len(done[place]) == self._decoding.num_samples:
                 yield sorted(done.pop(place), key=lambda sample: sample.number)
                 place += 1
 
-    def stream(self, variables: Arrays, requests: Sequence[Request], call: int) -> Iterator[Sample]:
+    def stream(
+        self, variables: Arrays, requests: Sequence[Request], call: int, first: int = 0
+    ) -> Iterator[Sample]:
         """A sample each time that it has grown. Beam search gives only finished ones."""
         if not requests:
             return
@@ -78,7 +84,7 @@ class Engine:
                 return
 
             counters = [
-                (model.seed, call, x.place, x.number, len(x.tokens)) if x else (0,) * 5
+                (model.seed, call, first + x.place, x.number, len(x.tokens)) if x else (0,) * 5
                 for x in slots
             ]
             settings = float(decoding.temperature), float(decoding.top_p or 1), decoding.top_k
@@ -89,6 +95,9 @@ class Engine:
                 if sample:
                     self._stops.append(sample, token)
                     yield sample
+
+    def without_its_stop(self, tokens: Sequence[int]) -> list[int]:
+        return [token for token in tokens if token not in self._stops.ids]
 
     def _prefilled(
         self, variables: Arrays, requests: Sequence[Request]

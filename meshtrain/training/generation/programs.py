@@ -23,7 +23,7 @@ from jax.sharding import PartitionSpec
 from meshtrain import language as mt
 from meshtrain.data.rows.packing import make_rows
 from meshtrain.language import Dimension, Graph, Tensor, TokenFeature, VariableDType
-from meshtrain.language.features import token_features
+from meshtrain.language.features import Features, token_features
 from meshtrain.language.shapes import round_up
 from meshtrain.lowering import Lowering
 from meshtrain.lowering.kernels.filled import BLOCK_SIZE
@@ -59,25 +59,43 @@ def bucket(size: int) -> int:
 
 def prefill(model: LoadedModel, variables: Arrays, prompts: Sequence[Ids]) -> Rows:
     """Of at most `model.row_multiple` prompts, which are its first rows."""
-    features = {}
-    for name, feature in token_features(model.definition.model.features()).items():
-        longest, usual = max(len(prompt[name]) for prompt in prompts), feature.length
-        size = round_up(bucket(longest), model.shortest_length(usual, 1))
-        size = min(size, usual.size) if longest <= usual.size else size
-        features[name] = TokenFeature(Dimension(usual.name, size))
-
-    def compile() -> tuple[Callable[..., Rows], dict[str, Any]]:
-        graph, outputs = _prefill_graph(model.definition, features, model.row_multiple)
-        outputs = Rows(outputs[0], jax.tree.leaves(outputs[1]))
-        lowering = model.lowered(graph)
-        shardings = {name: lowering.sharding(x) for name, x in graph.placeholders.items()}
-        function = lowering.function(outputs)
-        return lowering.jit(function, out_shardings=_shardings(lowering, outputs)), shardings
-
-    function, shardings = model.compiled_once(("prefill", repr(features)), compile)
+    longest = {name: max(len(prompt[name]) for prompt in prompts) for name in prompts[0]}
+    function, features, inputs = prefill_program(model, longest)
     padded = list(map(dict, [*prompts, *[prompts[-1]] * (model.row_multiple - len(prompts))]))
     rows = make_rows(padded, features, model.encoder.token_ids)
-    return function(variables, hosts.place(rows, shardings))
+    return function(variables, hosts.place(rows, {name: x.sharding for name, x in inputs.items()}))
+
+
+def prefill_program(model: LoadedModel, longest: Mapping[str, int]) -> tuple[Any, Features, Any]:
+    """The jitted prefill for prompts of at most these lengths, its features and its inputs."""
+    features = {}
+    for name, feature in token_features(model.definition.model.features()).items():
+        usual = feature.length
+        size = round_up(bucket(longest[name]), model.shortest_length(usual, 1))
+        size = min(size, usual.size) if longest[name] <= usual.size else size
+        features[name] = TokenFeature(Dimension(usual.name, size))
+
+    def compile() -> tuple[Any, Features, Any]:
+        graph, outputs = prefill_graph(model.definition, features, model.row_multiple)
+        outputs = Rows(outputs[0], jax.tree.leaves(outputs[1]))
+        lowering = model.lowered(graph)
+        inputs = {name: lowering.abstract(x) for name, x in graph.placeholders.items()}
+        shardings = _shardings(lowering, outputs)
+        return lowering.jit(lowering.function(outputs), out_shardings=shardings), features, inputs
+
+    return model.compiled_once(("prefill", repr(features)), compile)
+
+
+def cache_lengths(definition: Definition, lengths: Mapping[str, int]) -> dict[str, int]:
+    """Rounded up, so that few sizes are ever compiled."""
+    decoder = getattr(definition.model, "decoder", None)
+    room = (decoder and decoder.most_tokens) or sys.maxsize
+    return {name: min(round_up(bucket(size), BLOCK_SIZE), room) for name, size in lengths.items()}
+
+
+def is_as_read(like: Any, variable: Any) -> bool:
+    """Whether a step can read a variable as it is, with no copy."""
+    return not isinstance(like, tuple) and like.dtype == variable.dtype
 
 
 def step_graph(
@@ -88,7 +106,7 @@ def step_graph(
     assert isinstance(model, GenerativeModel)
     # A prefill of the longest text is never run. It says how large each part of the cache can be.
     features = {name: TokenFeature(Dimension("length", size)) for name, size in lengths.items()}
-    fullest, structure = jax.tree.flatten(_prefill_graph(definition, features, slots)[1][1])
+    fullest, structure = jax.tree.flatten(prefill_graph(definition, features, slots)[1][1])
 
     def step(batch: Batch) -> tuple[list[Tensor], Rows]:
         token, position = (mt.placeholder(x, batch.dim, "int32") for x in ("token", "position"))
@@ -151,25 +169,18 @@ class Programs:
 
     @staticmethod
     def of(model: LoadedModel, slots: int, lengths: Mapping[str, int]) -> "Programs":
-        """The model's own, with the sizes rounded up so that few are ever compiled."""
-        decoder = getattr(model.definition.model, "decoder", None)
-        room = decoder.most_tokens if decoder else None
-        sizes = {
-            name: min(round_up(bucket(size), BLOCK_SIZE), room or sys.maxsize)
-            for name, size in lengths.items()
-        }
+        """The model's own."""
+        sizes = cache_lengths(model.definition, lengths)
         return model.compiled_once(
             ("decode", slots, repr(sizes)), lambda: Programs(model, slots, sizes)
         )
 
     def weights(self, variables: Arrays) -> dict[str, Any]:
-        """The variables as the step reads them. Those that it can read as they are are no copy."""
-
-        def as_read(name: str, like: Any) -> Any:
-            is_ready = not isinstance(like, tuple) and like.dtype == variables[name].dtype
-            return variables[name] if is_ready else self._converted[name](variables[name])
-
-        return {name: as_read(name, like) for name, like in self.abstract_weights.items()}
+        """The variables as the step reads them."""
+        return {
+            name: x if is_as_read(like, x := variables[name]) else self._converted[name](x)
+            for name, like in self.abstract_weights.items()
+        }
 
     def _step(self, rows: Rows, weights: Any, tokens: jax.Array, positions: jax.Array) -> Rows:
         inputs = {x.name: _stacked(y) for x, y in zip(self._cache, rows.cache, strict=True)}
@@ -212,7 +223,7 @@ class Programs:
         return (whole.update(shape=whole.shape[1:], sharding=sharding),) * whole.shape[0]
 
 
-def _prefill_graph(definition: Definition, features: Any, rows: int) -> tuple[Graph, Any]:
+def prefill_graph(definition: Definition, features: Any, rows: int) -> tuple[Graph, Any]:
     assert isinstance(definition.model, GenerativeModel)
     return definition.build(definition.model.prefill, features, rows, training=False)
 

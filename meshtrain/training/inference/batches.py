@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,6 +37,7 @@ class Inference:
         added: Further features, which `batches` is given a way to make.
         groups: The indices of the examples in each row. With these, `features` are not shortened.
         batch_size: In place of the model's.
+        group_size: So many adjacent rows are always in one batch.
     """
 
     def __init__(
@@ -48,30 +50,31 @@ class Inference:
         added: Features | None = None,
         groups: Sequence[Sequence[int]] | None = None,
         batch_size: int | None = None,
+        group_size: int = 1,
     ) -> None:
         self._model, self._examples, self._build_outputs = model, examples, build_outputs
         self._added, self._groups = added or {}, groups
         self.row_count = len(groups or examples)
         rows = min(batch_size or model.batch_size, self.row_count)
-        self._batch_size = round_up(rows, model.row_multiple)
+        self._batch_size = round_up(rows, math.lcm(model.row_multiple, group_size))
         self._wanted = features if added or groups else _shortened(model, features, examples)
         self._key = name, self._batch_size, repr(self._wanted)
         _, self._features, self._shardings = self._program()
 
     def batches(
-        self, variables: Arrays, prepare: Callable[[Rows], Rows] = lambda rows: {}
+        self, variables: Arrays, prepare: Callable[[Rows, np.ndarray], Rows] = lambda *_: {}
     ) -> Iterator[Any]:
         """Each batch's outputs, on the host. The next batch runs while the caller has them.
 
         Args:
-            prepare: Gives arrays to add to a batch, or to replace in it.
+            prepare: From a batch and its rows' numbers, to arrays to add to it or to replace.
         """
         previous, (function, _, _) = None, self._program()
         for start in range(0, self.row_count, self._batch_size):
             rows, is_real = self._batch(start)
-            batch = hosts.place(rows | prepare(rows) | {_IS_REAL: is_real}, self._shardings)
             # Random values go by an example's place in the list, whatever the batch size.
             places = np.arange(start, start + self._batch_size, dtype=np.int32)
+            batch = hosts.place(rows | prepare(rows, places) | {_IS_REAL: is_real}, self._shardings)
             running = function(variables, batch, 0, self._model.seed, places)
             if previous is not None:
                 yield jax.device_get(previous)

@@ -11,12 +11,14 @@ import jax
 import numpy as np
 
 from meshtrain.data.eval_sets import EvalSet
-from meshtrain.data.rows.packing import Rows, is_truncated
+from meshtrain.data.rows.packing import Rows, is_truncated, make_rows
+from meshtrain.data.text.documents import Example
 from meshtrain.language import Tensor
-from meshtrain.methods import HostBatch, OwnLoss
+from meshtrain.methods import OwnLoss
 from meshtrain.models import Batch, LanguageModel
 from meshtrain.training.inference.batches import Inference
 from meshtrain.training.inference.bits_per_byte import BitsPerByte, predicts_next_tokens
+from meshtrain.training.inference.preparing import Preparation
 from meshtrain.training.inference.task_metrics import TaskMetrics
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.model.loss import TrainingLoss
@@ -46,10 +48,28 @@ class SetEvaluator:
     def __init__(self, model: LoadedModel, loss: TrainingLoss, eval_set: EvalSet) -> None:
         self._model, self._loss, self._set = model, loss, eval_set
         examples, features = eval_set.examples, loss.data_features
-        self._terms = Inference(model, "loss", self._build, examples, features, loss.added_features)
+        if loss.rollouts:  # Every array of the batch is made from the samples.
+            rows: list[Example] = [{}] * (len(examples) * loss.rows_per_example)
+            self._terms = Inference(
+                model,
+                "loss",
+                self._build,
+                rows,
+                {},
+                loss.features,
+                group_size=loss.rows_per_example,
+            )
+        else:
+            self._terms = Inference(
+                model, "loss", self._build, examples, features, loss.added_features
+            )
         self._task_metrics = TaskMetrics(model, eval_set)
         self._bits_per_byte = BitsPerByte(model, eval_set) if predicts_next_tokens(model) else None
-        if isinstance(loss.model, LanguageModel) and np.size(examples[0].get("inputs", ())):
+        if (
+            self._bits_per_byte
+            and isinstance(loss.model, LanguageModel)
+            and np.size(examples[0].get("inputs", ()))
+        ):
             logger.info(_WHAT_PAIRS_COUNT, eval_set.name)
         self._truncated = sum(is_truncated(example, features) for example in examples)
         if self._truncated:
@@ -63,8 +83,14 @@ class SetEvaluator:
     def __call__(self, variables: Arrays, step: int) -> list[Row]:
         loss = self._loss
 
-        def prepare(rows: Rows) -> Rows:
-            return loss.prepared(HostBatch(rows, step, self._model, variables))
+        def prepare(rows: Rows, numbers: np.ndarray) -> Rows:
+            places = numbers[:: loss.rows_per_example] // loss.rows_per_example
+            if loss.rollouts:
+                examples = self._set.examples
+                prompts = [examples[x] for x in places.tolist() if x < len(examples)]
+                rows = make_rows(prompts, loss.data_features, self._model.encoder.token_ids)
+            given = self._model, loss, rows, variables, step, len(numbers)
+            return Preparation(*given, first_example=int(places[0])).batch()
 
         terms = functools.reduce(_add_in_float64, self._terms.batches(variables, prepare))
         own_loss = terms if isinstance(loss.method, OwnLoss) else None

@@ -63,7 +63,7 @@ class Scorer:
         self._inference = Inference(
             loaded,
             f"score {most}",
-            lambda batch, _: model.token_scores(batch, most),
+            lambda batch, _: model.token_scores(batch, most)._replace(entropy=None),  # type: ignore[arg-type]
             examples,
             features,
             groups=self._groups,
@@ -79,7 +79,7 @@ class Scorer:
             yield from ({"score": float(score)} for score in rows)
             return
         sums = np.zeros((self._count, 3))
-        for group, (log_probs, is_greedy, segments) in zip(self._groups, rows, strict=True):
+        for group, (log_probs, is_greedy, _, segments) in zip(self._groups, rows, strict=True):
             for column, values in enumerate([log_probs, None, ~is_greedy]):
                 sums[group, column] = np.bincount(segments, values, len(group) + 1)[1:]
         for score, tokens, misses in sums.tolist():

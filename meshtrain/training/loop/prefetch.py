@@ -11,7 +11,7 @@ A host reads the shards that its devices' rows lie in. If it has rows 4 to 7, th
 import collections
 import concurrent.futures
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -81,7 +81,9 @@ class Prefetcher:
         batch = {name: self._on_devices(by_shard, name) for name in next(iter(by_shard.values()))}
         return _Fetched(by_shard, batch)
 
-    def _on_devices(self, by_shard: Mapping[int, Rows], feature: str) -> jax.Array:
+    def _on_devices(self, by_shard: Mapping[int, Rows], feature: str) -> Any:
+        if feature not in self._abstract:  # It stays on the host, which has read every shard.
+            return np.concatenate([rows[feature] for rows in by_shard.values()])
         x, rows_per_shard = self._abstract[feature], self._stream.rows_per_shard
 
         def part_for_a_device(index: tuple[slice, ...] | None) -> np.ndarray:

@@ -11,12 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshtrain.data.corpus import Corpus
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import word_features
-from meshtrain.training.run.experiment import Experiment
+from meshtrain.training.run.setup import Setup
 from meshtrain.training.step.interface import Arrays
-from meshtrain.training.storage.checkpoints import Checkpoints
 from meshtrain.training.storage.journal import Row
 
 _SAMPLED_ROWS = 256  # To tell how full a task's rows are.
@@ -45,14 +43,10 @@ class Progress:
         data_start: Where the data, its weights or the batch size last changed.
     """
 
-    def __init__(
-        self,
-        experiment: Experiment,
-        corpus: Corpus,
-        checkpoints: Checkpoints,
-        data_has_changed: bool,
-    ) -> None:
-        self._experiment, self._corpus, features = experiment, corpus, corpus.encoder.features
+    def __init__(self, setup: Setup, data_has_changed: bool) -> None:
+        corpus, checkpoints, features = setup.corpus, setup.checkpoints, setup.loss.given_features
+        self._experiment, self._corpus = setup.experiment, corpus
+        self._batch_size, self._steps_per_batch = setup.data_batch_size, setup.loss.steps_per_batch
         # A token's segment id is not 0, and a padding's is.
         names = [name for name in word_features(features) if name in features]
         self._segment_arrays = [f"{name}_segments" for name in names]
@@ -84,7 +78,10 @@ class Progress:
 
     def rows_read(self, step: int) -> int:
         """The rows of this data that the run has taken by a step."""
-        return self.data_start.rows + (step - self.data_start.step) * self._experiment.batch_size
+        return self.data_start.rows + self._batches_by(step) * self._batch_size
+
+    def _batches_by(self, step: int) -> int:
+        return math.ceil((step - self.data_start.step) / self._steps_per_batch)
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
@@ -100,7 +97,8 @@ class Progress:
             return self._step_of_tokens(math.ceil(experiment.train_tokens))
         assert experiment.train_epochs
         rows = self._rows_of_epochs(experiment.train_epochs) - self.data_start.rows
-        return self.data_start.step + max(math.ceil(rows / experiment.batch_size), 0)
+        batches = max(math.ceil(rows / self._batch_size), 0)
+        return self.data_start.step + batches * self._steps_per_batch
 
     def _rows_of_epochs(self, epochs: float) -> fractions.Fraction:
         if not self._rows_in_an_epoch:
@@ -145,8 +143,8 @@ class Progress:
         before = self._corpus.history.identity
         assert before
         sources = self._corpus.dataset.content().sources
-        if (before.batch_size, before.content.sources) != (self._experiment.batch_size, sources):
-            rows = self.data_start.rows + (start - self.data_start.step) * before.batch_size
+        if (before.batch_size, before.content.sources) != (self._batch_size, sources):
+            rows = self.data_start.rows + self._batches_by(start) * before.batch_size
             self.data_start = Mark(start, self._tokens, rows)
 
     def _count_all_but(self, latest: int) -> None:

@@ -20,7 +20,7 @@ from meshtrain.training.step.interface import State
 from meshtrain.training.step.update import GUARD_SLOTS, initial_guard_slots
 from meshtrain.training.storage import saved_vocabulary
 from meshtrain.training.storage.checkpoints import FORMAT_VERSION, Checkpoints, DamagedCheckpoint
-from meshtrain.training.storage.checksums import array_checksums, file_checksums
+from meshtrain.training.storage.checksums import file_checksums
 
 _LEAST_SHARDS = 8
 
@@ -89,7 +89,11 @@ def run_metadata(run: Run) -> dict[str, Any]:
         "data": data.model_dump(),
         "schedules": schedule_records(run.experiment.update),
         "vocabulary": vocabulary,
-        "began": {"format": history.first_format or FORMAT_VERSION, "date": str(history.date)},
+        "began": {
+            "format": history.first_format or FORMAT_VERSION,
+            "date": str(history.date),
+            "with_adapters": run.starts_with_adapters,
+        },
     }
 
 
@@ -111,27 +115,7 @@ def changes_in_data(run: Run) -> str:
 
 
 def data_identity(run: Run) -> DataIdentity:
-    return run.corpus.identity(run.experiment.batch_size, _data_shards(run))
-
-
-def frozen_model_checksums(run: Run, state: State) -> dict[str, int]:
-    """Refuses a frozen model whose weights are not those that the run has trained with so far."""
-    saved = (
-        run.checkpoints[start].metadata["frozen_models"]
-        if (start := run.checkpoints.latest_step)
-        else {}
-    )
-    checksums = {}
-    for role, model in run.frozen.items():
-        # In bfloat16, as an accelerator holds them, so that a run can move to one and back.
-        each = (array_checksums({x: state.variables[x].astype("bfloat16")})[x] for x in model.names)
-        checksums[role] = sum(each) % 2**32
-        if saved.get(role, checksums[role]) != checksums[role]:
-            raise UserError(
-                f"the {role} has other weights than when {run.folder.path} was trained. Name those "
-                "again, or start a new run from here with INITIAL_CHECKPOINT_PATH."
-            )
-    return checksums
+    return run.corpus.identity(run.data_batch_size, _data_shards(run))
 
 
 def starting_state(run: Run) -> State:
@@ -164,11 +148,14 @@ def local_stream(run: Run) -> tuple[Stream, list[int]]:
     Of the hosts that read a shard, the first saves its position.
     """
     start, shards, host = run.checkpoints.latest_step, _data_shards(run), jax.process_index()
-    readers = shard_readers(run.train_step.abstract_batch, shards)
+    readers = [set(range(jax.process_count()))] * shards  # Every host samples from every prompt.
+    if not run.loss.rollouts:
+        readers = shard_readers(run.train_step.abstract_batch, shards)
     to_read = [shard for shard in range(shards) if host in readers[shard]]
     to_save = [shard for shard in to_read if host == min(readers[shard])]
     positions = _saved_positions(run, start, to_read) if start else None
-    stream = run.corpus.stream(run.experiment.batch_size, shards, to_read, start)
+    batches_read = math.ceil(start / run.loss.steps_per_batch)
+    stream = run.corpus.stream(run.data_batch_size, shards, to_read, batches_read)
     if positions:
         stream.restore(positions)
     return stream, to_save
@@ -203,12 +190,14 @@ def _saved_positions(run: Run, start: int, shards: list[int]) -> dict[int, bytes
 
 def _data_shards(run: Run) -> int:
     """`DATA_SHARDS`, or else the saved number, or else one that 8 hosts or these can share."""
-    batch_size, usual = run.experiment.batch_size, math.lcm(_LEAST_SHARDS, jax.process_count())
+    batch_size, usual = run.data_batch_size, math.lcm(_LEAST_SHARDS, jax.process_count())
     if start := run.checkpoints.latest_step:
         usual = run.checkpoints[start].metadata["data"]["shards"]
     shards = run.experiment.data.shards or math.gcd(batch_size, usual)
     if batch_size % shards:
-        raise UserError(f"DATA_SHARDS = {shards} must divide BATCH_SIZE = {batch_size}")
+        raise UserError(
+            f"DATA_SHARDS = {shards} must divide the {batch_size} rows of data in a BATCH_SIZE"
+        )
     return shards
 
 

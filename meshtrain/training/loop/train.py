@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import math
 from collections.abc import Callable
 
 from meshtrain.language.errors import UserError
@@ -14,8 +15,8 @@ from meshtrain.training.failures import CannotSave, Diverged, Terminated
 from meshtrain.training.inference.evaluation import scores_of
 from meshtrain.training.loop import reporting, resuming
 from meshtrain.training.loop.checkpointing import Checkpointing
+from meshtrain.training.loop.feeding import Feed
 from meshtrain.training.loop.monitor import Meter, Outcomes
-from meshtrain.training.loop.prefetch import Prefetcher
 from meshtrain.training.loop.profiling import Profiler
 from meshtrain.training.loop.progress import Progress
 from meshtrain.training.loop.rate_jumps import warn_of_rate_jumps
@@ -57,15 +58,14 @@ class Trainer:
 
         # Read the data and the weights.
         metadata = resuming.run_metadata(run) | {"config": config_text}
-        stream, self._shards_to_save = resuming.local_stream(run)
+        self._feed = Feed(run)
+        stack.callback(self._feed.prefetcher.close)
         self._evaluators = run.evaluators()
         if self._experiment.retention.best_metric and not self._evaluators:
             raise UserError("BEST_METRIC needs evaluation data; give EVAL_FILE or BENCHMARKS")
         self._state = resuming.starting_state(run)
-        metadata["frozen_models"] = resuming.frozen_model_checksums(run, self._state)
-        self._batches = Prefetcher(stream, run.train_step.abstract_batch)
-        stack.callback(self._batches.close)
-        self._batches.wait()
+        metadata["frozen_models"] = run.frozen_checksums(self._state.variables)
+        self._feed.prefetcher.wait()
         compiled_step = functools.cache(lambda: run.compile_step(lambda step: step.executable()))
         if run.starts_over:
             logger.info("Compiling the step, before anything is removed.")
@@ -87,11 +87,8 @@ class Trainer:
                 early_log,
             )
         )
-        logger.info(
-            summary(
-                run, stream.rows_read_by(self._last_step) or [progress.rows_read(self._last_step)]
-            )
-        )
+        rows = self._feed.stream.rows_read_by(math.ceil(self._last_step / run.loss.steps_per_batch))
+        logger.info(summary(run, rows or [progress.rows_read(self._last_step)]))
         if self._step == 0:
             run.corpus.warn()
         resuming.warn_of_corrections(run)
@@ -121,7 +118,7 @@ class Trainer:
         try:
             while self._step < self._last_step:
                 # Each of these five raises if there is a reason not to go on.
-                self._meter.wait_for(self._batches, self._state)
+                self._meter.wait_for(self._feed.prefetcher, self._state)
                 self._checkpointing.check()
                 self._reporter.check()
                 check_signals()
@@ -143,9 +140,8 @@ class Trainer:
     def _take_step(self) -> None:
         """Starts a step on the devices, and does not wait for it."""
         self._profiler.before(self._step + 1, self._state)
-        # If the method fails, the batch is still the next one for the save that follows.
-        batch = self._run.prepared(self._batches.peek(), self._state.variables, self._step)
-        self._batches.advance()
+        is_logged = self._is_due(self._experiment.log_period, self._step + 1)
+        batch = self._feed.take(self._state.variables, self._step, is_logged)
         self._progress.add(batch)
         self._state, metrics = self._train_step(self._state, batch)
         self._step += 1
@@ -156,9 +152,9 @@ class Trainer:
     def _log_evaluate_and_save(self) -> None:
         """Does whichever of the three is due after this step."""
         experiment, checkpointing = self._experiment, self._checkpointing
-        logs = self._is_due(experiment.log_period)
-        evaluates = self._is_due(experiment.eval_period)
-        checkpointing.is_due |= self._is_due(experiment.checkpoint_period)
+        logs = self._is_due(experiment.log_period, self._step)
+        evaluates = self._is_due(experiment.eval_period, self._step)
+        checkpointing.is_due |= self._is_due(experiment.checkpoint_period, self._step)
 
         for row in self._outcomes.ended(wait=logs or evaluates or checkpointing.is_due):
             if logs and row["step"] == self._step:
@@ -187,9 +183,8 @@ class Trainer:
                 "A step takes %s. The planner estimated %s.", duration(step_seconds), estimate
             )
 
-    def _is_due(self, period: int) -> bool:
-        is_last = self._step == self._last_step
-        return is_last or (period > 0 and self._step % period == 0)
+    def _is_due(self, period: int, step: int) -> bool:
+        return step == self._last_step or (period > 0 and step % period == 0)
 
     def _evaluate(self) -> Scores:
         """Records the rows of each set and each benchmark."""
@@ -224,9 +219,8 @@ class Trainer:
                     self._reporter.record(row)
 
     def _place_in_data(self) -> PlaceInData:
-        positions = self._batches.positions()
-        to_save = {shard: positions[shard] for shard in self._shards_to_save}
-        return PlaceInData(to_save, self._progress.record())
+        progress = self._progress.record() | {"holds_a_batch": self._feed.holds_a_batch}
+        return PlaceInData(self._feed.positions(), progress)
 
     def _write_description(self, config_text: str) -> None:
         run = self._run

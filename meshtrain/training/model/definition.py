@@ -32,9 +32,12 @@ class Definition:
         with Graph(self.dtype) as graph, transforming(self.transforms):
             outputs = function(Batch(features, size, training, token_ids))
         for variable in graph.trainable_variables:
-            if any(transform.freezes(variable.name) for transform in self.transforms):
+            if self.freezes(variable.name):
                 variable.freeze()
         return graph, outputs
+
+    def freezes(self, name: str) -> bool:
+        return any(transform.freezes(name) for transform in self.transforms)
 
     def is_added(self, name: str) -> bool:
         """Whether a variable is a transform's, and not the model's own."""

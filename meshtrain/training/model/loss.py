@@ -5,6 +5,8 @@ model's variables lie in a scope of its own:
 
     embedding                    the model that is trained
     frozen_teacher/embedding     the teacher's
+
+The model as the run began has no copy of a variable that the run never changes.
 """
 
 import contextlib
@@ -14,14 +16,10 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from meshtrain.language import UserError
-from meshtrain.language.errors import suggest
-from meshtrain.language.features import Features, row_arrays
-from meshtrain.language.graph import current_graph
+from meshtrain.language.features import Features, TokenIds
+from meshtrain.language.graph import Guest, current_graph
 from meshtrain.layers.transforms import transforming
-from meshtrain.methods import HostBatch, Method
+from meshtrain.methods import Method, Rollouts
 from meshtrain.models import Batch, Model
 from meshtrain.training.model.definition import Definition
 from meshtrain.training.model.sources import WeightSources
@@ -34,12 +32,14 @@ class FrozenModel:
     Attributes:
         sources: None if it has the first weights of the model that is trained.
         in_its_config: Puts its own gin bindings in force, for any function that it calls.
+        shares: Whether it reads the trained model's variable of this name.
     """
 
     scope: str
     definition: Definition
     sources: WeightSources | None = None
     in_its_config: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    shares: Callable[[str], bool] = lambda name: False
 
     def call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Builds one of the model's methods into the open graph."""
@@ -58,12 +58,12 @@ class FrozenModel:
     def _apart(self) -> Iterator[None]:
         """Gives what is built inside its own scope and types, and drops its side outputs."""
         graph = current_graph()
-        block, outer = graph.block, (graph.scope, graph.variable_dtype)
+        block, outer = graph.block, graph.scope
         side_outputs = block.losses, block.summaries, block.assignments
-        graph.scope, graph.variable_dtype = self.scope, self.definition.dtype
+        graph.scope, graph.guest = self.scope, Guest(self.scope, self.definition.dtype, self.shares)
         block.losses, block.summaries, block.assignments = {}, {}, {}
         yield
-        graph.scope, graph.variable_dtype = outer
+        graph.scope, graph.guest = outer, None
         block.losses, block.summaries, block.assignments = side_outputs
         for variable in graph.all_variables:
             if variable.name.startswith(self.scope):
@@ -75,6 +75,10 @@ class _StandIn:
 
     def __init__(self, frozen: FrozenModel) -> None:
         self._frozen = frozen
+
+    @property
+    def vocabulary(self) -> TokenIds | None:
+        return self._frozen.definition.encoder.token_ids
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._frozen.definition.model, name)
@@ -89,9 +93,27 @@ class TrainingLoss:
     model: Model
     frozen: Mapping[str, FrozenModel]
 
+    @functools.cached_property
+    def rollouts(self) -> Rollouts | None:
+        return self.method.rollouts(self.model)
+
+    @property
+    def rows_per_example(self) -> int:
+        """The rows of a step that one row of the data becomes."""
+        return self.rollouts.decoding.num_samples if self.rollouts else 1
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.rollouts.steps_per_batch if self.rollouts else 1
+
     @property
     def data_features(self) -> Features:
-        return self.method.features(self.model)
+        return self.rollouts.prompt_features if self.rollouts else self.given_features
+
+    @property
+    def given_features(self) -> Features:
+        """What `prepare` is given."""
+        return self.rollouts.features if self.rollouts else self.method.features(self.model)
 
     @property
     def added_features(self) -> Features:
@@ -99,26 +121,7 @@ class TrainingLoss:
 
     @property
     def features(self) -> Features:
-        return {**self.data_features, **self.added_features}
+        return {**self.given_features, **self.added_features}
 
     def __call__(self, batch: Batch) -> None:
         self.method.loss(self.model, batch, **{k: _StandIn(x) for k, x in self.frozen.items()})
-
-    def prepared(self, batch: HostBatch) -> dict[str, np.ndarray]:
-        """What the method makes of a batch on the host, once that is seen to fit the graph."""
-        made, name = self.method.prepare(batch), f"{type(self.method).__name__}.prepare"
-        if missing := row_arrays(self.added_features).keys() - made.keys():
-            raise UserError(f"{name} must return {min(missing)}, which is among its added_features")
-        wanted, rows = row_arrays(self.features), len(next(iter(batch.arrays.values())))
-        arrays = {}
-        for feature, array in made.items():
-            if feature not in wanted:
-                raise UserError(
-                    f"{name} returns {feature}, which is no feature. {suggest(feature, wanted)}"
-                )
-            shape, dtype = wanted[feature]
-            sizes = batch.arrays[feature].shape if feature in batch.arrays else (rows, *shape.sizes)
-            if np.shape(array) != sizes:
-                raise UserError(f"{name} returns {feature} as {np.shape(array)}, and not {sizes}")
-            arrays[feature] = np.asarray(array, dtype)
-        return arrays

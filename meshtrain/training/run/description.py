@@ -10,7 +10,7 @@ from rich import filesize
 from meshtrain.data.dataset import SourceSize
 from meshtrain.lowering import Lowering
 from meshtrain.lowering.kernels.experts.kernels import EXPERT_KERNELS
-from meshtrain.lowering.offload import OFFLOADS, is_on_host
+from meshtrain.lowering.offload import OFFLOADS, device_bytes, is_on_host, shard_bytes
 from meshtrain.lowering.sharding.checks import dimension_names
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.run.run import Run
@@ -41,7 +41,7 @@ def summary(run: Run, rows_to_read: Sequence[int]) -> str:
         "attention": ", ".join(sorted(lowering.attention_kernels)),
         "experts": ", ".join(sorted(lowering.kernels_of(EXPERT_KERNELS))),
         "parameters": _describe_parameters(run.loaded),
-        **{role: f"{_parameter_count(x):,} parameters, frozen" for role, x in run.frozen.items()},
+        **{role: _describe_frozen(x) for role, x in run.frozen.items()},
         "batch": batch,
         "steps": f"{run.train_steps:,}",
         "data": f"\n{'':<12}".join(_describe_sources(run.corpus.dataset.sizes(), rows_to_read)),
@@ -55,27 +55,27 @@ def model_info(run: Run) -> str:
     """Each variable's named shape, split and bytes; all dimension names; the totals."""
     graph = run.lowering.graph
     table = [("variable", "shape", "split", "bytes", "bytes a device")]
-    total_bytes = device_bytes = 0
+    total_bytes = share_bytes = 0
     for variable in graph.all_variables:
         layout = run.lowering.part_of(variable.value).layout
         split = {name: axes for name, axes in layout.storage_split(variable).items() if axes}
         size = variable.shape.size * variable.dtype.slice.itemsize
         share = size // math.prod(layout.ways(axes) for axes in split.values())
         total_bytes += size
-        device_bytes += share
+        share_bytes += share
         rules = ",".join(f"{name}:{'+'.join(axes)}" for name, axes in split.items()) or "whole"
         table.append((variable.name, str(variable.shape), rules, f"{size:,}", f"{share:,}"))
 
     slots = run.train_step.abstract_state.slots.values()
-    slot_bytes = sum(_shard_bytes(x) for x in slots if not is_on_host(x))
+    slot_bytes = device_bytes(list(slots))
     size_of = filesize.decimal
     totals = [
         f"dimensions: {', '.join(sorted(dimension_names(graph)))}",
         f"parameters: {_parameter_count(run.loaded):,}",
-        f"variables: {size_of(total_bytes)} in all, {size_of(device_bytes)} a device",
+        f"variables: {size_of(total_bytes)} in all, {size_of(share_bytes)} a device",
         f"optimizer slots: {size_of(slot_bytes)} a device",
     ]
-    if host_bytes := sum(_shard_bytes(x) for x in slots if is_on_host(x)):
+    if host_bytes := sum(shard_bytes(x) for x in slots if is_on_host(x)):
         totals[-1] += f", and {size_of(host_bytes)} in host memory for each"
     return "\n".join([*_aligned(table), "", *totals, ""])
 
@@ -95,10 +95,6 @@ def _describe_sources(sizes: Sequence[SourceSize], rows_to_read: Sequence[int]) 
             facts.append(f"{amount / sum(amounts):.1%} of the {unit} trained on")
         facts.append(f"{count:,.2f} passes")
         yield f"{size.name}: {', '.join(facts)}"
-
-
-def _shard_bytes(x: jax.ShapeDtypeStruct) -> int:
-    return math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
 
 
 def _describe_offload(run: Run) -> str:
@@ -122,6 +118,11 @@ def _describe_parameters(model: LoadedModel) -> str:
     if frozen := sum(x.shape.size for x in model.variables.values() if x.is_frozen):
         return f"{count:,}, of which {count - frozen:,} are trained"
     return f"{count:,}"
+
+
+def _describe_frozen(model: LoadedModel) -> str:
+    count = _parameter_count(model)
+    return f"{count:,} parameters, frozen" if count else "the model without its adapters"
 
 
 def _parameter_count(model: LoadedModel) -> int:

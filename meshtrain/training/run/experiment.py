@@ -18,11 +18,10 @@ from meshtrain.lowering.kernels.experts.kernels import ExpertKernelName
 from meshtrain.methods import Method
 from meshtrain.models import Model
 from meshtrain.models.text.text_model import TextModel
-from meshtrain.paths.names import Location, absolute
+from meshtrain.paths.names import Location, ModelName, absolute
 from meshtrain.placement.submeshes import DeviceNumbers, PairsSetting, Submesh
 from meshtrain.planning.hardware.chips import Chip
 from meshtrain.planning.search.plans import Choices, PlanObjective
-from meshtrain.pretrained.reading import resolve_name
 from meshtrain.training.step.update import Update
 from meshtrain.training.storage.retention import Retention
 
@@ -56,7 +55,8 @@ class Parallelism:
         layout: Which axes split which dimensions, or 'auto'. With None it is `default_layout`.
         default_layout: The config's own rules. Those whose dimension or axis is absent are dropped.
         storage_layout: Further rules for variables and optimizer state at rest (FSDP), or 'auto'.
-        microbatches: The parts of the batch that a step computes in turn, or 'auto'.
+        microbatches: The parts of the batch that a step computes in turn, or 'auto'. With None, a
+            device gets about 4,096 tokens at a time, or 1,024 if it is a CPU.
         remat: What each layer keeps for the backward pass: 'none' recomputes no product, and then
             come 'projections', 'attention', 'qkv' and 'full'. Or 'auto'.
         unroll: Whether to unroll the stacks of layers. With None, a GPU's training step does,
@@ -79,7 +79,7 @@ class Parallelism:
     layout: PairsSetting | None = None
     default_layout: PairsSetting = "batch:batch"
     storage_layout: PairsSetting = ""
-    microbatches: PositiveInt | Literal["auto"] = 1
+    microbatches: PositiveInt | Literal["auto"] | None = 1
     remat: str = "none"
     unroll: bool | None = None
     attention: KernelName = "auto"
@@ -226,7 +226,7 @@ class Experiment:
     placement_seconds: PositiveFloat = 60.0
     restart_data: bool = False
     debug_nans: bool = False
-    pretrained: Annotated[str, Field(min_length=1), AfterValidator(resolve_name)] | None = None
+    pretrained: ModelName | None = None
     initial_checkpoint_path: Location | None = None
     new_variables: Sequence[Pattern] = ()
     ignored_config_fields: Sequence[str] = ()

@@ -6,19 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from meshtrain.language import UserError
+from meshtrain.language.graph import BATCH
 from meshtrain.lowering import Lowering, Mesh
 from meshtrain.lowering.multi_mesh import MeshLayout, MultiMeshLowering
 from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.lowering.sharding.mesh import is_stand_in
-from meshtrain.methods import HostBatch
 from meshtrain.placement.submeshes import Placement, numbered, with_submeshes
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.hardware.chips import chip_of
 from meshtrain.training import hosts
 from meshtrain.training.inference.benchmarks import Benchmarks
 from meshtrain.training.inference.evaluation import Evaluator, SetEvaluator
+from meshtrain.training.inference.preparing import Preparation
 from meshtrain.training.kernel_trial import try_kernels
 from meshtrain.training.model import weights
 from meshtrain.training.model.definition import Definition
@@ -30,6 +32,7 @@ from meshtrain.training.run.stepping_down import Names, stepping_down
 from meshtrain.training.step.interface import Arrays, Step
 from meshtrain.training.step.segmented_step import SegmentedStep
 from meshtrain.training.step.train_step import TrainStep
+from meshtrain.training.storage.checksums import array_checksums
 
 Compiled = TypeVar("Compiled")
 
@@ -58,7 +61,6 @@ class Run(Setup):
         self.devices = list(devices or jax.devices())
         super().__init__(experiment, self.devices[0].platform, starts_over)
         parallelism = experiment.parallelism
-        self.microbatches = int(parallelism.microbatches)
         self._offloaded = OFFLOADS[parallelism.offload]
         self.solution = ""  # What the planner chose, if it was asked.
         self.placement = placement
@@ -84,34 +86,56 @@ class Run(Setup):
         """Those of the frozen models, by their names in the training step."""
         arrays: Arrays = {}
         for role, model in self.frozen.items():
-            if model.sources is not self.sources:
-                _, found = weights.trained_variables(model)
-            elif self.sources.start or "INITIAL_CHECKPOINT_PATH" not in self._saved.get(
-                "model", ()
-            ):
-                first = weights.first_weights(self.loaded)(model.variables)
-                found = {
-                    name: first[name].astype(x.dtype) for name, x in model.abstract(first).items()
-                }
-            else:
+            arrays |= {model.scope + name: x for name, x in self._weights_of(role).items()}
+        saved = self._saved.get("frozen_models", {})
+        for role, checksum in self.frozen_checksums(arrays).items() if saved else ():
+            if saved.get(role, checksum) != checksum:
                 raise UserError(
-                    f"the {role} is the run's first weights, so set INITIAL_CHECKPOINT_PATH"
+                    f"the {role} has other weights than when {self.folder.path} was trained. Name "
+                    "those again, or start a new run from here with INITIAL_CHECKPOINT_PATH."
                 )
-            arrays |= {model.scope + name: array for name, array in found.items()}
         return arrays
 
-    def prepared(self, batch: Mapping[str, Any], variables: Arrays, step: int) -> Arrays:
-        """A batch as the step takes it, after the method's work on the host.
+    def frozen_checksums(self, variables: Arrays) -> dict[str, int]:
+        """In bfloat16, as an accelerator holds them, so that a run can move to one and back."""
+
+        def checksum(name: str) -> int:
+            return array_checksums({name: variables[name].astype("bfloat16")})[name]
+
+        return {role: sum(map(checksum, x.names)) % 2**32 for role, x in self.frozen.items()}
+
+    def _weights_of(self, role: str) -> Arrays:
+        model = self.frozen[role]
+        if not model.names:
+            return {}
+        if model.sources is not self.sources:
+            return weights.trained_variables(model)[1]
+        if not self.sources.start and "INITIAL_CHECKPOINT_PATH" in self._saved.get("model", ()):
+            raise UserError(f"the {role} is the run's first weights; set INITIAL_CHECKPOINT_PATH")
+        read = weights.first_weights(self.loaded)
+        # One at a time, since the trained model's dtype may be twice as wide.
+        like = model.abstract(model.variables)
+        return {name: read([name])[name].astype(x.dtype) for name, x in like.items()}
+
+    def prepared(
+        self, rows: Mapping[str, Any], variables: Arrays, step: int, is_logged: bool = False
+    ) -> dict[str, Any]:
+        """The step's arrays, after the method's work on the host.
 
         Args:
-            batch: The data's arrays: on the devices, or whole on every host.
+            rows: The data's arrays: on the devices, or whole on every host.
         """
-        batch = {**batch, **self.loss.prepared(HostBatch(batch, step, self.loaded, variables))}
-        shardings = {name: x.sharding for name, x in self.train_step.abstract_batch.items()}
-        on_host = {
-            name: x for name, x in shardings.items() if not isinstance(batch[name], jax.Array)
-        }
-        return {name: batch[name] for name in shardings} | hosts.place(batch, on_host)
+        sizes = self.experiment.batch_size, self.microbatches
+        batch = Preparation(
+            self.loaded, self.loss, rows, variables, step, *sizes, is_logged
+        ).batch()
+        return {name: batch[name] for name in self.train_step.abstract_batch}
+
+    def placed(self, batch: Mapping[str, Any]) -> Arrays:
+        """The same with all of them on the devices."""
+        wanted = self.train_step.abstract_batch.items()
+        on_host = {name: x.sharding for name, x in wanted if isinstance(batch[name], np.ndarray)}
+        return {**batch, **hosts.place(batch, on_host)}
 
     def evaluators(self, training: bool = True) -> list[Evaluator]:
         """Benchmarks take the place of the config's own task, unless the run trains on that."""
@@ -185,14 +209,15 @@ class Run(Setup):
         arguments = experiment.update, self.microbatches, experiment.seed, experiment.debug_nans
         if isinstance(lowering, MultiMeshLowering):
             return SegmentedStep(lowering, *arguments)
-        return TrainStep(lowering, *arguments, "optimizer" in self._offloaded)
+        is_real = "targets_segments" if self.loss.rollouts else None
+        return TrainStep(lowering, *arguments, "optimizer" in self._offloaded, is_real)
 
     def _checked_lowering(self, training: bool) -> Callable[[Names], Lowering]:
         """Builds the graph. Returns a function that lowers it, without what has been refused."""
         parallelism = self.experiment.parallelism
         lower: Callable[..., Lowering]
         if self.placement:
-            graph, _ = self.checked_graph(device_count=1, training=training)
+            graph, layout = self.checked_graph(device_count=1, training=training)
             lower = functools.partial(self.placement.lower, graph, self.devices)
         else:
             devices = numbered(self.devices, parallelism.devices, "MESH_DEVICES")
@@ -203,6 +228,7 @@ class Run(Setup):
                 has_default_rules = parallelism.layout is None
                 arguments = graph, main, submeshes, self.devices, has_default_rules
                 lower = functools.partial(with_submeshes, *arguments)
+        self.microbatches = self.microbatches_under(layout.ways_of(BATCH))
         return lambda refused: lower(
             remat=parallelism.remat,
             **parallelism.unplanned,

@@ -3,20 +3,24 @@
 import dataclasses
 import datetime
 import logging
+import math
 from collections.abc import Mapping
 
 from etils import epath
 
 from meshtrain.data.corpus import Corpus
 from meshtrain.data.files.folders import find_files
+from meshtrain.data.files.post_training import PromptFiles
 from meshtrain.data.identity import DataIdentity, History
+from meshtrain.data.settings import SYNTHETIC, Data
 from meshtrain.data.text.tokenizer_files import CHAT_TEMPLATE_FILE, load_vocabulary
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language import Graph, UserError, VariableDType
 from meshtrain.language.errors import differences, located, refuse
-from meshtrain.language.features import checked_features
+from meshtrain.language.features import checked_features, token_features
 from meshtrain.language.graph import BATCH
 from meshtrain.language.shapes import round_up
+from meshtrain.layers.lora import LoRA
 from meshtrain.layers.transforms import Freeze
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.sharding import checks
@@ -39,6 +43,7 @@ from meshtrain.training.storage.saved_vocabulary import (
 )
 
 _MOST_SPARE_ROWS = 1024  # Public checkpoints pad their tables, but not by more than this.
+_TOKENS_THAT_FILL = (1024, 4096)  # A CPU, and an accelerator.
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +56,7 @@ class Setup:
 
     def __init__(self, experiment: Experiment, platform: str, starts_over: bool) -> None:
         self.experiment, self.model, self.starts_over = experiment, experiment.model, starts_over
+        self._platform = platform
         self.folder = RunFolder(epath.Path(experiment.model_dir))
         self.checkpoints = Checkpoints(self.folder.checkpoints)
         if starts_over:
@@ -79,9 +85,10 @@ class Setup:
             role: self._stored(role, x, platform) for role, x in names.items() if x is not None
         }
         checked_features(self.model.features(), type(self.model).__name__)
+        self.loss = TrainingLoss(method, self.model, frozen={})
         self.corpus = Corpus(
-            experiment.data,
-            checked_features(method.features(self.model), type(method).__name__),
+            self._data_for(self.loss),
+            checked_features(self.loss.data_features, type(method).__name__),
             self._given_vocabulary(stored),
             experiment.seed,
             experiment.model_dir,
@@ -91,10 +98,7 @@ class Setup:
         )
         encoder = self.corpus.encoder
         self.definition = Definition(self.model, encoder, self.dtype, self._transforms)
-        as_it_began = dataclasses.replace(self.definition, dtype=self._frozen_dtype)
-        frozen = {
-            role: stored.get(role) or FrozenModel(_scope(role), as_it_began) for role in names
-        }
+        frozen = {role: stored.get(role) or self._as_it_began(role) for role in names}
         self.loss = TrainingLoss(method, self.model, frozen)
         if self._own_checkpoint:
             check_same_vocabulary(self._own_checkpoint, encoder)
@@ -108,6 +112,21 @@ class Setup:
                 and not have_same_ids(theirs.tokenizer, encoder.tokenizer)
             ):
                 raise UserError(f"the {role}, {names[role]}, has another tokenizer than this run")
+
+    @property
+    def data_batch_size(self) -> int:
+        """The rows of the data in one batch."""
+        return self.experiment.batch_size // self.loss.rows_per_example
+
+    @property
+    def starts_with_adapters(self) -> bool:
+        """Whether its LoRA goes on from that of another run, and so does not start at zero."""
+        if self._saved:
+            return self._saved["began"].get("with_adapters", False)
+        if not (self.lora and self.experiment.initial_checkpoint_path):
+            return False
+        before = LoRA.from_record(self.sources.initial_checkpoint.metadata["model"])
+        return bool(before and before.recorded() == self.lora.recorded())
 
     def training_graph(self, rows: int) -> Graph:
         """The graph of the loss on so many rows."""
@@ -126,7 +145,8 @@ class Setup:
         faults = device_count_faults(mesh_shape, device_count)
 
         # The graph is built even for a batch that does not divide, to find its other faults.
-        microbatches, batch_ways = int(parallelism.microbatches), layout.ways_of(BATCH)
+        batch_ways = layout.ways_of(BATCH)
+        microbatches = self.microbatches_under(batch_ways)
         rounded = round_up(batch_size, batch_ways * microbatches)
         if training and rounded != batch_size:
             faults.append(_uneven_batch_fault(batch_size, microbatches, batch_ways))
@@ -140,6 +160,15 @@ class Setup:
             faults += checks.layout_faults(graph, layout)
         refuse(faults)
         return graph, layout
+
+    def microbatches_under(self, batch_ways: int) -> int:
+        """`MICROBATCHES`. With None, the most that leave each device enough tokens to be busy."""
+        if (chosen := self.experiment.parallelism.microbatches) is not None:
+            return int(chosen)
+        rows = math.ceil(self.experiment.batch_size / batch_ways)
+        length = sum(x.length.size for x in token_features(self.loss.given_features).values())
+        most = rows * length // _TOKENS_THAT_FILL[self._platform != "cpu"]
+        return max((x for x in range(1, min(rows, most) + 1) if rows % x == 0), default=1)
 
     def identity(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
         """What must stay the same for a checkpoint's weights to be this model's.
@@ -173,6 +202,32 @@ class Setup:
                 "Choose another folder with --model_dir, or use this run's own settings by "
                 "passing --model_dir with no --gin_file. To replace it, train with --start_over."
             )
+
+    def _data_for(self, loss: TrainingLoss) -> Data:
+        experiment, data = self.experiment, loss.method.data(self.experiment.data)
+        if not loss.rollouts:
+            return data
+        if experiment.batch_size % (samples := loss.rows_per_example):
+            raise UserError(
+                f"BATCH_SIZE = {experiment.batch_size} counts completions, so it must be a "
+                f"multiple of NUM_SAMPLES = {samples}"
+            )
+        if data.task_name not in (None, SYNTHETIC):
+            raise UserError("a METHOD that samples reads its prompts from files; set TRAIN_FILE")
+        if experiment.train_tokens:
+            raise UserError(
+                "the samples' lengths are not known, so set TRAIN_STEPS or TRAIN_EPOCHS"
+            )
+        if data.weight_changes and loss.steps_per_batch > 1:
+            raise UserError("weights by step in TRAIN_FILE need NUM_ITERATIONS = 1")
+        return dataclasses.replace(data, files=PromptFiles.like(data.files), pack=False)
+
+    def _as_it_began(self, role: str) -> FrozenModel:
+        """The model with its first weights. Adapters that start at zero are left out."""
+        has_own = self.starts_with_adapters
+        transforms = [x for x in self._transforms if x is not self.lora or has_own]
+        definition = Definition(self.model, self.corpus.encoder, self._frozen_dtype, transforms)
+        return FrozenModel(_scope(role), definition, shares=self.definition.freezes)
 
     def _stored(self, role: str, name: str, platform: str) -> FrozenModel:
         """A frozen model that is another run's, or a public one. It reads this run's rows."""

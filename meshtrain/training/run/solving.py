@@ -15,9 +15,11 @@ from etils import epath
 
 from meshtrain.language import Graph, UserError
 from meshtrain.language.features import token_features
+from meshtrain.language.graph import BATCH
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.lowering.sharding.checks import dimension_names
+from meshtrain.lowering.sharding.layout import Layout
 from meshtrain.lowering.sharding.mesh import parse_mesh_shape
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.cost.workload import Workload
@@ -32,6 +34,7 @@ from meshtrain.planning.search.plans import Choices, Plan
 from meshtrain.training import hosts
 from meshtrain.training.run.experiment import Experiment, Parallelism
 from meshtrain.training.run.run import Run
+from meshtrain.training.run.sampling import compiled_sampling_peak, sampling_of
 from meshtrain.training.run.setup import Setup
 from meshtrain.training.step.optimizers import Rule
 from meshtrain.training.step.slots import slot_bytes
@@ -152,8 +155,10 @@ class Solver:
         self._started = time.perf_counter()
         graph = setup.training_graph(experiment.batch_size)
         other_graphs = self._inference_graphs() if parallelism.free else []
+        if sampling := sampling_of(setup):
+            other_graphs.append(sampling.programs[-1][0].graph)
         workload = workload_of(graph, experiment)
-        self.workload = dataclasses.replace(workload, other_graphs=other_graphs)
+        self.workload = dataclasses.replace(workload, other_graphs=other_graphs, sampling=sampling)
         self.planner = Planner(self.workload, hardware, **parallelism.unplanned)
 
     def search(self) -> report.Findings:
@@ -184,7 +189,10 @@ class Solver:
         for plan in plans[: self._parallelism.max_compiles]:
             logger.info("Compiling %s for %s.", plan.mesh_shape, findings.hardware.name)
             run = self.run(plan, devices)
-            plan.compiled_peak_bytes, compiled = run.compile_step(lambda x: compile_step(x.lower()))
+            peak, compiled = run.compile_step(lambda x: compile_step(x.lower()))
+            plan.compiled_peak_bytes = max(
+                peak, compiled_sampling_peak(run) if peak <= limit else 0
+            )
             plan.fits = compiled is not None and plan.compiled_peak_bytes <= limit
             if plan.fits:
                 proven_run = run
@@ -232,7 +240,7 @@ class Solver:
         return None
 
     def _assumptions(self) -> Assumptions:
-        experiment, features = self._experiment, token_features(self.setup.loss.features)
+        experiment, features = self._experiment, token_features(self.setup.loss.given_features)
         lengths = {name: x.length.size for name, x in features.items() if x.holds_words}
         steps = experiment.train_steps
         if experiment.train_tokens and lengths:
@@ -253,16 +261,17 @@ class Solver:
             defaults["remat"] = "full"  # The default keeps nothing that could be offloaded.
         settings = dataclasses.replace(self._parallelism, **defaults)
         layout = settings.layout
+        mesh_shape = parse_mesh_shape(settings.mesh_shape, self.planner.hardware.count)
         if layout is None:  # Those of the default rules that apply to this model and mesh.
-            mesh_shape = parse_mesh_shape(settings.mesh_shape, self.planner.hardware.count)
             dimensions = dimension_names(self.workload.graph)
             layout = LayoutRules(settings.default_layout).restricted(dimensions, mesh_shape)
+        batch_ways = Layout(mesh_shape, LayoutRules(layout), LayoutRules("")).ways_of(BATCH)
         return Choices(
             settings.mesh_shape,
             layout,
             settings.storage_layout,
             settings.remat,
-            int(settings.microbatches),
+            int(settings.microbatches or self.setup.microbatches_under(batch_ways)),
             settings.offload,
         )
 

@@ -35,6 +35,7 @@ from meshtrain.training.device_errors import is_out_of_memory, is_refusal, quote
 from meshtrain.training.run.experiment import Parallelism
 from meshtrain.training.run.run import Run
 from meshtrain.training.run.solving import Solver
+from meshtrain.training.step.interface import Arrays
 
 _COMPARED_STEPS, _ROUNDS = 2, 3
 _ROUND_SECONDS, _MOST_STEPS_A_ROUND = 0.4, 50
@@ -170,7 +171,7 @@ class Tuner:
             return
 
         state = run.train_step.initial_state(run.lowering.initialize(run.experiment.seed))
-        batches = itertools.cycle([run.prepared(x, state.variables, 0) for x in self._rows(run)])
+        batches = itertools.cycle([run.placed(x) for x in self._rows(run, state.variables)])
 
         def take_steps(count: int) -> tuple[float, Any]:
             """The slowest host's mean seconds, and the last step's metrics."""
@@ -187,11 +188,12 @@ class Tuner:
         count = min(math.ceil(_ROUND_SECONDS / seconds), _MOST_STEPS_A_ROUND)
         candidate.step_seconds = statistics.median(take_steps(count)[0] for _ in range(_ROUNDS))
 
-    def _rows(self, run: Run) -> list[Rows]:
+    def _rows(self, run: Run, variables: Arrays) -> list[Rows]:
         """Some batches of the run's own data, since attention's time depends on the documents."""
         if not self._batches:
-            stream = run.corpus.stream(run.experiment.batch_size, shards=1)
-            self._batches = [stream.read()[0] for _ in range(_COMPARED_STEPS)]
+            stream = run.corpus.stream(run.data_batch_size, shards=1)
+            rows = (stream.read()[0] for _ in range(_COMPARED_STEPS))
+            self._batches = [run.prepared(x, variables, 0) for x in rows]
         return self._batches
 
     def _mismatch(self, candidate: Candidate, run: Run) -> str:

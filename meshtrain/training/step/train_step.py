@@ -23,7 +23,12 @@ ForwardPass = Callable[[Arrays], tuple[Terms, Arrays]]
 
 
 class TrainStep(Step):
-    """A `Step` that is a single program. `lowering` is of the model's loss on one microbatch."""
+    """A `Step` that is a single program. `lowering` is of the model's loss on one microbatch.
+
+    Args:
+        is_real: An array of the batch that is 0 for padding. With it, the last microbatches are
+            not computed if they have nothing else.
+    """
 
     def __init__(
         self,
@@ -33,8 +38,9 @@ class TrainStep(Step):
         seed: int = 0,
         check_nans: bool = False,
         offload_optimizer: bool = False,
+        is_real: str | None = None,
     ) -> None:
-        self._lowering, self._microbatches = lowering, microbatches
+        self._lowering, self._microbatches, self._is_real = lowering, microbatches, is_real
         self._seed, self._check_nans = seed, check_nans
         # The search for NaNs runs without `jit`, and so with everything on the device.
         updater_type = OffloadingUpdater if offload_optimizer and not check_nans else Updater
@@ -135,7 +141,12 @@ class TrainStep(Step):
             name: jnp.zeros_like(variables[name], jnp.float32) for name in self._updater.trained
         }
         start = self._sharded_as_variables(zeros), self._assignable(variables)
-        (gradients, assigned), terms = jax.lax.scan(accumulate, start, stacked)
+        if self._is_real:
+            has_tokens = stacked.features[self._is_real].any((1, 2))
+            count = self._microbatches - has_tokens[::-1].argmax()
+            (gradients, assigned), terms = _scan_the_first(count, accumulate, start, stacked)
+        else:
+            (gradients, assigned), terms = jax.lax.scan(accumulate, start, stacked)
         return gradients, _summed(terms), variables | assigned
 
     def _forward_pass(
@@ -172,6 +183,17 @@ class TrainStep(Step):
     def _sharded_as_variables(self, gradients: Arrays) -> Arrays:
         shardings = {name: self._updater.shardings.variables[name] for name in gradients}
         return jax.lax.with_sharding_constraint(gradients, shardings)
+
+
+def _scan_the_first(count: jax.Array, function: Any, start: Any, stacked: Any) -> tuple[Any, Any]:
+    """As `lax.scan`, over a number of slices that is not static. The others' outputs are zero."""
+
+    def one_pass(index: jax.Array, state: Any) -> Any:
+        carry, outputs = function(state[0], jax.tree.map(lambda x: x[index], stacked))
+        return carry, jax.tree.map(lambda xs, x: xs.at[index].set(x), state[1], outputs)
+
+    outputs = jax.eval_shape(functools.partial(jax.lax.scan, function), start, stacked)[1]
+    return jax.lax.fori_loop(0, count, one_pass, (start, jax.tree.map(jnp.zeros_like, outputs)))
 
 
 def _summed(by_microbatch: Any) -> Any:

@@ -50,6 +50,7 @@ _RULES = {
     "grouped_product": CostRule(is_product=True, multiplies_matrices=True),
     "custom": CostRule(is_product=True),
     "gather": CostRule(looks_up=True),
+    "update": CostRule(fuses=True),  # It writes in place.
     "lookup": CostRule(looks_up=True),
 }
 

@@ -122,6 +122,11 @@ class Trace:
         trained = memory.buffers_of(graph.variables[name].value for name in self._workload.slots)
         for name, variable in zip(self._workload.slots, trained, strict=True):
             resident += self._add_optimizer(name, variable)
+        if sampling := self._workload.sampling:
+            held = [memory.allocate(x, _NO_LOOPS) for x in sampling.held]
+            for buffer in held:
+                buffer.when = "unsplit"
+            self._add_event("sampling", [*held, *(x for x in resident if x.when == "always")])
         self._add_event("start", resident)
 
         operations = self._program.order[graph.root]
@@ -243,10 +248,7 @@ class Trace:
         needed += memory.scratch(operation, nest)
         self._add_event(f"gradient of {operation.name}", needed)
         if operation in self._unfused:
-            # Each input that needs no gradient, as a frozen weight does not, saves one product.
-            passes = min(2, sum(x in workload.active for x in operation.inputs))
-            flops = min(operation.backward_flops, passes * operation.flops)
-            self._add_work(operation, nest, flops, passes_over_memory=2)
+            self._add_work(operation, nest, workload.backward_flops(operation), 2)
 
         y = operation.outputs[0]
         readers = [reader for reader in workload.readers[y] if workload.is_differentiated(reader)]
