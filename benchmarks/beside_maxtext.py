@@ -32,7 +32,7 @@ CUDNN_FORWARD = "__cudnn$fmhaSoftmax"
 
 class Case(NamedTuple):
     model: str
-    gpus: int
+    machines: str
     rows_a_gpu: int
     length: int
     settings: str = "MESH_SHAPE=auto"
@@ -40,26 +40,32 @@ class Case(NamedTuple):
 
     @property
     def hardware(self) -> Hardware:
-        return Hardware.named(f"h100-{self.gpus}")
+        return Hardware.named(self.machines)
 
 
-EXPERTS = {"model": "qwen3_30b_a3b", "gpus": 32, "rows_a_gpu": 2, "length": 4096, "has_peer": False}
+EXPERTS = {
+    "model": "qwen3_30b_a3b",
+    "machines": "h100-32",
+    "rows_a_gpu": 2,
+    "length": 4096,
+    "has_peer": False,
+}
 LORA = "LORA_RANK=16 SLICE_DTYPE=bfloat16 REMAT=projections"
 CASES = {
-    "llama3": Case("llama3_8b", 8, 1, 8192),
-    "qwen3": Case("qwen3_8b", 8, 2, 4096),
-    "qwen3-nodes": Case("qwen3_8b", 32, 2, 4096),
-    "llama3-nodes": Case("llama3_8b", 32, 1, 8192),
+    "llama3": Case("llama3_8b", "h100-8", 1, 8192),
+    "qwen3": Case("qwen3_8b", "h100-8", 2, 4096),
+    "qwen3-nodes": Case("qwen3_8b", "h100-32", 2, 4096),
+    "llama3-nodes": Case("llama3_8b", "h100-32", 1, 8192),
     "experts": Case(**EXPERTS),
     "split-experts": Case(**EXPERTS, settings=f"MESH_SHAPE=batch:4,expert:8 {FSDP} REMAT=auto"),
-    "no-remat": Case("llama2_7b", 8, 2, 4096, f"{FSDP} REMAT=none", has_peer=False),
-    "lora": Case("llama3_8b", 1, 8, 1024, LORA, has_peer=False),
+    "no-remat": Case("llama2_7b", "h100-8", 2, 4096, f"{FSDP} REMAT=none", has_peer=False),
+    "lora": Case("llama3_8b", "h100-1", 8, 1024, LORA, has_peer=False),
 }
 
 
 def ours(case: Case) -> tuple[str, int]:
     """The HLO and the peak of the planner's first plan."""
-    batch = rows(case.gpus * case.rows_a_gpu, case.length)
+    batch = rows(case.hardware.count * case.rows_a_gpu, case.length)
     solver = Solver(
         experiment_of(f"{LM}{case.model}.gin {batch} {case.settings}"), case.hardware, True
     )

@@ -47,6 +47,7 @@ def checkpoint_metadata(saved: Json, saved_at: Callable[[], float]) -> Json:
         "is_interim": False,
         "frozen": {},
         "frozen_models": {},
+        "packed": {},
     }
     return {
         **absent,

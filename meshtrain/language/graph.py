@@ -24,6 +24,7 @@ from jax.typing import DTypeLike
 from meshtrain.language.arrays import align, output_types
 from meshtrain.language.dtypes import VariableDType
 from meshtrain.language.errors import UserError, caller_line
+from meshtrain.language.packing import Packing
 from meshtrain.language.shapes import Dimension, DimensionLike, Shape, broadcast_shapes, name_of
 
 BATCH = "batch"
@@ -121,6 +122,7 @@ class Operation:
     is_sum: bool = False  # It adds its inputs, so its gradient reads none of them.
     flops: float = 0
     backward_flops: float = 0
+    matmul_dtype: str | None = None  # Of a product in 8 bits, whose function gathers its weights.
     name: str = ""
 
     # These are set when it is added to a graph.
@@ -153,6 +155,9 @@ class Variable:
     value: Tensor = dataclasses.field(init=False, repr=False)  # All layers, as they are stored.
     is_frozen: bool = False  # It never changes, so a run saves it only once.
     steering: Callable[[jax.Array, jax.Array], jax.Array] | None = None  # The rule of `steer`.
+    # If it holds the codes of a packed kernel: how, and that kernel.
+    packing: Packing | None = None
+    unpacked: Variable | None = None
 
     def freeze(self) -> None:
         self.trainable, self.is_frozen = False, True

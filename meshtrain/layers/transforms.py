@@ -3,7 +3,7 @@
 `dense` gets its kernel and its product through a list of transforms. Each is given the next as
 `inner`, so the last in the list is the outermost:
 
-    [Quantize(), LoRA()]     LoRA.product  ->  Quantize.product  ->  einsum
+    [PackedKernels(), LoRA()]     LoRA.product  ->  PackedKernels.product  ->  einsum
 
 A transform runs in the layer's variable scope. So its variables lie beside the kernel, and `repeat`
 stacks them too.
@@ -14,6 +14,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import jax
 
@@ -44,6 +45,9 @@ Multiply = Callable[[Projection, Tensor, Tensor], Tensor]  # Of the input and th
 
 class Transform:
     """The base class changes nothing."""
+
+    # It acts in the training step alone, and there on every model.
+    is_of_the_step: ClassVar[bool] = False
 
     def kernel(self, inner: MakeKernel, projection: Projection) -> Tensor:
         """The weights that the layer multiplies by."""
@@ -108,6 +112,11 @@ def transforming(transforms: Sequence[Transform]) -> Iterator[None]:
         yield
     finally:
         _transforms.reset(token)
+
+
+def transforms_of_the_step() -> list[Transform]:
+    """Those in force that also act on a frozen model."""
+    return [transform for transform in _transforms.get() if transform.is_of_the_step]
 
 
 def project(projection: Projection, x: Tensor) -> Tensor:

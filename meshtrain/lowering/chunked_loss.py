@@ -107,7 +107,8 @@ class DeviceCopies:
         operations = loop.body.operations
         for weight in (op.outputs[0] for op in operations if lowering_rule(op).reads_variable):
             readers = [op for op in operations if weight in op.inputs]
-            if len(readers) == 1 and lowering_rule(readers[0]).contracts:
+            is_plain = all(lowering_rule(x).contracts and not x.matmul_dtype for x in readers)
+            if len(readers) == 1 and is_plain:
                 self._add(readers[0], weight)
 
     def of(self, x: Tensor, array: jax.Array) -> jax.Array:

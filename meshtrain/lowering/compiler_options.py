@@ -53,20 +53,24 @@ _GATHERED_BYTES = 2**27
 _SCATTERED_BYTES = 2**26  # A merged sum also waits for the last of its gradients.
 
 
-def _gpu_options(mesh: Mesh) -> dict[str, Option]:
+def _gpu_options(mesh: Mesh, has_float8: bool) -> dict[str, Option]:
     options: dict[str, Option] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         "xla_gpu_all_gather_combine_threshold_bytes": _GATHERED_BYTES,
         # This one counts what a device is left with.
         "xla_gpu_reduce_scatter_combine_threshold_bytes": _SCATTERED_BYTES // mesh.shape.size,
     }
+    if has_float8:  # Or XLA makes Triton kernels of them, before cuBLASLt is offered any.
+        options["xla_gpu_enable_triton_gemm"] = False
     if mesh.is_stand_in:
         # cuDNN builds its kernels on a device. Without one the calls stay, less their workspace.
         options["xla_gpu_experimental_disable_binary_libraries"] = True
     return options
 
 
-def default_options(mesh: Mesh, scoped_vmem_kib: int = 0) -> dict[str, Option]:
+def default_options(
+    mesh: Mesh, scoped_vmem_kib: int = 0, has_float8: bool = False
+) -> dict[str, Option]:
     """meshtrain's own options for the mesh's chip, less those that the environment sets.
 
     Args:
@@ -74,7 +78,9 @@ def default_options(mesh: Mesh, scoped_vmem_kib: int = 0) -> dict[str, Option]:
             vector memory to prefetch into, so it is raised only for them.
     """
     defaults = (
-        _gpu_options(mesh) if mesh.platform == "gpu" else _TPU_OPTIONS.get(mesh.device_kind, {})
+        _gpu_options(mesh, has_float8)
+        if mesh.platform == "gpu"
+        else _TPU_OPTIONS.get(mesh.device_kind, {})
     )
     if scoped_vmem_kib:
         defaults = {**defaults, SCOPED_VMEM: str(scoped_vmem_kib)}

@@ -159,14 +159,28 @@ class Interpreter:
             function = self.functions[operation]
         elif heavy := heavy_operation(operation, self.target):
             function = heavy.lower(self.sharder)
-        elif self._takes_cpu_backward_pass(operation):
+        elif self._takes_cpu_backward_pass(operation) and not operation.matmul_dtype:
             function = matrix_product(operation)
         elif operation.per_shard:
             input_splits = [layout.split(x.shape) for x in operation.inputs]
             output_splits = [layout.split(y.shape) for y in operation.outputs]
             has_gradient = any(jnp.issubdtype(y.dtype, jnp.floating) for y in operation.outputs)
             function = self.sharder.per_shard(function, input_splits, output_splits, has_gradient)
+        if operation.matmul_dtype:
+            return self._in_8_bits(function, operation, values)
         return function(*arguments)
+
+    def _in_8_bits(self, function: Any, product: Operation, values: Values) -> jax.Array:
+        """The weights are rounded where they are stored, so that an all-gather moves bytes."""
+        (x, array, *others), weights = (values[x] for x in product.inputs), product.inputs[1]
+        at_rest = weights
+        if lowering_rule(read := weights.operation).reads_variable and read.inputs[0] in values:
+            at_rest, array = read.inputs[0], self._read(read, values)
+
+        def gather(rounded: jax.Array) -> jax.Array:
+            return self.sharder.constrain(self.sharder.constrain(rounded, at_rest), weights)
+
+        return function(x, array, *others, gather=gather)
 
     def _takes_cpu_backward_pass(self, operation: Operation) -> bool:
         is_allowed = self.in_training_step and self.target.platform == "cpu"

@@ -90,10 +90,11 @@ class Lowering:
         self._heavy_operations = self._find_heavy_operations()
         footprints = [heavy.footprint() for heavy in self._heavy_operations.values()]
         vmem_kib = max((footprint.scoped_vmem_kib for footprint in footprints), default=0)
+        has_float8 = any(operation.matmul_dtype == "float8" for operation in graph.operations)
         users_options = compiler_options or {}
         self.default_options = {
             name: value
-            for name, value in default_options(self.mesh, vmem_kib).items()
+            for name, value in default_options(self.mesh, vmem_kib, has_float8).items()
             if name not in self.refused and name not in users_options
         }
         given = {name: value for name, value in users_options.items() if value is not None}
@@ -196,14 +197,16 @@ class Lowering:
             only: The names of the variables to make. By default, all.
         """
         names = self.graph.variables if only is None else only
-        variables = {name: self.graph.variables[name] for name in names}
+        return self.initial_values([self.graph.variables[name] for name in names], seed)
 
-        def initial_values(seed: jax.Array) -> dict[str, jax.Array]:
-            key = root_key(seed)
-            return {name: _initial_value(variable, key) for name, variable in variables.items()}
+    def initial_values(self, variables: Sequence[Variable], seed: int) -> dict[str, jax.Array]:
+        """The same for some of the graph's variables, or the kernels that packed ones stand for."""
 
-        shardings = {name: self.sharding(variable.value) for name, variable in variables.items()}
-        return dict(jax.jit(initial_values, out_shardings=shardings)(seed))
+        def values(seed: jax.Array) -> dict[str, jax.Array]:
+            return {x.name: _initial_value(x, root_key(seed)) for x in variables}
+
+        shardings = {x.name: self.sharding(self.graph.variables[x.name].value) for x in variables}
+        return dict(jax.jit(values, out_shardings=shardings)(seed))
 
     def function(
         self, outputs: Any, *, check_nans: bool = False, with_options: bool = False

@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from meshtrain.language.graph import Graph, Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Loop
+from meshtrain.language.operations.eight_bits import SCALES
 from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS
 from meshtrain.lowering.offload import HOST_MEMORY, may_wait_on_host
 from meshtrain.lowering.rules import lowering_rule
@@ -27,7 +28,8 @@ _KEPT, _KEPT_ON_DEVICE = "kept", "kept_on_device"
 
 
 def _products_with_weights(operation: Operation) -> Sequence[Tensor]:
-    has_weights = any(lowering_rule(x.operation).reads_variable for x in operation.inputs)
+    sources = [lowering_rule(x.operation) for x in operation.inputs]
+    has_weights = any(rule.reads_variable or rule.unpacks for rule in sources)
     return operation.outputs if lowering_rule(operation).projects and has_weights else ()
 
 
@@ -102,11 +104,13 @@ def kept_tensors(loop: Loop, remat: str, platform: str) -> frozenset[Tensor] | N
     """What the policy `remat` keeps beside the loop's state, or None for all that JAX would.
 
     Left alone, JAX keeps each layer's gathered weights, and the float32 steps of each norm. So on
-    an accelerator even "none" computes elementwise values, and gathers weights, again.
+    an accelerator even "none" computes elementwise values, and gathers weights, again. So it does
+    wherever weights are packed.
     """
     if lowering_rule(loop).is_chunked:
         return frozenset()
-    if remat == "none" and platform == "cpu":
+    unpacks = any(lowering_rule(op).unpacks for op in loop.body.operations)
+    if remat == "none" and platform == "cpu" and not unpacks:
         return None
     selectors, operations = REMAT_POLICIES[remat], loop.body.operations
     return frozenset(x for select in selectors for op in operations for x in select(op))
@@ -141,9 +145,9 @@ def checkpoint_policy(kept: Iterable[Tensor], offload: bool) -> Callable[..., An
     """
     names = {_name_of(x) for x in kept}
     if not offload:
-        return jax.checkpoint_policies.save_only_these_names(*names)
+        return jax.checkpoint_policies.save_only_these_names(*names, SCALES)
     return jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=names & {_KEPT_ON_DEVICE},
+        names_which_can_be_saved={SCALES} | names & {_KEPT_ON_DEVICE},
         names_which_can_be_offloaded=names - {_KEPT_ON_DEVICE},
         offload_src="device",
         offload_dst=HOST_MEMORY,

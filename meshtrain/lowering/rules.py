@@ -24,6 +24,7 @@ class LoweringRule:
         is_fed: The caller gives its value.
         is_input: It is fed from the batch, and so is not a variable.
         reads_variable: It casts a variable, and moves it from its storage layout to its layout.
+        unpacks: It makes one layer's weights of packed ones.
         contracts: It is an einsum.
         projects: It is a product that the remat policy "projections" keeps, if it has weights.
         attends: It is attention. Remat policies may keep its first three inputs, and its output.
@@ -37,6 +38,7 @@ class LoweringRule:
     is_fed: bool = False
     is_input: bool = False
     reads_variable: bool = False
+    unpacks: bool = False
     contracts: bool = False
     projects: bool = False
     attends: bool = False
@@ -58,6 +60,7 @@ _RULES = {
     "reshape": LoweringRule(is_cheap=True, rearranges=True),
     "gather": LoweringRule(is_cheap=True),
     "update": LoweringRule(is_cheap=True),
+    "unpack": LoweringRule(unpacks=True, is_cheap=True),
     "chunks": LoweringRule(is_chunked=True),
     "loss_chunks": LoweringRule(is_chunked=True, is_loss=True),
     "lookup": LoweringRule(heavy=StoredLookup),

@@ -49,8 +49,9 @@ def main(job: Job) -> None:
 
 
 def _in_float32(run: Run) -> tuple[Run, Run]:
-    """The run on one device and under its layout, both in float32: 16 bits hide small mistakes."""
-    exact = dataclasses.replace(run.experiment, activation_dtype="float32", slice_dtype="float32")
+    """The run on one device and under its layout, in float32: fewer bits hide small mistakes."""
+    dtypes: Any = {"activation_dtype": "float32", "slice_dtype": "float32", "matmul_dtype": None}
+    exact = dataclasses.replace(run.experiment, **dtypes)
     # A placement was checked against the run's own graph, whose types these are not.
     placement = run.placement and run.placement.model_copy(update={"graph": ""})
     under_layout = Run(exact, True, run.devices, run.starts_over, placement)

@@ -21,6 +21,7 @@ from meshtrain.pretrained.reading import CONFIG_FILE, PublicCheckpoint
 from meshtrain.pretrained.writing import Export
 from meshtrain.training import hosts
 from meshtrain.training.model.loaded import LoadedModel
+from meshtrain.training.model.packed import rounded
 from meshtrain.training.model.sources import WeightSources, checkpoint_in
 from meshtrain.training.model.weights import Read, folded, from_public_checkpoint, trained_weights
 from meshtrain.training.storage.checkpoints import names_in
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 def main(job: Job) -> None:
     run = job.ready_run(training=False, with_method=False)
     model = run.loaded
-    step, read = trained_weights(model)
+    step, (read, _) = trained_weights(model)
     folder = epath.Path(job.export_dir or run.folder.path / "export" / str(step))
     if (token_ids := model.encoder.token_ids) is None:
         raise UserError("export writes models of text, and transformers has no class for this one")
@@ -90,7 +91,7 @@ def _write_adapter(
             "weights that the run froze. The merged model is complete."
         )
     if hosts.is_first():
-        adapter.write(folder, base)
+        adapter.write(folder, base, next(iter(model.packed_dtypes.values()), None))
         export.write_tokenizer(folder)
 
 
@@ -112,7 +113,7 @@ def _is_the_base(model: LoadedModel, read: Read) -> bool:
         return False
 
     def is_unchanged(name: str, dtype: np.dtype) -> bool:
-        ours, theirs = read([name])[name], read_base([name])[name]
+        ours, theirs = (rounded(model, name, x([name])[name]) for x in (read, read_base))
         return bool(jnp.array_equal(ours.astype(dtype), theirs.astype(dtype)))
 
     # A head is saved whole, with its classes in the run's order.

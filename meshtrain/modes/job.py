@@ -37,6 +37,7 @@ class Job:
     def ready_run(self, training: bool, with_method: bool = True) -> Run:
         """The run on its devices, with any `'auto'` solved. Every host must see the same one."""
         experiment = self.experiment if with_method else self.experiment.model_alone
+        experiment = dataclasses.replace(experiment, trains=training)
         run = solved_run(experiment, training, self.devices, self.starts_over)
         steps = {"steps": run.checkpoints.steps}
         hosts.agree("the run folders that they see, which must be one", steps)

@@ -24,6 +24,7 @@ from meshtrain.planning.report.outlook import ERROR_RANGE, check_prices
 from meshtrain.planning.report.page import page
 from meshtrain.planning.search.plans import Plan
 from meshtrain.training.run.experiment import PLANNER_DEFAULTS
+from meshtrain.training.run.precision import advice_on_precision
 from meshtrain.training.run.solving import Solver, hardware_at_hand
 from meshtrain.training.storage.run_folder import RunFolder
 
@@ -71,6 +72,8 @@ def _findings(solver: Solver, job: Job) -> report.Findings:
             _warn_of_no_compiler(hardware)
     if not findings.plans[0].fits:
         findings.smallest_hardware = solver.smallest_hardware()
+    findings.advice = advice_on_precision(solver, findings.plans[0])
+    solver.setup.warn_of_no_gain(hardware.chip)
     return findings
 
 
@@ -155,6 +158,7 @@ def _write_for_programs(
         "error_range": ERROR_RANGE,
         "search_seconds": sum(findings.search_seconds for findings in all_findings),
         "command": command,
+        "advice": chosen.advice,
         "plans": [_as_json(plan, findings) for findings in all_findings for plan in findings.plans],
     }
     if not best.fits:

@@ -12,6 +12,7 @@ once for each, and keeps all the experts' factors in one pair.
 
 import collections
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from meshtrain.pretrained import naming
 from meshtrain.pretrained.adapter_import import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
+    BASE_FILE,
     LABELS_FILE,
     PREFIX,
 )
@@ -37,6 +39,8 @@ _TASK_TYPES = {LanguageModel: "CAUSAL_LM", EncoderDecoder: "SEQ_2_SEQ_LM", Class
 _HEADS = ("classifier", "pre_classifier")  # PEFT takes these whole from any classifier's adapter.
 
 ReadToHost = Callable[[Sequence[str]], Mapping[str, np.ndarray]]
+
+logger = logging.getLogger(__name__)
 
 
 class _Tensor(NamedTuple):
@@ -110,9 +114,20 @@ class AdapterExport:
         """False if every adapted module is saved whole. PEFT refuses such an adapter."""
         return bool(self._ranks)
 
-    def write(self, folder: epath.Path, base: str | None) -> None:
+    def write(self, folder: epath.Path, base: str | None, packed_dtype: str | None) -> None:
         """`base` is the folder or the hub's `model[@revision]` that has the frozen weights."""
         lora, revision = self._lora, ""
+        folder.mkdir(exist_ok=True)
+        if packed_dtype:
+            (folder / BASE_FILE).write_text(
+                json.dumps({"base": base, "FROZEN_DTYPE": packed_dtype})
+            )
+            logger.info(
+                "The adapter belongs to %s with its dense layers in %s. The merged model has those "
+                "rounded weights.",
+                base or "the run's base",
+                packed_dtype,
+            )
         if base and not epath.Path(base).exists():
             base, _, revision = base.partition("@")
         fused = {re.escape(name): rank for name, rank in self._ranks.items() if rank != lora.rank}
@@ -132,7 +147,6 @@ class AdapterExport:
             "fan_in_fan_out": self._family.model_type == "gpt2",
         }
         named = {PREFIX + x: np.array(y, np.float32, order="C") for x, y in self._tensors.items()}
-        folder.mkdir(exist_ok=True)
         (folder / ADAPTER_WEIGHTS_FILE).write_bytes(safetensors.numpy.save(named))
         (folder / ADAPTER_CONFIG_FILE).write_text(json.dumps(config, indent=2))
         if self._labels:

@@ -13,10 +13,17 @@ from etils import epath
 
 from meshtrain.language.errors import UserError
 from meshtrain.pretrained.family import Family
-from meshtrain.pretrained.tensor_files import Entry, StoredTensor, WeightFile, stored_tensors
+from meshtrain.pretrained.tensor_files import (
+    Entry,
+    PublicTensor,
+    StoredTensor,
+    WeightFile,
+    stored_tensors,
+)
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+BASE_FILE = "meshtrain-base.json"  # Says how the base was packed, if it was.
 LABELS_FILE = "labels.json"  # Ours. PEFT has no place for a classifier's `id2label`.
 PREFIX = "base_model.model."
 
@@ -36,7 +43,7 @@ class AdaptedTensor:
         change: Of the whole tensor or, if it is a stack of experts, of the one with this index.
     """
 
-    base: StoredTensor
+    base: PublicTensor
     change: Callable[..., np.ndarray]
     is_stack: bool = False
 
@@ -65,12 +72,12 @@ class AdaptedTensor:
 
 
 def with_adapter(
-    base: Mapping[str, StoredTensor],
+    base: Mapping[str, PublicTensor],
     folder: epath.Path,
     config: Mapping[str, Any],
     canonical: Callable[[str], str],
     family: Family,
-) -> dict[str, StoredTensor | AdaptedTensor]:
+) -> dict[str, PublicTensor]:
     """The tensors of the adapted model, by their `canonical` names."""
     _check_is_plain_lora(folder, config)
     if not (folder / ADAPTER_WEIGHTS_FILE).exists():
@@ -82,7 +89,7 @@ def with_adapter(
     # What is not a factor was trained whole, such as a classifier's head.
     whole = {canonical(name): x for name, x in stored.items() if ".lora_" not in name}
     plain = {**base, **whole}
-    tensors: dict[str, StoredTensor | AdaptedTensor] = dict(plain)
+    tensors: dict[str, PublicTensor] = dict(plain)
     unread = {name for name in stored if ".lora_" in name or "trainable_tokens" in name}
     for factor in filter(None, map(_FACTOR.fullmatch, stored)):
         module, other = factor["module"], re.sub(r"A(?=(\.weight)?$)", "B", factor[0])
@@ -144,7 +151,7 @@ class _Factors:
 
 def _of_experts(
     factors: _Factors,
-    base: Mapping[str, StoredTensor],
+    base: Mapping[str, PublicTensor],
     canonical: Callable[[str], str],
     family: Family,
 ) -> dict[str, AdaptedTensor]:

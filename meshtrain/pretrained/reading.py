@@ -22,18 +22,20 @@ from meshtrain.data.text.tokenizer_files import (
 from meshtrain.data.text.vocabulary import Vocabulary
 from meshtrain.language.errors import UserError, abridge, located
 from meshtrain.language.graph import Variable
+from meshtrain.language.packing import SCALES_SUFFIX, Packing
 from meshtrain.paths.buckets import is_in_bucket
 from meshtrain.pretrained import hub, multimodal, naming
 from meshtrain.pretrained.adapter_import import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
+    BASE_FILE,
     LABELS_FILE,
-    AdaptedTensor,
     with_adapter,
 )
 from meshtrain.pretrained.families import FAMILIES
 from meshtrain.pretrained.family import Settings
-from meshtrain.pretrained.tensor_files import StoredTensor, WeightFile, stored_tensors
+from meshtrain.pretrained.quantized import dequantized, scheme_of
+from meshtrain.pretrained.tensor_files import PublicTensor, StoredTensor, WeightFile, stored_tensors
 from meshtrain.pretrained.unknown_fields import unknown_fields
 
 CONFIG_FILE = "config.json"
@@ -49,6 +51,7 @@ _HUB_FILES = (
     f"{NAMED_TEMPLATES_FOLDER}/*.jinja",
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
+    BASE_FILE,
     LABELS_FILE,
 )
 # Causal masks, indices and rotary frequencies, which older versions saved.
@@ -134,8 +137,12 @@ class PublicCheckpoint:
             )
             name = _base_of(name, adapter_config)
             self.folder = _folder_of(name)
-        self.whole_config = self._read_config()
-        stored = [x for file in _weight_files(name) for x in stored_tensors(file)]
+        self.whole_config = _read_json(self.folder / CONFIG_FILE)
+        scheme = scheme_of(self.whole_config, self.name)
+        self.whole_config.pop("quantization_config", None)  # An export has floats.
+        stored = dequantized(
+            [x for file in _weight_files(name) for x in stored_tensors(file)], scheme
+        )
         has_output_table = any(x.name.endswith(OUTPUT_TABLE) for x in stored)
         self.config = multimodal.text_config(self.whole_config, has_output_table)
         model_type = self.config.get("model_type")
@@ -152,7 +159,7 @@ class PublicCheckpoint:
             )
         base = {self._canonical(x.name): x for x in stored}
         self._names = {name: x.name for name, x in base.items()}
-        self._tensors: dict[str, StoredTensor | AdaptedTensor] = dict(base)
+        self._tensors: dict[str, PublicTensor] = dict(base)
         if self.adapter:
             self._adapt(base, self.adapter, adapter_config)
 
@@ -163,13 +170,20 @@ class PublicCheckpoint:
         return load_vocabulary(self.folder)
 
     def _adapt(
-        self, base: dict[str, StoredTensor], folder: epath.Path, config: Mapping[str, Any]
+        self, base: dict[str, PublicTensor], folder: epath.Path, config: Mapping[str, Any]
     ) -> None:
         """PEFT changes each of two tied tables by itself, and may have given them more rows."""
         table = self._canonical(self._table)
         if self.family.settings(self._config_and_facts)["tied"] and self._has_an_output_table:
             base.setdefault(OUTPUT_TABLE, base[table])
         self._tensors = with_adapter(base, folder, config, self._canonical, self.family)
+        if (folder / BASE_FILE).exists():
+            logger.warning(
+                "%s was trained on its base in %s, and is now added to the base as it is. The "
+                "model that was trained is the merged export beside it.",
+                self.name,
+                _read_json(folder / BASE_FILE).get("FROZEN_DTYPE"),
+            )
         if (folder / LABELS_FILE).exists():
             self.config["id2label"] = _read_json(folder / LABELS_FILE)
         if self._tensors.get(OUTPUT_TABLE) is self._tensors[table] is base[table]:
@@ -243,7 +257,7 @@ class PublicCheckpoint:
             logger.warning("These weights of %s are not used: %s.", self.name, abridge(unused, 20))
         return gaps
 
-    def unused(self, variables: Sequence[Variable]) -> list[StoredTensor | AdaptedTensor]:
+    def unused(self, variables: Sequence[Variable]) -> list[PublicTensor]:
         """Its other weights. Refuses a second copy of one that differs from its original."""
         used = {
             naming.unindexed(self._canonical(name))[0]
@@ -267,24 +281,37 @@ class PublicCheckpoint:
         ]
 
     def read(
-        self, variables: Sequence[Variable], abstract: Mapping[str, jax.ShapeDtypeStruct]
+        self,
+        variables: Sequence[Variable],
+        abstract: Mapping[str, jax.ShapeDtypeStruct],
+        packings: Mapping[str, Packing] | None = None,
     ) -> dict[str, jax.Array]:
         """Reads those of a model's variables that `abstract` names, sharded as it says.
 
         Every host must call this alike. Each holds only its shards and one whole tensor. What a
         `Gap` does not keep is zero.
+
+        Args:
+            packings: Of the variables for which `abstract` has codes and scales.
         """
         arrays: dict[str, jax.Array] = {}
+        packers = {name: jax.jit(packing.pack) for name, packing in (packings or {}).items()}
         for match in naming.matches(self.family, variables, self.has):
-            wanted = [variable for variable in match.variables if variable.name in abstract]
-            if not (shards := {v.name: _LocalShards(v, abstract[v.name]) for v in wanted}):
-                continue
-            for number, fault in enumerate(self._faults(match)):
+            shards = {
+                name: _LocalShards(v, abstract[name])
+                for v in match.variables
+                for name in (v.name, v.name + SCALES_SUFFIX)
+                if v.name in abstract and name in abstract
+            }
+            for number, fault in enumerate(self._faults(match)) if shards else ():
                 if fault:
                     continue
                 tensor = self._stored(match.tensors[number]).read()
                 layers = match.to_ours(tensor, self.settings["vocab_size"])
                 for variable, layer in zip(match.variables, layers, strict=True):
+                    if pack := packers.get(variable.name):
+                        layer, scales = jax.device_get(pack(layer))
+                        shards[variable.name + SCALES_SUFFIX].fill(number, scales)
                     if variable.name in shards:
                         shards[variable.name].fill(number, layer)
             arrays |= {name: local.on_devices() for name, local in shards.items()}
@@ -330,22 +357,13 @@ class PublicCheckpoint:
         name = name.replace("LayerNorm.beta", "LayerNorm.bias")
         return re.sub(r"(language|text)_model\.", "", name).removeprefix(self.family.prefix)
 
-    def _stored(self, name: str) -> StoredTensor | AdaptedTensor:
+    def _stored(self, name: str) -> PublicTensor:
         name, expert = naming.unindexed(self._canonical(name))
         return self._tensors[name] if expert is None else self._tensors[name][expert]
 
     @property
     def _config_and_facts(self) -> dict[str, Any]:
         return self.config | {"has_output_table": OUTPUT_TABLE in self._tensors}
-
-    def _read_config(self) -> dict[str, Any]:
-        config = _read_json(self.folder / CONFIG_FILE)
-        if quantization := config.get("quantization_config") or config.get("quantization"):
-            raise UserError(
-                f"{self.name} is quantized ({quantization.get('quant_method', quantization)}), "
-                "and meshtrain reads only floating-point weights. Use the original checkpoint."
-            )
-        return config
 
 
 class _LocalShards:

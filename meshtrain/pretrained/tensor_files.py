@@ -12,7 +12,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -63,6 +63,26 @@ class Entry(NamedTuple):
     def of(cls, shape: list[int], dtype: np.dtype) -> "Entry":
         name = next(name for name, known in _FLOATS.items() if known == dtype)
         return cls(name, shape, math.prod(shape) * dtype.itemsize)
+
+
+class PublicTensor(Protocol):
+    """A tensor of a checkpoint: one that a file holds, or one that is made of several."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def shape(self) -> list[int]: ...
+
+    @property
+    def entry(self) -> Entry:
+        """What an export's header says of a copy of it, whose content `read_bytes` gives."""
+
+    def read_bytes(self) -> np.ndarray: ...
+
+    def read(self) -> np.ndarray: ...
+
+    def __getitem__(self, index: int) -> "PublicTensor": ...
 
 
 @dataclasses.dataclass(frozen=True)

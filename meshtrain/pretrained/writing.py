@@ -27,12 +27,11 @@ from meshtrain.language.errors import UserError, abridge
 from meshtrain.language.graph import Variable
 from meshtrain.models import Classifier, Model
 from meshtrain.pretrained import multimodal, naming
-from meshtrain.pretrained.adapter_import import AdaptedTensor
 from meshtrain.pretrained.exchange import gathered_layer
 from meshtrain.pretrained.family import Config
 from meshtrain.pretrained.matching import describes, kind_of, matching_family
 from meshtrain.pretrained.reading import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, PublicCheckpoint
-from meshtrain.pretrained.tensor_files import Entry, StoredTensor, TensorWriter
+from meshtrain.pretrained.tensor_files import Entry, PublicTensor, TensorWriter
 from meshtrain.pretrained.tokenizer_export import padding_id, tokenizer_files
 
 MAX_FILE_BYTES = 4 * 10**9
@@ -82,7 +81,7 @@ class Export:
         self._config = {**architectures, **own_config, **family_config}
 
         self._original: PublicCheckpoint | None = None
-        self._copied: list[StoredTensor | AdaptedTensor] = []
+        self._copied: list[PublicTensor] = []
         if original:
             self._take_the_rest_of(original, variables, own_config, family_config)
         self.text_module = multimodal.text_module(first_config)

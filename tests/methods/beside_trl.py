@@ -6,7 +6,6 @@ import types
 
 import datasets
 import numpy as np
-import torch
 import transformers
 
 from tests.helpers import losses, write_lines

@@ -287,7 +287,7 @@ class Costs:
         chip = self._hardware.chip
         shares = splits.shares(list(self._extents))  # [layout, extent]
         # From here on, [layout, kernel].
-        rates = [chip.product_rate(kernel.attends) for kernel in self._kernel_counts]
+        rates = [chip.product_rate(x.attends, x.matmul_dtype) for x in self._kernel_counts]
         arithmetic = shares @ self._flops * self._padding(splits) / rates
         traffic = shares @ self._traffic_bytes / chip.memory_rate
         runs = splits.runs_per_step([kernel.loops for kernel in self._kernel_counts])

@@ -91,6 +91,7 @@ class Work(NamedTuple):
     traffic: tuple[tuple[Extent, float], ...]
     sides: tuple[tuple[Extent, int], ...] = ()
     attends: bool = False
+    matmul_dtype: str | None = None
 
 
 class Exchange(NamedTuple):

@@ -50,7 +50,7 @@ class Chip:
         island_bandwidth: Each chip's share of the slow link between islands, in bytes a second.
         cores: What a TPU's name counts for each chip. It is 2 if `v5p-128` means 64 chips.
         topology: What to compile for with no such chip at hand: libtpu's name for a TPU, or
-            `a100`, `a100_40gb`, `h100`, `h200`, `b200` or `rtx4090`.
+            the name of a built-in GPU.
         platform: JAX's name for it, which decides the kernels and the default activation type.
         efficiency: The share of `flops` that a large matrix product reaches.
         hop_seconds: The latency of one link.
@@ -66,6 +66,8 @@ class Chip:
         exposed_fraction: Of the transfers that could overlap with compute, the share that does not.
         devices_per_chip: It is 2 for a TPU7x, each of whose cores is a device with half the chip.
         compute_capability: An NVIDIA GPU's generation, which decides its kernels: 9.0 for an H100.
+        float8_flops: The peak FLOPs a second in fp8, if that is above `flops`.
+        int8_flops: The same in int8.
     """
 
     name: str
@@ -92,10 +94,18 @@ class Chip:
     exposed_fraction: NonNegativeFloat = 0.1
     devices_per_chip: PositiveInt = 1
     compute_capability: NonNegativeFloat = 8.0
+    float8_flops: PositiveFloat | None = None
+    int8_flops: PositiveFloat | None = None
 
-    def product_rate(self, attends: bool) -> float:
+    def flops_in(self, matmul_dtype: str | None) -> float:
+        """Its peak for products in 'float8' or 'int8', or with None in 16 bits."""
+        return (matmul_dtype and getattr(self, f"{matmul_dtype}_flops")) or self.flops
+
+    def product_rate(self, attends: bool, matmul_dtype: str | None = None) -> float:
         """The FLOPs a second that a large product reaches, or that attention does."""
-        return self.flops * (self.attention_efficiency if attends else self.efficiency)
+        return self.flops_in(matmul_dtype) * (
+            self.attention_efficiency if attends else self.efficiency
+        )
 
     @property
     def memory_rate(self) -> float:
@@ -135,10 +145,19 @@ _gpu = functools.partial(
     memory_efficiency=0.37,
     exposed_fraction=0.2,
 )
+# These are joined by PCIe alone. A GeForce's rates are for sums in float32.
+_card = functools.partial(
+    _gpu,
+    link_bandwidth=1.6e10,
+    island_bandwidth=1.25e9,
+    host_bandwidth=3.2e10,
+    compute_capability=8.9,
+)
 _A100 = _gpu(
     name="a100",
     device_kind="NVIDIA A100-SXM4-80GB",
     flops=3.12e14,
+    int8_flops=6.24e14,
     memory_bytes=_usable("a100"),
     memory_bandwidth=2.0e12,
     link_bandwidth=3.0e11,
@@ -151,6 +170,8 @@ _H100 = _gpu(
     name="h100",
     device_kind="NVIDIA H100 80GB HBM3",
     flops=9.9e14,
+    float8_flops=1.979e15,
+    int8_flops=1.979e15,
     memory_bytes=_usable("h100"),
     memory_bandwidth=3.35e12,
     link_bandwidth=4.5e11,
@@ -178,6 +199,7 @@ CHIPS = (
         name="v5e",
         device_kind="TPU v5 lite",
         flops=1.97e14,
+        int8_flops=3.93e14,
         memory_bytes=15.75 * _GIB,
         memory_bandwidth=8.1e11,
         link_bandwidth=4.5e10,
@@ -191,6 +213,7 @@ CHIPS = (
         name="v5p",
         device_kind="TPU v5p?",
         flops=4.59e14,
+        int8_flops=9.18e14,
         memory_bytes=95.74 * _GIB,
         memory_bandwidth=2.8e12,
         link_bandwidth=9e10,
@@ -205,6 +228,7 @@ CHIPS = (
         name="v6e",
         device_kind="TPU v6 lite",
         flops=9.2e14,
+        int8_flops=1.836e15,
         memory_bytes=31.25 * _GIB,
         memory_bandwidth=1.6e12,
         link_bandwidth=9e10,
@@ -221,6 +245,7 @@ CHIPS = (
         name="tpu7x",
         device_kind="TPU7x",
         flops=2.307e15 / 2,
+        float8_flops=4.614e15 / 2,
         memory_bytes=94 * _GIB,  # Of 96. The compiler's own limit has not been read.
         memory_bandwidth=7.38e12 / 2,
         link_bandwidth=1e11,
@@ -259,6 +284,8 @@ CHIPS = (
         name="b200",
         device_kind="NVIDIA B200",
         flops=2.25e15,
+        float8_flops=4.5e15,
+        int8_flops=4.5e15,
         memory_bytes=_usable("b200"),
         memory_bandwidth=8e12,
         link_bandwidth=9e11,
@@ -266,17 +293,49 @@ CHIPS = (
         host_memory_bytes=496e9,
         compute_capability=10.0,
     ),
-    _gpu(  # Its cards are joined by PCIe alone. The rate is for sums in float32.
+    _card(
+        name="l4",
+        device_kind="NVIDIA L4",
+        flops=1.21e14,
+        float8_flops=2.42e14,
+        int8_flops=2.42e14,
+        memory_bytes=_usable("l4"),
+        memory_bandwidth=3e11,
+        topology="l4",
+        host_memory_bytes=48e9,
+    ),
+    _card(
+        name="l40s",
+        device_kind="NVIDIA L40S",
+        flops=3.62e14,
+        float8_flops=7.33e14,
+        int8_flops=7.33e14,
+        memory_bytes=_usable("l40s"),
+        memory_bandwidth=8.64e11,
+        topology="l40s",
+    ),
+    _card(
         name="rtx4090",
         device_kind="NVIDIA GeForce RTX 4090",
         flops=1.652e14,
+        float8_flops=3.303e14,
+        int8_flops=6.606e14,
         memory_bytes=_usable("rtx4090"),
         memory_bandwidth=1.008e12,
-        link_bandwidth=1.6e10,
-        island_bandwidth=1.25e9,
         topology="rtx4090",
-        host_bandwidth=3.2e10,
-        compute_capability=8.9,
+    ),
+    _card(
+        name="rtx5090",
+        device_kind="NVIDIA GeForce RTX 5090",
+        flops=2.095e14,
+        float8_flops=4.19e14,
+        int8_flops=8.38e14,
+        memory_bytes=_usable("rtx5090"),
+        memory_bandwidth=1.792e12,
+        topology="rtx5090",
+        link_bandwidth=3.2e10,
+        host_bandwidth=6.4e10,
+        compute_capability=12.0,
     ),
 )
 

@@ -2,8 +2,8 @@
 
 The figures are those of the chips' descriptions in XLA (github.com/openxla/xla, in
 xla/backends/gpu/target_config/specs), as JAX's CUDA plugin 0.12.1 embeds them. The plugin offers no
-way to look one up by name. Fields that JAX 0.10 does not know are left out. The 40 GB A100, the
-B200 and the RTX 4090 are written in the same way from the chips' own figures.
+way to look one up by name. Fields that JAX 0.10 does not know are left out. The chips that it
+lacks are written in the same way from their own figures.
 """
 
 from typing import Any
@@ -18,6 +18,11 @@ _EVERY_GPU = {
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 65_535,
     "block_dim_limit_z": 65_535,
+    # XLA calls cuBLASLt in fp8 only if it is told of libraries that can.
+    **dict.fromkeys(
+        ["runtime_version", "driver_version", "compile_time_toolkit_version"], '"13.0.0"'
+    ),
+    "dnn_version": '"9.23.0"',
 }
 _AMPERE = {
     "cuda_compute_capability": "{ major: 8 }",
@@ -36,6 +41,14 @@ _HOPPER = {
     "l2_cache_size": 52_428_800,
     "shared_memory_per_core": 233_472,
     "shared_memory_per_block_optin": 232_448,
+}
+_ADA = {
+    "cuda_compute_capability": "{ major: 8 minor: 9 }",
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 2.52,
+    "threads_per_core_limit": 1536,
+    "shared_memory_per_core": 102_400,
+    "shared_memory_per_block_optin": 101_376,
 }
 GPUS: dict[str, dict[str, Any]] = {
     "a100": {
@@ -67,17 +80,36 @@ GPUS: dict[str, dict[str, Any]] = {
         "device_memory_size": 151_397_597_184,
         "memory_bandwidth": 4_800_000_000_000,
     },
+    "l4": {
+        **_ADA,
+        "core_count": 58,
+        "clock_rate_ghz": 2.04,
+        "l2_cache_size": 50_331_648,
+        "device_memory_size": 23_580_639_232,
+        "memory_bandwidth": 300_048_000_000,
+    },
+    "l40s": {
+        **_ADA,
+        "core_count": 142,
+        "l2_cache_size": 100_663_296,
+        "device_memory_size": 47_665_709_056,
+        "memory_bandwidth": 864_096_000_000,
+    },
     "rtx4090": {
-        "cuda_compute_capability": "{ major: 8 minor: 9 }",
+        **_ADA,
         "core_count": 128,
-        "fpus_per_core": 128,
-        "clock_rate_ghz": 2.52,
         "l2_cache_size": 75_497_472,
-        "threads_per_core_limit": 1536,
-        "shared_memory_per_core": 102_400,
-        "shared_memory_per_block_optin": 101_376,
         "device_memory_size": 25_393_692_672,
         "memory_bandwidth": 1_008_096_000_000,
+    },
+    "rtx5090": {
+        **_ADA,
+        "cuda_compute_capability": "{ major: 12 feature_extension: ACCELERATED_FEATURES }",
+        "core_count": 170,
+        "clock_rate_ghz": 2.41,
+        "l2_cache_size": 100_663_296,
+        "device_memory_size": 33_668_988_928,
+        "memory_bandwidth": 1_792_128_000_000,
     },
 }
 

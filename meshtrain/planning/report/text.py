@@ -28,6 +28,7 @@ class Findings:
     plans: list[Plan]  # Best first.
     search_seconds: float = 0.0
     smallest_hardware: str | None = None  # If nothing fits: the least on which something would.
+    advice: list[str] = dataclasses.field(default_factory=list)  # On settings that change results.
 
     def outlook(self, plan: Plan) -> Outlook:
         return self.assumptions.outlook(plan.estimated_step_seconds, self.hardware)
@@ -95,10 +96,8 @@ def headline(findings: Findings) -> list[str]:
     if not best.fits:
         larger = findings.smallest_hardware
         remedy = f"By estimate, the smallest that would do is {larger}." if larger else ""
-        lines.append(
-            f"Nothing fits: the least plan is {size(findings.shortfall_bytes)} over. {remedy}"
-        )
-        return lines
+        shortfall = f"Nothing fits: the least plan is {size(findings.shortfall_bytes)} over."
+        return [*lines, " ".join([shortfall, *findings.advice, remedy])]
     lines.append(
         f"The best plan takes {with_range(best.estimated_step_seconds, duration, hardware)} a "
         f"step, and is limited by {best.limiting_factor}. It needs {size(best.peak_bytes)} a "
@@ -112,6 +111,7 @@ def headline(findings: Findings) -> list[str]:
             lines.append(f"{name} takes {step}: {_differences(best, plan)}.")
         elif plan.is_own:
             lines.append(f"{name} needs {size(plan.peak_bytes)}, and {verdict(plan)}.")
+    lines += findings.advice
     if hardware.chip.platform != "cpu":
         lines.append(RANGE_NOTE)
     return lines

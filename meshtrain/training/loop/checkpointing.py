@@ -40,7 +40,7 @@ class Checkpointing:
         place: Callable[[], PlaceInData],
         publish: Callable[[], None] | None,
     ) -> None:
-        self._variables, self._train_step, self._folder = model.variables, train_step, folder
+        self._variables, self._train_step, self._folder = model.held, train_step, folder
         self._place, self._publish = place, publish
         self._checkpoints, self._retention = model.sources.checkpoints, model.sources.retention
         self.saved_step = self._checkpoints.latest_step

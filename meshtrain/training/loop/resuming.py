@@ -15,6 +15,7 @@ from meshtrain.paths import real_path
 from meshtrain.training import hosts
 from meshtrain.training.loop.prefetch import shard_readers
 from meshtrain.training.loop.rate_jumps import schedule_records
+from meshtrain.training.model.packed import restored_arrays
 from meshtrain.training.run.run import Run
 from meshtrain.training.step.interface import State
 from meshtrain.training.step.update import GUARD_SLOTS, initial_guard_slots
@@ -79,12 +80,19 @@ def run_metadata(run: Run) -> dict[str, Any]:
             f"{run.folder.path} was trained with another optimizer:\n{changes}\n"
             "Go back to that one, or start a new run from here with INITIAL_CHECKPOINT_PATH."
         )
+    if start and saved.get("frozen_dtype") != run.experiment.frozen_dtype:
+        raise UserError(
+            f"{run.folder.path} was trained with FROZEN_DTYPE = {saved.get('frozen_dtype')!r}. Go "
+            "back to that, or start a new run from here with INITIAL_CHECKPOINT_PATH."
+        )
     data = data_identity(run)
     vocabulary, history = file_checksums(vocabulary_files(run)), run.corpus.history
     hosts.agree("their data", data.described() | {"training data": str(data.content)} | vocabulary)
     return {
         "model": run.identity(saved.get("model")),
         "variables": run.variable_shapes,
+        "packed": run.loaded.packed_dtypes,
+        "frozen_dtype": run.experiment.frozen_dtype,
         "slots": slots,
         "data": data.model_dump(),
         "schedules": schedule_records(run.experiment.update),
@@ -138,7 +146,7 @@ def _restored_state(run: Run, start: int) -> State:
     slots |= hosts.place(
         jax.device_get(initial_guard_slots(run.experiment.update, run.lowering.graph)), new
     )
-    variables = checkpoint.restore("variables", run.loaded.abstract(run.loaded.names))
+    variables = restored_arrays(run.loaded, checkpoint, run.loaded.variables)
     return State(step, variables | run.frozen_variables(), slots)
 
 

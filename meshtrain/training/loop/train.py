@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from meshtrain.language.errors import UserError
+from meshtrain.planning.hardware.chips import chip_of
 from meshtrain.planning.report.text import duration
 from meshtrain.pretrained import hub
 from meshtrain.training import hosts
@@ -92,6 +93,7 @@ class Trainer:
         if self._step == 0:
             run.corpus.warn()
         resuming.warn_of_corrections(run)
+        run.warn_of_no_gain(chip_of(run.devices[0], self._experiment.chips))
         warn_of_rate_jumps(self._experiment.update, run.checkpoints, earlier_rows)
         if not self._evaluators:
             logger.info("There is no evaluation data; give some with EVAL_FILE.")

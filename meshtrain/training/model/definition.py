@@ -7,6 +7,7 @@ from typing import Any
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.language import Graph, VariableDType
 from meshtrain.language.features import Features
+from meshtrain.language.packing import SCALES_SUFFIX
 from meshtrain.layers.transforms import Transform, transforming
 from meshtrain.models import Batch, Model
 
@@ -29,7 +30,8 @@ class Definition:
     ) -> tuple[Graph, Any]:
         """A new graph on which `function` has built, and what it returned."""
         token_ids = self.encoder.token_ids if training else self.encoder.token_ids_for_inference
-        with Graph(self.dtype) as graph, transforming(self.transforms):
+        transforms = [x for x in self.transforms if training or not x.is_of_the_step]
+        with Graph(self.dtype) as graph, transforming(transforms):
             outputs = function(Batch(features, size, training, token_ids))
         for variable in graph.trainable_variables:
             if self.freezes(variable.name):
@@ -37,11 +39,16 @@ class Definition:
         return graph, outputs
 
     def freezes(self, name: str) -> bool:
+        name = name.removesuffix(SCALES_SUFFIX) if name.endswith("kernel" + SCALES_SUFFIX) else name
         return any(transform.freezes(name) for transform in self.transforms)
 
     def is_added(self, name: str) -> bool:
         """Whether a variable is a transform's, and not the model's own."""
         return any(transform.adds(name) for transform in self.transforms)
+
+    def with_first(self, *transforms: Transform) -> "Definition":
+        """With these inside its own transforms."""
+        return dataclasses.replace(self, transforms=[*transforms, *self.transforms])
 
     def with_dtype(self, dtype: VariableDType) -> "Definition":
         return dataclasses.replace(self, dtype=dtype)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ import jax
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.language import Dimension, Graph, UserError
 from meshtrain.language.graph import Variable
+from meshtrain.language.packing import SCALES_SUFFIX, Packing
 from meshtrain.language.shapes import round_up
 from meshtrain.lowering import Lowering
 from meshtrain.training.model.definition import Definition
@@ -46,20 +48,51 @@ class LoadedModel:
     def encoder(self) -> Encoder:
         return self.definition.encoder
 
-    @property
+    @functools.cached_property
+    def held(self) -> dict[str, Variable]:
+        """What its arrays are, by the names that it has for them alone."""
+        variables = (self.lowering.graph.variables[name] for name in self.names)
+        return {x.name: x for x in map(self._as_its_own, variables)}
+
+    @functools.cached_property
     def variables(self) -> dict[str, Variable]:
-        """Its variables, by the names that it has for them alone."""
-        variables = {}
-        for name in self.names:
-            variable = copy.copy(self.lowering.graph.variables[name])
-            variable.name = name.removeprefix(self.scope)
-            variables[variable.name] = variable
-        return variables
+        """The same, with each packed kernel as a source has it. Two arrays hold such a one."""
+        scales = {name + SCALES_SUFFIX for name in self.packings}
+        return {
+            name: self._as_its_own(x.unpacked) if x.unpacked else x
+            for name, x in self.held.items()
+            if name not in scales
+        }
+
+    @property
+    def packings(self) -> dict[str, Packing]:
+        return {name: x.packing for name, x in self.held.items() if x.packing}
+
+    @property
+    def packed_dtypes(self) -> dict[str, str]:
+        return {name: packing.dtype for name, packing in self.packings.items()}
 
     def abstract(self, names: Iterable[str]) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shapes, types and shardings of some of them."""
-        every = self.lowering.abstract_variables
-        return {name: every[self.scope + name] for name in names}
+        """The shapes, types and shardings of some of its variables."""
+        return {name: self._abstract(self.variables[name]) for name in names}
+
+    def abstract_arrays(self, names: Iterable[str]) -> dict[str, jax.ShapeDtypeStruct]:
+        """The same for the arrays that hold those variables."""
+        parts = (
+            x
+            for name in names
+            for x in [name, name + SCALES_SUFFIX][: 1 + bool(self.held[name].packing)]
+        )
+        return {name: self._abstract(self.held[name]) for name in parts}
+
+    def _abstract(self, variable: Variable) -> jax.ShapeDtypeStruct:
+        sharding = self.lowering.sharding(self.held[variable.name].value)
+        return jax.ShapeDtypeStruct(variable.shape.sizes, variable.dtype.slice, sharding=sharding)
+
+    def _as_its_own(self, variable: Variable) -> Variable:
+        variable = copy.copy(variable)
+        variable.name = variable.name.removeprefix(self.scope)
+        return variable
 
     @property
     def row_multiple(self) -> int:
@@ -78,7 +111,7 @@ class LoadedModel:
 
     def lowered(self, graph: Graph) -> Lowering:
         """Another graph of the model, under its layout. One with a new variable is refused."""
-        known = self.lowering.graph.variables | self.variables
+        known = self.lowering.graph.variables | self.held
         for variable in graph.all_variables:
             if variable.name not in known or known[variable.name].shape != variable.shape:
                 raise UserError(

@@ -18,7 +18,7 @@ from typing import Any
 
 from meshtrain.language.features import Features, TokenIds
 from meshtrain.language.graph import Guest, current_graph
-from meshtrain.layers.transforms import transforming
+from meshtrain.layers.transforms import transforming, transforms_of_the_step
 from meshtrain.methods import Method, Rollouts
 from meshtrain.models import Batch, Model
 from meshtrain.training.model.definition import Definition
@@ -45,7 +45,8 @@ class FrozenModel:
         """Builds one of the model's methods into the open graph."""
         arguments = tuple(map(self._as_its_own, arguments))
         options = {name: self._as_its_own(value) for name, value in options.items()}
-        with self.in_its_config(), transforming(self.definition.transforms), self._apart():
+        own = (x for x in self.definition.transforms if not x.is_of_the_step)
+        with self.in_its_config(), transforming([*transforms_of_the_step(), *own]), self._apart():
             return method(*arguments, **options)
 
     def _as_its_own(self, argument: Any) -> Any:

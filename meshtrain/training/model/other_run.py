@@ -17,6 +17,7 @@ from meshtrain.layers.lora import LoRA
 from meshtrain.models.interface import architecture
 from meshtrain.pretrained.reading import Gap
 from meshtrain.training.model.loaded import LoadedModel
+from meshtrain.training.model.packed import restore_unpacked
 from meshtrain.training.step.interface import Arrays
 from meshtrain.training.storage.saved_vocabulary import has_same_ids
 
@@ -57,7 +58,7 @@ def from_other_run(model: LoadedModel) -> tuple[Callable[[Iterable[str]], Arrays
 
     def restore(wanted: Mapping[str, jax.ShapeDtypeStruct], like: str | None = None) -> Arrays:
         """The saved variables, each kernel with any adapter that the run does not go on with."""
-        arrays = checkpoint.restore("variables", wanted)
+        arrays = restore_unpacked(model, checkpoint, wanted, like)
         for name in arrays.keys() & to_merge:
             whole = wanted[name].sharding.update(spec=PartitionSpec())
             factors = {

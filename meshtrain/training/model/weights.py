@@ -4,6 +4,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,10 @@ from meshtrain.training import hosts
 from meshtrain.training.model.labels import in_order, order_of_classes
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.model.other_run import from_other_run
+from meshtrain.training.model.packed import as_held, restored_arrays, restored_variables, rounded
 from meshtrain.training.model.sources import WeightSources
 from meshtrain.training.step.interface import Arrays
-from meshtrain.training.storage.checkpoints import Checkpoint, RemovedCheckpoint
+from meshtrain.training.storage.checkpoints import RemovedCheckpoint
 from meshtrain.training.storage.retention import saves_in
 
 # Puts the named variables on their devices. Every host calls it alike.
@@ -27,20 +29,28 @@ Read = Callable[[Iterable[str]], Arrays]
 logger = logging.getLogger(__name__)
 
 
+class Weights(NamedTuple):
+    """A model's weights, not read yet."""
+
+    variables: Read  # As the source has them, with none packed.
+    arrays: Read  # As the model computes with them.
+
+
 def initial_variables(model: LoadedModel) -> Arrays:
-    """The variables before any step: from `PRETRAINED`, `INITIAL_CHECKPOINT_PATH` or the seed.
+    """The arrays before any step: from `PRETRAINED`, `INITIAL_CHECKPOINT_PATH` or the seed.
 
     A variable that the first weights lack, in whole or in part, is refused. In training, what is
     missing of a variable that `NEW_VARIABLES` matches is initialised instead.
     """
-    return first_weights(model)(model.variables)
+    return first_weights(model).arrays(model.variables)
 
 
-def first_weights(model: LoadedModel, training: bool = True) -> Read:
+def first_weights(model: LoadedModel, training: bool = True) -> Weights:
     """The same, not read yet."""
     sources = model.sources
     if not sources.start:
-        return functools.partial(_initialized, model)
+        from_the_seed = functools.partial(_initialized, model)
+        return Weights(from_the_seed, functools.partial(as_held, model, from_the_seed))
     read, gaps = from_public_checkpoint(model) if sources.pretrained else from_other_run(model)
     own_gaps = {name: gap for name, gap in gaps.items() if not model.definition.is_added(name)}
     _check_gaps(sources, own_gaps, training)
@@ -61,12 +71,23 @@ def first_weights(model: LoadedModel, training: bool = True) -> Read:
             variables[name] = new
         return variables
 
-    return completed
+    def arrays(names: Iterable[str]) -> Arrays:
+        """A public checkpoint's kernels are packed on their way in, a layer at a time."""
+        packings, names = model.packings if sources.pretrained else {}, list(names)
+        direct = {name: packings[name] for name in names if name in packings and name not in gaps}
+        others = as_held(model, completed, (name for name in names if name not in direct))
+        if not direct:
+            return others
+        like, variables = model.abstract_arrays(direct), list(of_model.values())
+        return others | sources.public_checkpoint.read(variables, like, direct)
+
+    return Weights(completed, arrays)
 
 
 def _initialized(model: LoadedModel, names: Iterable[str]) -> Arrays:
-    scoped = {model.scope + name: name for name in names}
-    return {scoped[name]: x for name, x in model.lowering.initialize(model.seed, scoped).items()}
+    stored = (model.lowering.graph.variables[model.scope + name] for name in names)
+    values = model.lowering.initial_values([x.unpacked or x for x in stored], model.seed)
+    return {name.removeprefix(model.scope): x for name, x in values.items()}
 
 
 def _check_gaps(sources: WeightSources, gaps: dict[str, Gap], training: bool) -> None:
@@ -93,7 +114,7 @@ def _check_gaps(sources: WeightSources, gaps: dict[str, Gap], training: bool) ->
     logger.info("The weights come from %s.", source)
 
 
-def trained_weights(model: LoadedModel) -> tuple[int, Read]:
+def trained_weights(model: LoadedModel) -> tuple[int, Weights]:
     """The step to predict, score or export, and the way to read its variables."""
     if model.sources.checkpoint_step == "all":
         raise UserError("CHECKPOINT_STEP = 'all' is for --mode=eval; give a step or 'best'")
@@ -102,15 +123,15 @@ def trained_weights(model: LoadedModel) -> tuple[int, Read]:
 
 def trained_variables(model: LoadedModel) -> tuple[int, Arrays]:
     """That step, and all its variables."""
-    step, read = trained_weights(model)
-    return step, read(model.variables)
+    step, weights = trained_weights(model)
+    return step, weights.arrays(model.variables)
 
 
 def chosen_variables(model: LoadedModel) -> Iterator[tuple[int, Arrays]]:
     """Each step that `CHECKPOINT_STEP` stands for, and its variables."""
-    for step, read in _chosen_weights(model):
+    for step, weights in _chosen_weights(model):
         try:
-            variables = read(model.variables)
+            variables = weights.arrays(model.variables)
         except RemovedCheckpoint:
             # Hosts may differ in what they found, so only a host that is alone goes on.
             if model.sources.checkpoint_step != "all" or jax.process_count() > 1:
@@ -123,7 +144,8 @@ def chosen_variables(model: LoadedModel) -> Iterator[tuple[int, Arrays]]:
 
 def folded(model: LoadedModel, read: Read, names: Iterable[str]) -> Arrays:
     """The named variables, as a model with no transforms would hold them."""
-    weights, variables = read(names), model.variables
+    weights = {name: rounded(model, name, x) for name, x in read(names).items()}
+    variables = model.variables
     for transform, name in itertools.product(model.definition.transforms, list(weights)):
         if added := [x for x in transform.beside(name) if x in variables]:
             fold = functools.partial(transform.folded, variables[name])
@@ -132,7 +154,7 @@ def folded(model: LoadedModel, read: Read, names: Iterable[str]) -> Arrays:
     return weights
 
 
-def _chosen_weights(model: LoadedModel) -> Iterator[tuple[int, Read]]:
+def _chosen_weights(model: LoadedModel) -> Iterator[tuple[int, Weights]]:
     """The steps of `CHECKPOINT_STEP`, not read yet. Step 0 is what an untrained run starts from."""
     sources = model.sources
     if sources.start and not sources.checkpoints.steps and not sources.checkpoint_step:
@@ -140,11 +162,11 @@ def _chosen_weights(model: LoadedModel) -> Iterator[tuple[int, Read]]:
         return
     for step in _chosen_steps(sources):
         logger.info("The weights come from step %d of %s.", step, sources.checkpoints.path.parent)
-        yield step, functools.partial(_restore, model, sources.checkpoints[step])
-
-
-def _restore(model: LoadedModel, checkpoint: Checkpoint, names: Iterable[str]) -> Arrays:
-    return checkpoint.restore("variables", model.abstract(names))
+        given = model, sources.checkpoints[step]
+        yield (
+            step,
+            Weights(*(functools.partial(x, *given) for x in (restored_variables, restored_arrays))),
+        )
 
 
 def _chosen_steps(sources: WeightSources) -> list[int]:

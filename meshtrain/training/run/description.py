@@ -27,6 +27,8 @@ def summary(run: Run, rows_to_read: Sequence[int]) -> str:
     if jax.process_count() > 1:
         devices += f", on {jax.process_count()} hosts"
     batch = f"{run.experiment.batch_size} rows in {run.dtype.activation}"
+    if run.experiment.matmul_dtype:
+        batch += f" with products in {run.experiment.matmul_dtype}"
     if run.microbatches > 1:
         batch += f", as {run.microbatches} microbatches"
     events = shlex.quote(str(run.folder.tensorboard))
@@ -42,6 +44,7 @@ def summary(run: Run, rows_to_read: Sequence[int]) -> str:
         "experts": ", ".join(sorted(lowering.kernels_of(EXPERT_KERNELS))),
         "parameters": _describe_parameters(run.loaded),
         **{role: _describe_frozen(x) for role, x in run.frozen.items()},
+        "frozen in": run.experiment.frozen_dtype,
         "batch": batch,
         "steps": f"{run.train_steps:,}",
         "data": f"\n{'':<12}".join(_describe_sources(run.corpus.dataset.sizes(), rows_to_read)),

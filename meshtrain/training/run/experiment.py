@@ -10,6 +10,8 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 
 from meshtrain.data import Data
 from meshtrain.language import UserError
+from meshtrain.language.operations.eight_bits import MatmulType
+from meshtrain.language.packing import PackedType
 from meshtrain.language.patterns import Pattern
 from meshtrain.layers.lora import LoRA
 from meshtrain.lowering.compiler_options import Option
@@ -169,6 +171,10 @@ class Experiment:
             float32 on CPUs. With float16 the loss is scaled.
         master_dtype: The type of the variables in a checkpoint.
         slice_dtype: Their type on the devices. A 16-bit type is rounded stochastically.
+        matmul_dtype: 'float8' or 'int8' for the large products of a training step. With None they
+            are in `activation_dtype`.
+        frozen_dtype: 'nf4' or 'int8' for the frozen dense layers, and those of a teacher or a
+            reference. Given to a mode that does not train, it packs all of the model's.
         log_period: The steps between rows of the log. With 0, only the last step is logged.
         eval_period: The steps between evaluations. The last step is always evaluated.
         checkpoint_period: The steps between checkpoints. The last step is always saved.
@@ -213,6 +219,8 @@ class Experiment:
     activation_dtype: FloatType | None = None
     master_dtype: FloatType = "float32"
     slice_dtype: FloatType = "float32"
+    matmul_dtype: MatmulType | None = None
+    frozen_dtype: PackedType | None = None
     log_period: NonNegativeInt = 100
     eval_period: NonNegativeInt = 1000
     checkpoint_period: NonNegativeInt = 1000
@@ -239,6 +247,7 @@ class Experiment:
     tune_seconds: PositiveFloat = 600.0
     # No setting: the reader of the gin files gives this, for the method's frozen models.
     find_model: Callable[[str], StoredModel] | None = None
+    trains: bool = True  # No setting either. It is false in a mode that changes no weight.
 
     def __post_init__(self) -> None:
         self._check_has_one_length()
@@ -278,7 +287,7 @@ class Experiment:
     @property
     def model_alone(self) -> "Experiment":
         """The experiment with no method, whose frozen models prediction and export do not need."""
-        return dataclasses.replace(self, method=None)
+        return dataclasses.replace(self, method=None, trains=False)
 
     @property
     def planner_settings(self) -> list[str]:

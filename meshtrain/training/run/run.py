@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -25,6 +25,7 @@ from meshtrain.training.kernel_trial import try_kernels
 from meshtrain.training.model import weights
 from meshtrain.training.model.definition import Definition
 from meshtrain.training.model.loaded import LoadedModel
+from meshtrain.training.model.packed import as_held
 from meshtrain.training.model.sources import WeightSources
 from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.run.setup import Setup
@@ -100,7 +101,9 @@ class Run(Setup):
         """In bfloat16, as an accelerator holds them, so that a run can move to one and back."""
 
         def checksum(name: str) -> int:
-            return array_checksums({name: variables[name].astype("bfloat16")})[name]
+            is_codes = variables[name].dtype.itemsize == 1
+            x = variables[name] if is_codes else variables[name].astype("bfloat16")
+            return array_checksums({name: x})[name]
 
         return {role: sum(map(checksum, x.names)) % 2**32 for role, x in self.frozen.items()}
 
@@ -112,10 +115,13 @@ class Run(Setup):
             return weights.trained_variables(model)[1]
         if not self.sources.start and "INITIAL_CHECKPOINT_PATH" in self._saved.get("model", ()):
             raise UserError(f"the {role} is the run's first weights; set INITIAL_CHECKPOINT_PATH")
-        read = weights.first_weights(self.loaded)
-        # One at a time, since the trained model's dtype may be twice as wide.
-        like = model.abstract(model.variables)
-        return {name: read([name])[name].astype(x.dtype) for name, x in like.items()}
+        first, like = weights.first_weights(self.loaded), model.abstract(model.variables)
+
+        def read(names: Iterable[str]) -> Arrays:
+            """One at a time, since the trained model's dtype may be twice as wide."""
+            return {name: first.variables([name])[name].astype(like[name].dtype) for name in names}
+
+        return as_held(model, read, like)
 
     def prepared(
         self, rows: Mapping[str, Any], variables: Arrays, step: int, is_logged: bool = False

@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from etils import epath
 
@@ -20,7 +20,9 @@ from meshtrain.language.errors import differences, located, refuse
 from meshtrain.language.features import checked_features, token_features
 from meshtrain.language.graph import BATCH
 from meshtrain.language.shapes import round_up
+from meshtrain.layers.eight_bit_products import EightBitProducts
 from meshtrain.layers.lora import LoRA
+from meshtrain.layers.packed_kernels import PackedKernels
 from meshtrain.layers.transforms import Freeze
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.sharding import checks
@@ -30,6 +32,7 @@ from meshtrain.methods import OwnLoss
 from meshtrain.models.interface import architecture
 from meshtrain.models.text.text_model import TextModel
 from meshtrain.paths.buckets import is_in_bucket
+from meshtrain.planning.hardware.chips import Chip
 from meshtrain.training.model.definition import Definition
 from meshtrain.training.model.loss import FrozenModel, TrainingLoss
 from meshtrain.training.model.sources import WeightSources
@@ -78,6 +81,8 @@ class Setup:
         self.check_unchanged("model", self.identity(self._saved.get("model")))
         activation = experiment.activation_dtype or ("float32" if platform == "cpu" else "bfloat16")
         self.dtype = VariableDType(experiment.master_dtype, experiment.slice_dtype, activation)
+        if experiment.frozen_dtype and self.lora and not experiment.new_variables:
+            self.dtype = dataclasses.replace(self.dtype, slice=self._frozen_dtype.slice)
 
         method = experiment.method or OwnLoss()
         names = method.frozen_models()
@@ -98,6 +103,9 @@ class Setup:
         )
         encoder = self.corpus.encoder
         self.definition = Definition(self.model, encoder, self.dtype, self._transforms)
+        first = [EightBitProducts(experiment.matmul_dtype)] if experiment.matmul_dtype else []
+        packs = _every_kernel if self.packs_everything else self.definition.freezes
+        self.definition = self.definition.with_first(*first, *self._packing(packs))
         frozen = {role: stored.get(role) or self._as_it_began(role) for role in names}
         self.loss = TrainingLoss(method, self.model, frozen)
         if self._own_checkpoint:
@@ -119,6 +127,13 @@ class Setup:
         return self.experiment.batch_size // self.loss.rows_per_example
 
     @property
+    def packs_everything(self) -> bool:
+        """Whether `FROZEN_DTYPE` is given to a model that is only read, and was trained without."""
+        experiment = self.experiment
+        is_new = experiment.frozen_dtype not in (None, self._saved.get("frozen_dtype"))
+        return is_new and not (experiment.trains or experiment.method)
+
+    @property
     def starts_with_adapters(self) -> bool:
         """Whether its LoRA goes on from that of another run, and so does not start at zero."""
         if self._saved:
@@ -133,6 +148,12 @@ class Setup:
         graph, _ = self.definition.build(self.loss, self.loss.features, rows, training=True)
         for transform in self.definition.transforms:
             transform.check(graph)
+        is_packed = any(variable.packing for variable in graph.all_variables)
+        if self.experiment.frozen_dtype and self.experiment.trains and not is_packed:
+            raise UserError(
+                "FROZEN_DTYPE packs frozen dense layers, and there are none. Set LORA_RANK or "
+                "FROZEN_VARIABLES, or leave it unset."
+            )
         return graph
 
     def checked_graph(self, device_count: int, training: bool) -> tuple[Graph, Layout]:
@@ -169,6 +190,19 @@ class Setup:
         length = sum(x.length.size for x in token_features(self.loss.given_features).values())
         most = rows * length // _TOKENS_THAT_FILL[self._platform != "cpu"]
         return max((x for x in range(1, min(rows, most) + 1) if rows % x == 0), default=1)
+
+    def warn_of_no_gain(self, chip: Chip | None) -> None:
+        """Says so if `MATMUL_DTYPE` costs precision and buys no speed."""
+        dtype = self.experiment.matmul_dtype
+        if dtype and (chip.flops_in(dtype) <= chip.flops if chip else self._platform == "cpu"):
+            faster = [x for x in ("float8", "int8") if chip and chip.flops_in(x) > chip.flops]
+            logger.warning(
+                "MATMUL_DTYPE = %r gains nothing on %s, which has no faster products in it. The "
+                "rounding still applies.%s",
+                dtype,
+                chip.name if chip else "a CPU",
+                f" It has them in {faster[0]!r}." if faster else "",
+            )
 
     def identity(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
         """What must stay the same for a checkpoint's weights to be this model's.
@@ -227,7 +261,12 @@ class Setup:
         has_own = self.starts_with_adapters
         transforms = [x for x in self._transforms if x is not self.lora or has_own]
         definition = Definition(self.model, self.corpus.encoder, self._frozen_dtype, transforms)
+        definition = definition.with_first(*self._packing(_every_kernel))
         return FrozenModel(_scope(role), definition, shares=self.definition.freezes)
+
+    def _packing(self, packs: Callable[[str], bool]) -> list[PackedKernels]:
+        dtype = self.experiment.frozen_dtype
+        return [PackedKernels(dtype, packs)] if dtype else []
 
     def _stored(self, role: str, name: str, platform: str) -> FrozenModel:
         """A frozen model that is another run's, or a public one. It reads this run's rows."""
@@ -240,6 +279,10 @@ class Setup:
         if isinstance(model, TextModel) and isinstance(self.model, TextModel):
             model = dataclasses.replace(model, lengths=self.model.lengths)
         definition = dataclasses.replace(other.definition, model=model, dtype=self._frozen_dtype)
+        if self.experiment.frozen_dtype:  # In place of its own.
+            kept = [x for x in definition.transforms if not isinstance(x, PackedKernels)]
+            transforms = [*self._packing(_every_kernel), *kept]
+            definition = dataclasses.replace(definition, transforms=transforms)
         return FrozenModel(_scope(role), definition, other.sources, in_its_config)
 
     @property
@@ -295,6 +338,10 @@ class Setup:
                 f"the tokenizer has {size} tokens, but {self.experiment.pretrained} has a "
                 f"vocabulary of {rows}. Use the model's own tokenizer."
             )
+
+
+def _every_kernel(name: str) -> bool:
+    return True
 
 
 def _scope(role: str) -> str:

@@ -33,6 +33,7 @@ from meshtrain.planning.search.planner import BUDGET, Planner
 from meshtrain.planning.search.plans import Choices, Plan
 from meshtrain.training import hosts
 from meshtrain.training.run.experiment import Experiment, Parallelism
+from meshtrain.training.run.precision import advice_on_precision
 from meshtrain.training.run.run import Run
 from meshtrain.training.run.sampling import compiled_sampling_peak, sampling_of
 from meshtrain.training.run.setup import Setup
@@ -68,6 +69,7 @@ def solved_run(
                 "Raise MAX_PLAN_COMPILES, or set PLAN_OBJECTIVE=memory."
             )
         findings.smallest_hardware = solver.smallest_hardware()
+        findings.advice = advice_on_precision(solver, best)
         shortfall = report.headline(findings)[-1]
         raise UserError(f"{shortfall} --mode=plan shows what takes the room.")
 
@@ -177,6 +179,20 @@ class Solver:
         parameters = sum(variable.shape.size for variable in self.workload.graph.all_variables)
         seconds = time.perf_counter() - self._started
         return report.Findings(hardware, parameters, self._assumptions(), plans, seconds)
+
+    def with_settings(self, **changes: Any) -> "Solver":
+        """For the same hardware, with some fields of the experiment replaced."""
+        experiment = dataclasses.replace(self._experiment, **changes)
+        return Solver(experiment, self.planner.hardware, self.setup.starts_over)
+
+    def best_estimate(self, budget: int) -> Plan:
+        """The first plan of a shorter search."""
+        if not self._parallelism.free:
+            return self.planner.estimate(self._users_choices())
+        fixed, parallelism = self._fixed_choices(), self._parallelism
+        return self.planner.search(
+            fixed, parallelism.objective, parallelism.max_mesh_axes, 1, budget
+        )[0]
 
     def prove(self, findings: report.Findings, devices: Sequence[Any]) -> Run | None:
         """Compiles the plans in turn until one fits. Returns its run, or None if none did.

@@ -99,6 +99,7 @@ class Saver:
         items = self._items(state)
         metadata = {
             "frozen": {},
+            "packed": {},
             **self._metadata,
             "format_version": FORMAT_VERSION,
             "progress": place.progress,

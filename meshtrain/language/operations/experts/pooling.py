@@ -153,6 +153,8 @@ class PooledExperts:
             [slots + new],
             flops=occupancy * product.flops,
         )
+        if product.matmul_dtype == "float8":  # No kernel has int8's scale for each row.
+            result.operation.matmul_dtype = product.matmul_dtype
         return transpose(result, y.shape)
 
     def _with_owners_entries(

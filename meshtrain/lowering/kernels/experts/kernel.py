@@ -36,7 +36,7 @@ class GroupedCall(NamedTuple):
 
 
 class Products(Protocol):
-    """Grouped products of one device's arrays, which have one dtype.
+    """Grouped products of one device's arrays, which have one size of dtype.
 
     The rows are sorted by group, and group g has those from `bounds[g]` to `bounds[g + 1]`.
     """
@@ -58,3 +58,7 @@ class GroupedKernel(Rung, Protocol):
 
     def products(self, call: GroupedCall) -> Products:
         """Its products for this call. Whatever they need is imported only now."""
+
+    def takes_float8(self, call: GroupedCall) -> bool:
+        """Whether its products take 8-bit floats. They then give bfloat16."""
+        return False

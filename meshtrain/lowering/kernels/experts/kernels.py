@@ -126,6 +126,10 @@ class Triton(GroupedKernel):
     def obstacles(self, call: GroupedCall) -> list[str]:
         return backend_obstacles(call.target)
 
+    def takes_float8(self, call: GroupedCall) -> bool:
+        is_bfloat16 = call.operation.outputs[0].dtype == jnp.bfloat16
+        return is_bfloat16 and call.target.compute_capability >= 8.9
+
     def products(self, call: GroupedCall) -> Products:
         from meshtrain.lowering.kernels.experts.triton_tiles import TritonTiles
 

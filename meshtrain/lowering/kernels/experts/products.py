@@ -16,6 +16,7 @@ import jax
 from jax.custom_batching import sequential_vmap
 
 from meshtrain.language.graph import Operation, Tensor
+from meshtrain.language.operations.eight_bits import Scaled, with_float8_operands
 from meshtrain.language.operations.experts.pooling import run_bounds
 from meshtrain.language.operations.experts.slots import EXPERTS
 from meshtrain.lowering.kernels.experts.kernel import GroupedCall
@@ -35,9 +36,10 @@ class KernelGroupedProduct:
         # [*slots, *inputs], [experts, *inputs, *outputs] and [*slots].
         self._x, self._weights, self._owners = operation.inputs
         (self._y,) = operation.outputs  # [*slots, *outputs]
+        self._takes_float8 = self.choice.kernel.takes_float8(self._call)
 
     def footprint(self) -> Footprint:
-        return Footprint()
+        return Footprint(is_widened=not self._takes_float8)
 
     def lower(self, sharder: Sharder) -> Callable[..., Any]:
         kernel = self.choice.kernel.products(self._call)
@@ -46,6 +48,9 @@ class KernelGroupedProduct:
         forward = product(functools.partial(kernel.multiply, transposed=False), x, weights, y)
         x_gradient = product(functools.partial(kernel.multiply, transposed=True), y, weights, x)
         weights_gradient = product(kernel.outer, x, y, weights)
+        if self._call.operation.matmul_dtype:
+            products = [_of_scaled(each) for each in (forward, x_gradient, weights_gradient)]
+            return lambda *arrays, gather: with_float8_operands(products, gather)(*arrays)
 
         def backward(inputs: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array, None]:
             x, weights, owners = inputs
@@ -79,9 +84,19 @@ class KernelGroupedProduct:
 
     def _flattened(self, shard: jax.Array, x: Tensor) -> jax.Array:
         """A shard of `x` as a kernel takes it: [rows, columns], or [experts, inputs, outputs]."""
-        shard = shard.astype(self._y.dtype)
+        # Another kernel multiplies the same rounded values, in a wider type.
+        if not (shard.dtype.itemsize == 1 and self._takes_float8):
+            shard = shard.astype(self._y.dtype)
         slot_rank = len(self._owners.shape)
         if x is self._weights:
             input_rank = len(self._x.shape) - slot_rank
             return shard.reshape(len(shard), math.prod(shard.shape[1 : 1 + input_rank]), -1)
         return shard.reshape(math.prod(shard.shape[:slot_rank]), -1)
+
+
+def _of_scaled(product: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def function(a: Scaled, b: Scaled, owners: jax.Array) -> jax.Array:
+        result = product(a.values, b.values, owners)
+        return result * (a.scale * b.scale).astype(result.dtype)
+
+    return function

@@ -109,9 +109,10 @@ class TritonTiles:
     def _call(
         self, kernel: Any, grid: Any, sizes: tuple[int, ...], products: int, *arrays: Any
     ) -> jax.Array:
+        dtype = jnp.bfloat16 if arrays[0].dtype.itemsize == 1 else arrays[0].dtype
         call = pl.pallas_call(
             kernel,
-            out_shape=jax.ShapeDtypeStruct(sizes, arrays[0].dtype),
+            out_shape=jax.ShapeDtypeStruct(sizes, dtype),
             grid=grid,
             compiler_params=pltriton.CompilerParams(num_warps=self.warps, num_stages=self.stages),
             interpret=self.interpret,

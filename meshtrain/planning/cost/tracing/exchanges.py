@@ -38,7 +38,9 @@ def forward_exchanges(
     """The move or the sum that makes the operation's first output, which `readers` use."""
     y = operation.outputs[0]
     if _is_move(operation):
-        yield _move(operation.inputs[0], y, nest)
+        move = _move(operation.inputs[0], y, nest)
+        is_rounded_first = move.of_weights and all(reader.matmul_dtype for reader in readers)
+        yield move._replace(bytes=y.shape.size) if is_rounded_first else move
     elif span_of(operation) != extent_of(y):
         scattered = extent_of(as_it_is_read(y, readers))
         yield Exchange("reduce", nest, extent_of(y), span_of(operation), y.bytes, scattered)

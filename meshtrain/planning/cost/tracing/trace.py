@@ -321,9 +321,15 @@ class Trace:
         for dim, size in self._program.footprints[operation].padded_sizes.items():
             flops *= size / dim.size
         attends = lowering_rule(operation).attends
-        self.work.append(Work(nest, span_of(operation), flops, traffic, _sides(operation), attends))
+        dtype = None if self._program.footprints[operation].is_widened else operation.matmul_dtype
+        work = [Work(nest, span_of(operation), flops, traffic, _sides(operation), attends, dtype)]
+        if operation.matmul_dtype:  # An operand is read for its scale, and again to be rounded.
+            rounded = operation.inputs[:1] + operation.outputs * (passes_over_memory > 1)
+            sizes = tuple((extent_of(x), 2.5 * x.bytes) for x in rounded)
+            work.append(Work(nest, span_of(operation), 0, sizes))
         assert self._memory.owner
-        self.work_owners.append((self._memory.owner, self._phase))
+        self.work += work
+        self.work_owners += [(self._memory.owner, self._phase)] * len(work)
 
     def _add_pipeline_exchanges(self, subgraph: Subgraph, body_nest: LoopNest) -> None:
         if isinstance(subgraph, Loop) and subgraph.body.stack is not None:  # It is a `repeat`.
