@@ -24,7 +24,6 @@ def main() -> None:
     for name in sys.argv[1:] or CASES:
         print(f"{name}: {CASES[name].model} on {CASES[name].machines}")
         hlo, peak = ours(CASES[name])
-        open(f"/tmp/w/{name}.hlo", "w").write(hlo)
         report("meshtrain", hlo, peak)
         calls = re.findall(r'custom_call_target="(__cublas[^"]*)"', hlo)
         gathers = re.findall(r"= \(*(\w+)\[[^=]* all-gather(?:-start)?\(", hlo)

@@ -36,6 +36,8 @@ def unrolls(
         return False
     if target.unroll is not None:
         return target.unroll
+    if any(lowering_rule(op).unpacks for op in loop.body.operations):
+        return False  # Or XLA would unpack every layer's weights at the start.
     if target.platform != "cpu":
         # Only a loop keeps XLA from holding many layers' offloaded activations at once.
         return target.platform == "gpu" and in_training_step and not offloads
