@@ -54,6 +54,14 @@ def test_a_model_of_ones_own(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
+def test_post_training(cli):
+    printed = follow(cli, "post_training.md")
+    supervised, _, rewarded = map(float, re.findall(r"exact_match ([\d.]+)", printed))
+    assert rewarded > supervised + 0.05
+
+
+@pytest.mark.slow
 def test_a_plan(cli, monkeypatch, emulator):
     monkeypatch.setattr("meshtrain.modes.plan.target_devices", lambda hardware: None)
     assert "meshtrain-launch" in follow(cli, "pod.md")
