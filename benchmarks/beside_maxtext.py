@@ -3,7 +3,7 @@
 Usage: python benchmarks/beside_maxtext.py [--maxtext=PYTHON] [--keep=FOLDER] [CASE ...]
 
 It needs the cuda extra. PYTHON is the interpreter of an environment with MaxText 0.2.7 and the same
-JAX. The times are estimates from the compiled programs: see `gpu_estimate.py`. The peaks are the
+JAX. The times are estimates from the compiled programs: see `planning/cost/compiled`. The peaks are the
 compiler's own. A compile takes one to three minutes.
 """
 
@@ -17,16 +17,17 @@ from typing import NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from gpu_estimate import Program
-from planner_memory import FSDP, LM, rows
+from planner_errors import FSDP, LM, rows
 from settings import experiment_of
 
+from meshtrain.planning.cost.compiled.timeline import timeline
 from meshtrain.planning.hardware.compiler import compile_step, target_devices
 from meshtrain.planning.hardware.gpu_descriptions import target_config
 from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.solving import Solver
 
 HERE = pathlib.Path(__file__).parent
+PARTS = ("products", "attention", "other", "waiting")
 CUDNN_FORWARD = "__cudnn$fmhaSoftmax"
 
 
@@ -89,10 +90,10 @@ def maxtexts(case: Case, python: str) -> tuple[str, int]:
     return result["hlo"], result["peak_bytes"]
 
 
-def report(name: str, hlo: str, peak: int) -> float:
+def report(name: str, hardware: Hardware, hlo: str, peak: int) -> float:
     """Prints a row, and returns the sum of its seconds."""
-    estimate = Program(hlo).estimate()
-    seconds = [estimate.seconds[kind] for kind in ("products", "other", "waiting")]
+    estimate = timeline(hlo, hardware)
+    seconds = [estimate.seconds[kind] for kind in PARTS]
     cells = "".join(f"{1000 * each:>10.0f}" for each in [*seconds, sum(seconds)])
     print(f"  {name:<10}{cells}{peak / 1e9:>10.1f}{estimate.calls[CUDNN_FORWARD]:>16}", flush=True)
     return sum(seconds)
@@ -109,8 +110,8 @@ def main() -> None:
     if target_devices(Hardware.named("h100-1")) is None:
         parser.error("it needs the cuda extra")
 
-    headings = "".join(f"{each:>10}" for each in ("products", "other", "waiting", "sum", "peak GB"))
-    print(f"Estimated ms a step, less attention and experts\n{'':<12}{headings}  cuDNN forwards")
+    headings = "".join(f"{each:>10}" for each in (*PARTS, "sum", "peak GB"))
+    print(f"Estimated ms a step\n{'':<12}{headings}  cuDNN forwards")
     for name in flags.cases or CASES:
         case = CASES[name]
         print(
@@ -119,7 +120,7 @@ def main() -> None:
         steps = {"meshtrain": ours(case)}
         if flags.maxtext and case.has_peer:
             steps["MaxText"] = maxtexts(case, flags.maxtext)
-        sums = [report(trainer, *step) for trainer, step in steps.items()]
+        sums = [report(trainer, case.hardware, *step) for trainer, step in steps.items()]
         if len(sums) == 2:
             print(f"  meshtrain / MaxText: {sums[0] / sums[1]:.3f}", flush=True)
         for trainer, (hlo, _) in steps.items() if flags.keep else ():

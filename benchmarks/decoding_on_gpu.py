@@ -12,9 +12,9 @@ import sys
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
-from gpu_estimate import Program
 from settings import experiment_of
 
+from meshtrain.planning.cost.compiled.timeline import timeline
 from meshtrain.planning.hardware.compiler import target_devices
 from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.generation.programs import Programs
@@ -36,7 +36,7 @@ def main() -> None:
     for path in sys.argv[3:]:
         pathlib.Path(path).write_text(compiled.as_text())
 
-    estimate = Program(compiled.as_text()).estimate()
+    estimate = timeline(compiled.as_text(), Hardware.named("h100-1"))
     moved, held = estimate.moved.total(), byte_count(weights) + byte_count(rows.cache)
     print(
         f"weights {byte_count(weights) / 1e9:.2f} GB, cache {byte_count(rows.cache) / 1e9:.2f} GB"

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from planner_memory import BERT, FSDP, LM, MOE, SEQUENCE, rows
+from planner_errors import BERT, FSDP, LM, MOE, SEQUENCE, rows
 from settings import experiment_of
 
 from meshtrain.lowering.collectives import collectives
@@ -89,7 +89,7 @@ def faults(case: Case) -> Iterator[str]:
     run = Run(experiment_of(case.settings), True, devices, starts_over=True)
     peak, compiled = compile_step(run.train_step.lower())
     print(f"  {peak:,} bytes a chip", flush=True)
-    if compiled is None or peak > hardware.chip.memory_bytes:
+    if compiled is None or peak > hardware.memory_bytes:
         yield "it does not fit"
         return
     text = compiled.as_text()

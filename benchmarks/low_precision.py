@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/low_precision.py [CASE ...]
 
-The times are estimates from the compiled programs, less attention. The peaks are the compiler's.
+The times are estimates from the compiled programs. The peaks are the compiler's.
 """
 
 import collections
@@ -24,7 +24,7 @@ def main() -> None:
     for name in sys.argv[1:] or CASES:
         print(f"{name}: {CASES[name].model} on {CASES[name].machines}")
         hlo, peak = ours(CASES[name])
-        report("meshtrain", hlo, peak)
+        report("meshtrain", CASES[name].hardware, hlo, peak)
         calls = re.findall(r'custom_call_target="(__cublas[^"]*)"', hlo)
         gathers = re.findall(r"= \(*(\w+)\[[^=]* all-gather(?:-start)?\(", hlo)
         print(f"  {dict(collections.Counter(calls))}; gathers {dict(collections.Counter(gathers))}")

@@ -13,7 +13,8 @@ from settings import experiment_of, stepper
 
 from meshtrain.cli.environment import prepare_process
 from meshtrain.planning.search.plans import Choices
-from meshtrain.training.run.solving import Solver, hardware_at_hand
+from meshtrain.training.run.at_hand import hardware_at_hand
+from meshtrain.training.run.solving import Solver
 
 DEVICES, ROUNDS = 4, 15
 MODELS = {

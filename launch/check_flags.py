@@ -88,7 +88,8 @@ def _check_plan(experiment: "Experiment", name: str) -> None:
     given = experiment.parallelism
     if given.submeshes or given.placement or given.devices:
         return  # The planner takes one mesh over all devices.
-    hardware = Hardware.named(name, experiment.chips).with_memory(experiment.device_memory_bytes)
+    hardware = Hardware.named(name, experiment.chips)
+    hardware = dataclasses.replace(hardware, memory_limit=experiment.device_memory_bytes)
     with tempfile.TemporaryDirectory() as empty:
         findings = Solver(dataclasses.replace(experiment, model_dir=empty), hardware, True).search()
     if not findings.plans[0].fits:

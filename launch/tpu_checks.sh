@@ -20,14 +20,14 @@ read_type() {
       if ((size % 256 == 0)); then slices=$((slices * size / 256)) size=256; fi
       [[ ' 1 4 8 16 32 64 128 256 ' == *" $size "* ]] ||
         fail "there is no $type: a slice has 1, 4, 8, 16, 32, 64, 128 or 256 chips; see --slices"
-      hardware=$chip-$((size * slices))
+      hardware=$chip-${size}x$slices
       ;;
     v4 | v5p)
       ((size % 8 == 0)) || fail "there is no $type: the name counts cores, and a host has 8"
-      hardware=$chip-$((size * slices))
+      hardware=$chip-${size}x$slices
       ;;
   esac
-  type=$chip-$size
+  type=$chip-$size hardware=${hardware%x1}
 }
 
 # gcloud's own check comes with its first copy, when the pod is billed already.

@@ -17,6 +17,8 @@ os.environ.update(
     ALLOW_MULTIPLE_LIBTPU_LOAD="true",
 )
 
+import pathlib
+
 import hypothesis
 import jax
 import pytest
@@ -37,6 +39,15 @@ def _process(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     jax.config.update("jax_num_cpu_devices", 8)
     prepare_process(cpu_devices=None)
+
+
+@pytest.fixture(autouse=True)
+def _forget_timings():
+    """One test's `--mode=tune` must not correct another's plans."""
+    yield
+    cache = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"])
+    for path in cache.glob("meshtrain-timings-*"):
+        path.unlink()
 
 
 @pytest.fixture(autouse=True)

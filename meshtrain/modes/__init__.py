@@ -55,7 +55,7 @@ MODES = {
     "check": Mode("check", reads_the_run=False, needs_the_accelerator=False),
     "plan": Mode(
         "plan",
-        settings=("hardware", "price_per_chip_hour"),
+        settings=("hardware", "price_per_chip_hour", "deadline_hours"),
         takes_several_hosts=False,
         reads_the_run=False,
     ),

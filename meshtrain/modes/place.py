@@ -27,10 +27,11 @@ from meshtrain.planning.hardware.measuring import dispatch_seconds
 from meshtrain.planning.report import text as report
 from meshtrain.planning.search.planner import Planner
 from meshtrain.training import hosts
+from meshtrain.training.run.at_hand import hardware_at_hand
 from meshtrain.training.run.experiment import Experiment
 from meshtrain.training.run.run import Run
 from meshtrain.training.run.setup import Setup
-from meshtrain.training.run.solving import hardware_at_hand, workload_of
+from meshtrain.training.run.solving import workload_of
 
 _MIN_TIMED_STEPS = 3
 _MAX_TIMED_STEPS = 20
@@ -111,7 +112,7 @@ class _Finalists:
         self.simulator = Simulator(
             units=units_of(workload, planner.trace(experiment.parallelism.remat), hardware.chip),
             devices=len(devices),
-            memory_bytes=hardware.chip.memory_bytes,
+            memory_bytes=hardware.memory_bytes,
             bandwidth=hardware.chip.link_bandwidth,
             dispatch_seconds=dispatch_seconds(devices),
         )

@@ -1,6 +1,7 @@
 """The `plan` mode: what a step needs on given hardware, found with no weights and no data."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -12,20 +13,23 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from meshtrain.language.errors import located
+from meshtrain.language.errors import UserError, located
 from meshtrain.modes.job import Job
-from meshtrain.planning.hardware.chips import CHIPS
+from meshtrain.planning.hardware.chips import CHIPS, chip_named
 from meshtrain.planning.hardware.compiler import target_devices
-from meshtrain.planning.hardware.machines import Hardware
+from meshtrain.planning.hardware.machines import Hardware, has_count
 from meshtrain.planning.report import comparison
 from meshtrain.planning.report import text as report
 from meshtrain.planning.report.launching import launch_command
-from meshtrain.planning.report.outlook import ERROR_RANGE, check_prices
+from meshtrain.planning.report.outlook import check_prices
 from meshtrain.planning.report.page import page
 from meshtrain.planning.search.plans import Plan
-from meshtrain.training.run.experiment import PLANNER_DEFAULTS
+from meshtrain.training.run.at_hand import hardware_at_hand
+from meshtrain.training.run.experiment import PLANNER_DEFAULTS, Experiment
 from meshtrain.training.run.precision import advice_on_precision
-from meshtrain.training.run.solving import Solver, hardware_at_hand
+from meshtrain.training.run.renting import best_of, steps_of_epochs, survey
+from meshtrain.training.run.setup import Setup
+from meshtrain.training.run.solving import Solver
 from meshtrain.training.storage.run_folder import RunFolder
 
 _PLANS_PRINTED = 5
@@ -38,42 +42,80 @@ def main(job: Job) -> None:
     """Searches for plans, compiles the best, prints them and writes them to the run's folder."""
     experiment = job.experiment
     check_prices(experiment.price_per_chip_hour, [x.name for x in (*CHIPS, *experiment.chips)])
-    solvers = {x.name: Solver(experiment, x, job.starts_over) for x in _hardware(job)}
-    all_findings = comparison.ranked([_findings(solver, job) for solver in solvers.values()])
+    solvers: dict[report.Findings, Solver] = {}
+    surveyed: list[report.Findings] = []
+    for name in _hardware_names(experiment) or [""]:
+        hardware = _named(name, experiment) if name else hardware_at_hand(job.devices, experiment)
+        experiment = _with_steps(experiment, hardware, job.starts_over)
+        solver = Solver(experiment, hardware, job.starts_over)
+        solver.setup.warn_of_no_gain(hardware.chip)
+        with located(name) if name else contextlib.nullcontext():
+            is_open = name and not has_count(name)
+            best, *others = _of_any_count(solver, job) if is_open else [_findings(solver, job)]
+        solvers[best] = solver.on(best.hardware)
+        surveyed += others
+    all_findings = comparison.ranked(list(solvers))
     chosen = all_findings[0]
+    chosen.advice = advice_on_precision(solvers[chosen], chosen.plans[0])
     command = _launch_command(job, chosen) if chosen.plans[0].fits else ""
 
     folder = RunFolder(epath.Path(experiment.model_dir))
-    variables = solvers[chosen.hardware.name].workload.graph.all_variables
-    folder.write("plan.html", page(all_findings, variables, command))
-    _write_for_programs(folder, all_findings, command)
+    variables = solvers[chosen].workload.graph.all_variables
+    folder.write("plan.html", page(all_findings, surveyed, variables, command))
+    _write_for_programs(folder, all_findings, surveyed, command)
     logger.info("Wrote plan.json, plan.gin and plan.html in %s.", experiment.model_dir)
     _print(all_findings, command)
 
 
-def _hardware(job: Job) -> list[Hardware]:
-    experiment, names = job.experiment, job.experiment.hardware
-    if not names:
-        return [hardware_at_hand(job.devices, experiment)]
+def _hardware_names(experiment: Experiment) -> list[str]:
+    names = experiment.hardware or []
     names = names.split(",") if isinstance(names, str) else names
-    memory_bytes = experiment.device_memory_bytes
-    return [Hardware.named(name, experiment.chips).with_memory(memory_bytes) for name in names]
+    for name in names:  # A misspelt one is refused before any search.
+        _named(name, experiment)
+    return list(dict.fromkeys(name.strip() for name in names))
+
+
+def _named(name: str, experiment: Experiment) -> Hardware:
+    """A chip with no count starts as one node or slice."""
+    chip = chip_named(name, experiment.chips)
+    hardware = Hardware(chip, chip.island_size) if chip else Hardware.named(name, experiment.chips)
+    return dataclasses.replace(hardware, memory_limit=experiment.device_memory_bytes)
+
+
+def _with_steps(experiment: Experiment, hardware: Hardware, starts_over: bool) -> Experiment:
+    """With `TRAIN_EPOCHS` as steps, if the data is at hand."""
+    if experiment.train_epochs:
+        if steps := steps_of_epochs(Setup(experiment, hardware.chip.platform, starts_over)):
+            return experiment.lasting(steps)
+        if experiment.deadline_hours:
+            raise UserError(
+                "DEADLINE_HOURS needs the run's length; set TRAIN_TOKENS or TRAIN_STEPS"
+            )
+    return experiment
+
+
+def _of_any_count(solver: Solver, job: Job) -> list[report.Findings]:
+    """Each count that was tried, the best first.
+
+    The best is searched in full and proved. If it is then no longer the best, so is the next.
+    """
+    surveyed, settled = survey(solver), set()
+    while (best := best_of(surveyed)) not in settled and best.plans[0].fits:
+        settled.add(findings := _findings(solver.on(best.hardware), job))
+        surveyed[surveyed.index(best)] = findings
+    return sorted(surveyed, key=lambda findings: findings is not best)
 
 
 def _findings(solver: Solver, job: Job) -> report.Findings:
     """The plans for one kind of hardware, with the best proved if there is a compiler for it."""
-    hardware, is_named = solver.planner.hardware, bool(job.experiment.hardware)
-    with located(hardware.name) if is_named else contextlib.nullcontext():
-        findings = solver.search()
+    hardware, findings = solver.planner.hardware, solver.search()
     if job.experiment.parallelism.max_compiles:
-        if compile_for := target_devices(hardware) if is_named else job.devices:
+        if compile_for := target_devices(hardware) if job.experiment.hardware else job.devices:
             solver.prove(findings, compile_for)
         else:
             _warn_of_no_compiler(hardware)
     if not findings.plans[0].fits:
         findings.smallest_hardware = solver.smallest_hardware()
-    findings.advice = advice_on_precision(solver, findings.plans[0])
-    solver.setup.warn_of_no_gain(hardware.chip)
     return findings
 
 
@@ -144,23 +186,29 @@ def _print(all_findings: Sequence[report.Findings], command: str) -> None:
 
 
 def _write_for_programs(
-    folder: RunFolder, all_findings: Sequence[report.Findings], command: str
+    folder: RunFolder,
+    all_findings: Sequence[report.Findings],
+    surveyed: Sequence[report.Findings],
+    command: str,
 ) -> None:
     """Writes `plan.json`, and `plan.gin` for the next run. Each kind compared has one too."""
     chosen = all_findings[0]
-    best = chosen.plans[0]
+    best, tried = chosen.plans[0], [*all_findings, *surveyed]
     summary = {
         "hardware": chosen.hardware.name,
         "parameters": chosen.parameters,
         "batch_size": chosen.assumptions.batch_size,
         "lengths": chosen.assumptions.lengths,
         "steps": chosen.assumptions.steps,
-        "error_range": ERROR_RANGE,
-        "search_seconds": sum(findings.search_seconds for findings in all_findings),
+        "error_range": chosen.evidence.errors,
+        "evidence": chosen.evidence.note,
+        "search_seconds": sum(findings.search_seconds for findings in tried),
         "command": command,
         "advice": chosen.advice,
-        "plans": [_as_json(plan, findings) for findings in all_findings for plan in findings.plans],
+        "plans": [_as_json(plan, findings) for findings in tried for plan in findings.plans],
     }
+    if chosen.assumptions.deadline_hours:
+        summary["in_time"] = best.fits and chosen.is_in_time
     if not best.fits:
         summary["shortfall_bytes"] = chosen.shortfall_bytes
         summary["smallest_hardware"] = chosen.smallest_hardware

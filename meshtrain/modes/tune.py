@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import logging
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,15 +18,19 @@ from meshtrain.language.errors import UserError
 from meshtrain.lowering.kernels.splash import Splash
 from meshtrain.modes.job import Job
 from meshtrain.modes.plan import console, flags_beside_a_plan
+from meshtrain.planning.hardware.timings import Timing, keep_timings
 from meshtrain.planning.report import text as report
 from meshtrain.training import hosts
+from meshtrain.training.run.at_hand import hardware_at_hand
 from meshtrain.training.run.experiment import Parallelism
-from meshtrain.training.run.solving import Solver, hardware_at_hand
+from meshtrain.training.run.solving import Solver
 from meshtrain.training.run.tuning import Candidate, Tuner
 from meshtrain.training.storage.run_folder import RunFolder
 
 _MOST_PLANS = 4
 _HEADINGS = ("Candidate", "Plan", "Kernels", "Step", "Estimated", "MFU", "Peak", "Loss")
+
+logger = logging.getLogger(__name__)
 
 
 def main(job: Job) -> None:
@@ -54,8 +60,22 @@ def main(job: Job) -> None:
         folder = RunFolder(epath.Path(experiment.model_dir))
         folder.write("tune.json", json.dumps(_summary(tuner, findings), indent=2) + "\n")
         folder.write("plan.gin", _as_gin(tuner.ranked[0], findings, job.config_text))
+        _keep_timings([x for x in plans if x in tuner.ranked], solver)
         _print(tuner, findings)
         print(f"\n{shlex.join(_training_command(job, tuner.ranked[0]))}")
+
+
+def _keep_timings(timed: Sequence[Candidate], solver: Solver) -> None:
+    """What the estimates missed is put down to the kernels, since those are alike on a cluster."""
+    hardware, timings = solver.planner.hardware, []
+    for candidate in timed:
+        compute, estimate = candidate.plan.seconds["compute"], candidate.plan.estimated_step_seconds
+        measured = candidate.step_seconds or estimate
+        # A step that is faster than its estimate may owe that to the links too.
+        ratio = max(1 + (measured - estimate) / compute, measured / estimate)
+        timings.append(Timing(solver.kind, hardware.islands, hardware.slowdown * ratio))
+    if path := timings and keep_timings(hardware, timings):
+        logger.info("Later plans for this chip are corrected by the timings in %s.", path)
 
 
 def _summary(tuner: Tuner, findings: report.Findings) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The planner as a library, under the names that Mesh TensorFlow's users know."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import get_args
@@ -211,25 +210,25 @@ def _planner(
     slots: float = 0,
     schedule: ScheduleName = "list",
 ) -> Planner:
-    chip = _chip(hardware, device_count)
+    machines = _hardware(hardware, device_count)
     workload = Workload.of(graph, outputs, slots)
     if not (workload.outputs or workload.losses):
         raise UserError("there is nothing to plan for: give outputs, or call add_loss")
-    return Planner(workload, Hardware(chip, device_count), schedule)
+    return Planner(workload, machines, schedule)
 
 
-def _chip(hardware: str | Chip | None, device_count: int) -> Chip:
-    """The chip that a `hardware` argument stands for."""
+def _hardware(hardware: str | Chip | None, device_count: int) -> Hardware:
+    """What a `hardware` argument stands for."""
     if isinstance(hardware, str):
         named = Hardware.named(hardware)
         if named.count != device_count:
             raise UserError(
                 f"{hardware} has {named.count} devices, and the mesh has {device_count}"
             )
-        return named.chip
+        return named
     if chip := hardware or chip_of(jax.devices()[0]):
-        return chip
-    return dataclasses.replace(_measured_chip(), island_size=device_count)
+        return Hardware(chip, device_count)
+    return Hardware(_measured_chip(), device_count, device_count, _measured_chip().memory_bytes)
 
 
 @functools.cache

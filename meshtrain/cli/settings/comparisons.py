@@ -20,7 +20,8 @@ _CLASSES_WITHOUT_EFFECT = ("Parallelism", "Submesh", "Chip", "Retention")
 _FIELDS_WITHOUT_EFFECT = {
     *("model_dir", "log_period", "eval_period", "checkpoint_period", "profile_steps"),
     *("wandb_project", "debug_nans", "restart_data", "max_skipped_steps", "eval_batch_size"),
-    *("hardware", "chips", "price_per_chip_hour", "device_memory_bytes", "allow_dropped_parts"),
+    *("hardware", "chips", "price_per_chip_hour", "deadline_hours", "device_memory_bytes"),
+    "allow_dropped_parts",
     # The length is compared with the step instead.
     *("train_steps", "train_epochs", "train_tokens", "total_steps"),
 }

@@ -3,6 +3,7 @@
 from meshtrain.cli.settings.bindings import Binding, Key
 from meshtrain.cli.settings.gin_reader import GinReader
 from meshtrain.language.errors import UserError
+from meshtrain.planning.hardware.machines import has_count
 from meshtrain.planning.search.plans import Choices
 from meshtrain.training.run.experiment import AUTO, Experiment, Parallelism
 
@@ -10,7 +11,7 @@ from meshtrain.training.run.experiment import AUTO, Experiment, Parallelism
 def leave_defaults_to_the_planner(reader: GinReader, mode: str) -> None:
     """If the mesh or the layout is `'auto'`, makes the plan's unset settings `'auto'` too.
 
-    So does `--mode=tune`, unless the user has chosen a mesh.
+    So does `--mode=tune`, or a `HARDWARE` with no count, unless the user has chosen a mesh.
     """
     keys = {field: Key(field.upper()) for field in vars(Choices())}
     bound = {field: reader.bindings[key] for field, key in keys.items() if key in reader.bindings}
@@ -27,7 +28,10 @@ def leave_defaults_to_the_planner(reader: GinReader, mode: str) -> None:
     meshes = (reader.bindings.get(Key(name)) for name in ("SUBMESHES", "MESH_DEVICES", "PLACEMENT"))
     has_no_mesh = "mesh_shape" in bound and is_unset("mesh_shape")
     has_no_mesh &= not any(binding and binding.value for binding in meshes)
-    if not (requests or (mode == "tune" and has_no_mesh)):
+    names = hardware.value if (hardware := reader.bindings.get(Key("HARDWARE"))) else None
+    names = names.split(",") if isinstance(names, str) else names
+    is_open = isinstance(names, list | tuple) and not all(has_count(str(x)) for x in names)
+    if not (requests or ((mode == "tune" or is_open) and has_no_mesh)):
         return
     for field in filter(is_unset, bound):
         reader.bind(keys[field], Binding(AUTO, bound[field].where, from_user=False))

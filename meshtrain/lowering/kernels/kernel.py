@@ -90,6 +90,10 @@ class AttentionCall:
     def inputs_and_output(self) -> tuple[Tensor, ...]:
         return (*self.operation.inputs, *self.operation.outputs)
 
+    def flops_of(self, part: PlainAttention) -> float:
+        """Those of the forward pass, for some of the queries."""
+        return self.operation.flops * part.output_shape.size / self.whole.output_shape.size
+
     def balanced(self, chunk_multiple: int = 1) -> "AttentionCall":
         """The same call, with a causal mask evened out between devices if that helps.
 

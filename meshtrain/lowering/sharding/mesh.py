@@ -80,6 +80,11 @@ class Mesh:
         return f"Mesh({axes!r})"
 
 
+def island_count(devices: Sequence[jax.Device]) -> int:
+    """The number of TPU slices, or of GPU nodes, that the devices are in."""
+    return len({getattr(device, "slice_index", 0) for device in devices})
+
+
 def across_islands(sizes: Sequence[int], islands: int) -> list[int]:
     """For each axis of these sizes, the number of islands that it spans.
 
@@ -99,14 +104,11 @@ def _device_grid(devices: Sequence[jax.Device], sizes: Sequence[int]) -> np.ndar
     """The devices as an array of these sizes, in which neighbours have fast links."""
     # Among simulated devices, a process stands for an island.
     by_process = devices[0].platform == "cpu"
-    if by_process:
-        islands = {device.process_index for device in devices}
-    else:
-        islands = {getattr(device, "slice_index", 0) for device in devices}
-    if len(islands) == 1:
+    islands = len({x.process_index for x in devices}) if by_process else island_count(devices)
+    if islands == 1:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
 
-    spans = across_islands(sizes, len(islands))
+    spans = across_islands(sizes, islands)
     island_sizes = [size // span for size, span in zip(sizes, spans, strict=True)]
     return mesh_utils.create_hybrid_device_mesh(
         island_sizes, spans, devices, process_is_granule=by_process, allow_split_physical_axes=True

@@ -72,6 +72,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshtrain.lowering.hlo import COLLECTIVES
 from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.planning.cost.layout_arrays import (
     DimensionBits,
@@ -81,10 +82,12 @@ from meshtrain.planning.cost.layout_arrays import (
     look_up,
     products_by_axis_set,
 )
-from meshtrain.planning.cost.parts import COLLECTIVES, Buffer, Exchange, Extent, Names
+from meshtrain.planning.cost.parts import Buffer, Exchange, Extent, Names, Work
 from meshtrain.planning.cost.tracing.trace import Trace
 from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.hardware.network import Links, links
+
+_AT_THE_ENDS = 0.5  # The share of such transfers that can overlap, as compiled steps show.
 
 
 class Times(NamedTuple):
@@ -197,29 +200,33 @@ class Costs:
         }
 
     def host_bytes(self, layouts: Layouts) -> np.ndarray:
-        """[layout]: what waits in host memory, for one device."""
+        """[layout]: what one device offloads, and its part of the copy that a save makes."""
+        saved = sum(x.bytes for x in self.trace.lives if x.kind in ("variables", "slots"))
+        copy = saved / self._hardware.count if self._hardware.chip.has_host else 0
         by_kind = self._offloaded_bytes(self._splits(layouts))
-        return sum(by_kind.values(), np.zeros(len(layouts.sizes)))
+        return sum(by_kind.values(), np.full(len(layouts.sizes), copy))
 
     def times(self, layouts: Layouts) -> Times:
         """The step's time under each layout, and its parts."""
         splits = self._splits(layouts)
-        compute, memory_bound = self._kernel_seconds(splits)
+        kernels, memory_bound = self._kernel_seconds(splits)
+        compute = kernels.sum(1)
 
         seconds_by_name = {name: np.zeros_like(compute) for name in COLLECTIVES}
         bytes_by_name = {name: np.zeros_like(compute) for name in COLLECTIVES}
-        can_overlap = np.zeros_like(compute)  # Seconds.
+        of_weights = np.zeros_like(kernels)  # [layout, outside or inside the stacks], in seconds.
         for name, exchanges, seconds, sizes in self._collective_costs(splits):
             seconds_by_name[name] += seconds.sum(1)
             bytes_by_name[name] += sizes.sum(1)
             # Gathering a weight, or summing its gradient, can go on while other layers compute.
             # A collective of activations cannot: the next kernel waits for it.
-            if self._hardware.chip.overlaps:
-                can_overlap += seconds[:, [x.of_weights for x in exchanges]].sum(1)
+            of_weights += (seconds * [x.of_weights for x in exchanges]) @ _by_place(exchanges)
 
-        # There must be as much compute to hide behind. The host has a link of its own.
+        # The embedding's and the head's stand at the ends of a pass, with little to hide behind.
+        can_overlap = of_weights * [_AT_THE_ENDS if self._stack_dims else 1, 1]
+        hidden = _overlap(can_overlap, kernels).sum(1) * self._hardware.chip.overlaps
         activations, optimizer = self._offload_seconds(splits)
-        hidden = np.minimum(can_overlap, compute) + np.minimum(activations, compute)
+        hidden += _overlap(activations, compute)  # The host has a link of its own.
         offload = activations + optimizer
         hidden *= 1 - self._hardware.chip.exposed_fraction
         at_once = layouts._replace(microbatches=np.ones_like(layouts.microbatches))
@@ -279,11 +286,11 @@ class Costs:
 
         # A weight has an all-gathered copy only if storage rules split it further than the layout.
         stored_ways = splits.ways([Extent(extent.dims, stored=True) for extent in extents])
-        is_gathered = stored_ways > splits.ways(extents)
+        is_gathered = stored_ways > splits.ways([Extent(extent.dims) for extent in extents])
         return np.where(when == "gathered", np.where(is_gathered, 1, 0), copies)
 
     def _kernel_seconds(self, splits: Splits) -> tuple[np.ndarray, np.ndarray]:
-        """[layout] twice: the seconds of all kernels, and of those that memory traffic limits."""
+        """The kernels' seconds `_by_place`, and the [layout] seconds that memory limits."""
         chip = self._hardware.chip
         shares = splits.shares(list(self._extents))  # [layout, extent]
         # From here on, [layout, kernel].
@@ -293,7 +300,9 @@ class Costs:
         runs = splits.runs_per_step([kernel.loops for kernel in self._kernel_counts])
         runs = runs * list(self._kernel_counts.values())
         seconds = runs * (np.maximum(arithmetic, traffic) + chip.kernel_seconds)
-        return seconds.sum(1), np.where(traffic > arithmetic, seconds, 0).sum(1)
+        seconds *= self._hardware.slowdown
+        memory_bound = np.where(traffic > arithmetic, seconds, 0).sum(1)
+        return seconds @ _by_place(self._kernel_counts), memory_bound
 
     def _padding(self, splits: Splits) -> np.ndarray | float:
         """[layout, kernel]: how much whole tiles add to its arithmetic, as a factor."""
@@ -338,6 +347,18 @@ class Costs:
             islands_left = islands_left // spanned
         islands = products_by_axis_set(np.stack(islands_by_axis, 1))
         return links(self._hardware, splits.group_sizes, islands)
+
+
+def _by_place(parts: Iterable[Work | Exchange]) -> np.ndarray:
+    """[part, 2]: whether each is outside the stacks of layers, and whether it is inside one."""
+    return np.array([[not x.loops.stacks, bool(x.loops.stacks)] for x in parts], float).reshape(
+        -1, 2
+    )
+
+
+def _overlap(transfer: np.ndarray, compute: np.ndarray) -> np.ndarray:
+    """The seconds in which both go on. It is a soft minimum, since neither is spread evenly."""
+    return transfer * compute / (np.hypot(transfer, compute) + 1e-30)
 
 
 # Each of the next three functions turns one kind of exchange into collectives. An exchange has the

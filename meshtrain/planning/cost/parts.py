@@ -13,7 +13,6 @@ from meshtrain.lowering.offload import Offloadable
 Names = frozenset[str]  # Of dimensions.
 
 MEMORY_KINDS = ("variables", "slots", "gradients", "activations", "temporaries")
-COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute")
 
 
 class Extent(NamedTuple):

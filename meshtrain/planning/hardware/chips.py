@@ -24,25 +24,25 @@ class Chip:
     Pass it as `hardware=` to `mt.layout` and the like, or list it in gin's `Experiment.chips`.
 
     Example:
-        >>> l40s = mt.Chip(
-        ...     name="l40s",
-        ...     device_kind="NVIDIA L40S",
-        ...     flops=3.6e14,
-        ...     memory_bytes=48e9,
-        ...     memory_bandwidth=8.6e11,
-        ...     link_bandwidth=3.2e10,
+        >>> a10 = mt.Chip(
+        ...     name="a10",
+        ...     device_kind="NVIDIA A10",
+        ...     flops=1.25e14,
+        ...     memory_bytes=24e9,
+        ...     memory_bandwidth=6e11,
+        ...     link_bandwidth=1.6e10,
         ... )
         >>> with mt.Graph() as graph:
         ...     x = mt.placeholder("x", "batch:65536,io:256")
         ...     loss = mt.reduce_mean(mt.layers.dense(x, "hidden:256"))
-        >>> print(mt.layout(graph, "all:8", [loss], hardware=l40s))
+        >>> print(mt.layout(graph, "all:8", [loss], hardware=a10))
         batch:all
 
     Args:
         name: As in `HARDWARE = '<name>-<count>'`.
         device_kind: A regular expression for JAX's `device.device_kind`.
         flops: The peak FLOPs a second, in bfloat16.
-        memory_bytes: What a program may use.
+        memory_bytes: The device's memory. A plan may use 90% of a GPU's.
         memory_bandwidth: Bytes a second between the chip and its memory.
         link_bandwidth: Bytes a second over one fast link, one way.
         network: A torus of 2 or 3 dimensions, or a switch between all the chips of an island.
@@ -63,11 +63,13 @@ class Chip:
             the softmax, on masked logits and on computing logits again.
         memory_efficiency: The share of `memory_bandwidth` that kernels reach, with the copies
             that the compiler adds.
+        link_efficiency: The share of both links' bandwidth that collectives reach.
         exposed_fraction: Of the transfers that could overlap with compute, the share that does not.
         devices_per_chip: It is 2 for a TPU7x, each of whose cores is a device with half the chip.
         compute_capability: An NVIDIA GPU's generation, which decides its kernels: 9.0 for an H100.
         float8_flops: The peak FLOPs a second in fp8, if that is above `flops`.
         int8_flops: The same in int8.
+        eight_bit_efficiency: The share of `efficiency` that a product in 8 bits reaches.
     """
 
     name: str
@@ -96,6 +98,8 @@ class Chip:
     compute_capability: NonNegativeFloat = 8.0
     float8_flops: PositiveFloat | None = None
     int8_flops: PositiveFloat | None = None
+    link_efficiency: PositiveFloat = 1.0
+    eight_bit_efficiency: PositiveFloat = 1.0
 
     def flops_in(self, matmul_dtype: str | None) -> float:
         """Its peak for products in 'float8' or 'int8', or with None in 16 bits."""
@@ -103,9 +107,10 @@ class Chip:
 
     def product_rate(self, attends: bool, matmul_dtype: str | None = None) -> float:
         """The FLOPs a second that a large product reaches, or that attention does."""
-        return self.flops_in(matmul_dtype) * (
-            self.attention_efficiency if attends else self.efficiency
-        )
+        if attends:
+            return self.flops * self.attention_efficiency
+        peak = max(self.flops, self.flops_in(matmul_dtype) * self.eight_bit_efficiency)
+        return peak * self.efficiency
 
     @property
     def memory_rate(self) -> float:
@@ -118,8 +123,8 @@ class Chip:
         return self.platform != "cpu"
 
 
-def _usable(gpu: str) -> float:
-    return GPU_MEMORY_FRACTION * GPUS[gpu]["device_memory_size"]
+def _memory(gpu: str) -> float:
+    return GPUS[gpu]["device_memory_size"]
 
 
 # The rates are their makers', or from "How to Scale Your Model" (Austin et al., 2025). A TPU's
@@ -140,10 +145,10 @@ _tpu = functools.partial(
 _gpu = functools.partial(
     Chip,
     tile=64,
-    efficiency=0.65,
+    efficiency=0.68,
     attention_efficiency=0.59,
-    memory_efficiency=0.37,
-    exposed_fraction=0.2,
+    memory_efficiency=0.85,
+    exposed_fraction=0.1,
 )
 # These are joined by PCIe alone. A GeForce's rates are for sums in float32.
 _card = functools.partial(
@@ -158,7 +163,7 @@ _A100 = _gpu(
     device_kind="NVIDIA A100-SXM4-80GB",
     flops=3.12e14,
     int8_flops=6.24e14,
-    memory_bytes=_usable("a100"),
+    memory_bytes=_memory("a100"),
     memory_bandwidth=2.0e12,
     link_bandwidth=3.0e11,
     island_bandwidth=2.5e10,
@@ -172,7 +177,7 @@ _H100 = _gpu(
     flops=9.9e14,
     float8_flops=1.979e15,
     int8_flops=1.979e15,
-    memory_bytes=_usable("h100"),
+    memory_bytes=_memory("h100"),
     memory_bandwidth=3.35e12,
     link_bandwidth=4.5e11,
     topology="h100",
@@ -180,6 +185,36 @@ _H100 = _gpu(
     host_bandwidth=6.4e10,
     compute_capability=9.0,
 )
+_A100_40GB = dataclasses.replace(
+    _A100,
+    name="a100_40gb",
+    device_kind="NVIDIA A100-SXM4-40GB",
+    memory_bytes=_memory("a100_40gb"),
+    memory_bandwidth=1.555e12,
+    topology="a100_40gb",
+    host_memory_bytes=85e9,
+)
+_H200 = dataclasses.replace(
+    _H100,
+    name="h200",
+    device_kind="NVIDIA H200",
+    memory_bytes=_memory("h200"),
+    memory_bandwidth=4.8e12,
+    topology="h200",
+    host_memory_bytes=369e9,
+)
+
+
+def _by_pcie(module: Chip, name: str, device_kind: str, **changes: Any) -> Chip:
+    """The card with a module's GPU. A bridge joins only a few cards, so a group goes by PCIe."""
+    links = {"link_bandwidth": module.host_bandwidth / 2, "island_bandwidth": 1.25e10}
+    return dataclasses.replace(module, name=name, device_kind=device_kind, **links | changes)
+
+
+def _rates(flops: float) -> dict[str, float]:
+    return {"flops": flops, "float8_flops": 2 * flops, "int8_flops": 2 * flops}
+
+
 CHIPS = (
     _tpu(
         name="v4",
@@ -218,7 +253,7 @@ CHIPS = (
         memory_bandwidth=2.8e12,
         link_bandwidth=9e10,
         network="3d",
-        island_size=8960,
+        island_size=6144,
         island_bandwidth=6.25e9,
         cores=2,
         topology="v5",
@@ -260,25 +295,9 @@ CHIPS = (
         devices_per_chip=2,
     ),
     _A100,
-    dataclasses.replace(
-        _A100,
-        name="a100_40gb",
-        device_kind="NVIDIA A100-SXM4-40GB",
-        memory_bytes=_usable("a100_40gb"),
-        memory_bandwidth=1.555e12,
-        topology="a100_40gb",
-        host_memory_bytes=85e9,
-    ),
+    _A100_40GB,
     _H100,
-    dataclasses.replace(
-        _H100,
-        name="h200",
-        device_kind="NVIDIA H200",
-        memory_bytes=_usable("h200"),
-        memory_bandwidth=4.8e12,
-        topology="h200",
-        host_memory_bytes=369e9,
-    ),
+    _H200,
     dataclasses.replace(
         _H100,
         name="b200",
@@ -286,20 +305,33 @@ CHIPS = (
         flops=2.25e15,
         float8_flops=4.5e15,
         int8_flops=4.5e15,
-        memory_bytes=_usable("b200"),
+        memory_bytes=_memory("b200"),
         memory_bandwidth=8e12,
         link_bandwidth=9e11,
         topology="b200",
         host_memory_bytes=496e9,
         compute_capability=10.0,
     ),
+    _by_pcie(_A100, "a100_pcie", "NVIDIA A100 80GB PCIe", memory_bandwidth=1.935e12),
+    _by_pcie(_A100_40GB, "a100_40gb_pcie", "NVIDIA A100-PCIE-40GB"),
+    _by_pcie(_H100, "h100_pcie", "NVIDIA H100 PCIe", memory_bandwidth=2e12, **_rates(7.56e14)),
+    _by_pcie(
+        _H100,
+        "h100_nvl",
+        "NVIDIA H100 NVL",
+        memory_bytes=_memory("h100_nvl"),
+        memory_bandwidth=3.9e12,
+        topology="h100_nvl",
+        **_rates(8.35e14),
+    ),
+    _by_pcie(_H200, "h200_nvl", "NVIDIA H200 NVL", **_rates(8.35e14)),
     _card(
         name="l4",
         device_kind="NVIDIA L4",
         flops=1.21e14,
         float8_flops=2.42e14,
         int8_flops=2.42e14,
-        memory_bytes=_usable("l4"),
+        memory_bytes=_memory("l4"),
         memory_bandwidth=3e11,
         topology="l4",
         host_memory_bytes=48e9,
@@ -310,7 +342,7 @@ CHIPS = (
         flops=3.62e14,
         float8_flops=7.33e14,
         int8_flops=7.33e14,
-        memory_bytes=_usable("l40s"),
+        memory_bytes=_memory("l40s"),
         memory_bandwidth=8.64e11,
         topology="l40s",
     ),
@@ -320,7 +352,7 @@ CHIPS = (
         flops=1.652e14,
         float8_flops=3.303e14,
         int8_flops=6.606e14,
-        memory_bytes=_usable("rtx4090"),
+        memory_bytes=_memory("rtx4090"),
         memory_bandwidth=1.008e12,
         topology="rtx4090",
     ),
@@ -330,7 +362,7 @@ CHIPS = (
         flops=2.095e14,
         float8_flops=4.19e14,
         int8_flops=8.38e14,
-        memory_bytes=_usable("rtx5090"),
+        memory_bytes=_memory("rtx5090"),
         memory_bandwidth=1.792e12,
         topology="rtx5090",
         link_bandwidth=3.2e10,
@@ -346,3 +378,9 @@ def chip_of(device: Any, user_chips: Sequence[Chip] = ()) -> Chip | None:
         if re.fullmatch(chip.device_kind, device.device_kind):
             return chip
     return None
+
+
+def chip_named(name: str, user_chips: Sequence[Chip] = ()) -> Chip | None:
+    """The chip of a name such as "h100", in any case, or None if there is none."""
+    known = {chip.name.lower(): chip for chip in (*CHIPS, *user_chips)}
+    return known.get(name.strip().lower().replace("v5litepod", "v5e"))

@@ -75,6 +75,11 @@ GPUS: dict[str, dict[str, Any]] = {
         "device_memory_size": 84_942_979_072,
         "memory_bandwidth": 3_352_320_000_000,
     },
+    "h100_nvl": {
+        **_HOPPER,
+        "device_memory_size": 99_875_094_528,
+        "memory_bandwidth": 3_938_000_000_000,
+    },
     "h200": {
         **_HOPPER,
         "device_memory_size": 151_397_597_184,

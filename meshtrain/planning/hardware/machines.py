@@ -2,20 +2,32 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 
 from meshtrain.language.errors import UserError, suggest
-from meshtrain.planning.hardware.chips import CHIPS, Chip
+from meshtrain.planning.hardware.chips import CHIPS, GPU_MEMORY_FRACTION, Chip, chip_named
 
 MAX_DEVICES = 65_536
+
+_NAME = re.compile(r"(.*)-([0-9]+)(?:x([0-9]+))?")
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """So many devices of one kind."""
+    """So many devices of one kind.
+
+    Args:
+        per_island: The devices of each TPU slice or GPU node, if not the most that the chip allows.
+        memory_limit: What a plan may use of a device's memory, if not the chip's usual share.
+        slowdown: The time of its kernels over the estimate, where `--mode=tune` has timed them.
+    """
 
     chip: Chip
     count: int
+    per_island: int | None = None
+    memory_limit: float | None = None
+    slowdown: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0 < self.count <= MAX_DEVICES:
@@ -25,29 +37,45 @@ class Hardware:
 
     @classmethod
     def named(cls, name: str, user_chips: Sequence[Chip] = ()) -> "Hardware":
-        """Parses a name. `v5e-256` is 256 chips. `v5p-128` is 64, as that name counts cores."""
-        known = {chip.name: chip for chip in (*CHIPS, *user_chips)}
-        chip_name, _, number = name.strip().replace("v5litepod", "v5e").rpartition("-")
-        chip = known.get(chip_name) or known.get(chip_name.lower())
-        if chip is None or not number.isdecimal():
-            raise UserError(
-                f"HARDWARE = {name!r} is not a known chip and a count, as in 'v5e-256'. "
-                f"{suggest(chip_name or name, known)} Describe another with Experiment.chips."
-            )
-        cores = int(number)
-        if cores % (per_chip := chip.cores * chip.devices_per_chip) or cores == 0:
-            raise UserError(f"HARDWARE = {name!r} counts cores, and a {chip_name} has {per_chip}")
-        return cls(chip, cores // chip.cores)
+        """Parses a name. `v5e-256` is 256 chips. `v5p-128` is 64, as that name counts cores.
 
-    def with_memory(self, memory_bytes: float | None) -> "Hardware":
-        """The same hardware with this much memory a device. None keeps the chip's."""
-        chip = dataclasses.replace(self.chip, memory_bytes=memory_bytes or self.chip.memory_bytes)
-        return Hardware(chip, self.count)
+        `v6e-64x4` is four slices of `v6e-64`, and `a100-4x2` is two nodes of four GPUs.
+        """
+        parts = _NAME.fullmatch(name.strip())
+        chip = chip_named(parts[1], user_chips) if parts else None
+        if not parts or not chip:
+            known = [chip.name for chip in (*CHIPS, *user_chips)]
+            raise UserError(
+                f"HARDWARE = {name!r} is not a known chip, or one with a count, as in 'v5e-256'. "
+                f"{suggest(name.rpartition('-')[0] or name, known)} Describe another with "
+                "Experiment.chips."
+            )
+        cores = int(parts[2])
+        if cores % (per_chip := chip.cores * chip.devices_per_chip) or cores == 0:
+            raise UserError(f"HARDWARE = {name!r} counts cores, and a {chip.name} has {per_chip}")
+        devices = cores // chip.cores
+        if not parts[3]:
+            return cls(chip, devices)
+        if devices > chip.island_size:
+            largest = cls(chip, chip.island_size).name
+            raise UserError(f"HARDWARE = {name!r}: the largest slice or node is {largest}")
+        return cls(chip, devices * int(parts[3]), devices)
+
+    def with_count(self, count: int) -> "Hardware":
+        return dataclasses.replace(self, count=count)
+
+    @property
+    def memory_bytes(self) -> float:
+        """What a plan may use on one device."""
+        share = GPU_MEMORY_FRACTION if self.chip.platform == "gpu" else 1
+        return self.memory_limit or share * self.chip.memory_bytes
 
     @property
     def name(self) -> str:
         """As `HARDWARE` would give it."""
-        return f"{self.chip.name}-{self.count * self.chip.cores}"
+        if self.islands == Hardware(self.chip, self.count).islands:
+            return f"{self.chip.name}-{self.count * self.chip.cores}"
+        return f"{self.chip.name}-{self.island_size * self.chip.cores}x{self.islands}"
 
     @property
     def chips(self) -> int:
@@ -66,7 +94,12 @@ class Hardware:
     @property
     def islands(self) -> int:
         """The number of TPU slices, or of GPU nodes."""
-        return math.ceil(self.count / self.chip.island_size)
+        return math.ceil(self.count / (self.per_island or self.chip.island_size))
+
+    @property
+    def island_size(self) -> int:
+        """The devices of each."""
+        return math.ceil(self.count / self.islands)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -93,6 +126,11 @@ class Hardware:
             is_whole_cubes = all(size % 4 == 0 for size in self.grid)
             return is_whole_cubes, is_whole_cubes, is_whole_cubes
         return tuple(size == 16 for size in self.grid)
+
+
+def has_count(name: str) -> bool:
+    """Whether a name in `HARDWARE` says how many, as "h100-8" does and "h100" does not."""
+    return bool(_NAME.fullmatch(name.strip()))
 
 
 def _prime_factors(number: int) -> list[int]:

@@ -33,7 +33,7 @@ class _FastLinks(NamedTuple):
 
 def links(hardware: Hardware, size: np.ndarray, islands: np.ndarray) -> Links:
     """The costs for groups of `size` devices that span so many `islands`, entry by entry."""
-    chip = hardware.chip
+    chip, efficiency = hardware.chip, hardware.chip.link_efficiency
     size_in_island = size / islands
     if chip.network == "switch":
         fast = _through_switch(hardware, size_in_island, size)
@@ -45,9 +45,9 @@ def links(hardware: Hardware, size: np.ndarray, islands: np.ndarray) -> Links:
     permute_seconds = np.where(islands > 1, slow_seconds_per_byte, 1 / chip.link_bandwidth)
     return Links(
         # In a gather, an island's devices each fetch a different part from the other islands.
-        gather_seconds=fast.gather_seconds + between_islands / size_in_island,
-        all_to_all_seconds=fast.all_to_all_seconds + between_islands,
-        permute_seconds=np.where(size > 1, permute_seconds, 0),
+        gather_seconds=(fast.gather_seconds + between_islands / size_in_island) / efficiency,
+        all_to_all_seconds=(fast.all_to_all_seconds + between_islands) / efficiency,
+        permute_seconds=np.where(size > 1, permute_seconds, 0) / efficiency,
         latency=np.where(size > 1, chip.hop_seconds * np.maximum(fast.hops, 1), 0),
     )
 

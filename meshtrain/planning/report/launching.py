@@ -29,13 +29,21 @@ def launch_command(
     elif hardware and hardware.islands > 1:
         sizes = f"--nodes={hardware.islands}", f"--gpus-per-node={hardware.grid[0]}"
         start = ["meshtrain-launch slurm", *sizes, "--"]
-    return _wrapped([*start, *map(shlex.quote, flags), f"--model_dir={folder}"])
+    return _wrapped([*start, *map(_quoted, flags), f"--model_dir={folder}"])
+
+
+def _quoted(flag: str) -> str:
+    """A gin value is full of single quotes, so it takes double ones where those are safe."""
+    name, _, value = flag.partition("=")
+    if "'" in value and shlex.quote(name) == name and not set(value) & set('"$`\\!'):
+        return f'{name}="{value}"'
+    return shlex.quote(flag)
 
 
 def _on_tpus(hardware: Hardware, needs_files: bool) -> list[str]:
     if hardware.chip.name not in _ZONES:
         return ["meshtrain", "--multihost"]  # For each host of a pod that is rented by other means.
-    one_slice = Hardware(hardware.chip, hardware.count // hardware.islands)
+    one_slice = hardware.with_count(hardware.island_size)
     words = ["meshtrain-launch tpu persist", "--name=meshtrain"]
     words += [f'--zone="${{ZONE:-{_ZONES[hardware.chip.name]}}}"', f"--type={one_slice.name}"]
     if hardware.islands > 1:

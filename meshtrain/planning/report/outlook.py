@@ -7,10 +7,6 @@ from typing import NamedTuple
 from meshtrain.language.errors import UserError, suggest
 from meshtrain.planning.hardware.machines import Hardware
 
-# The least and the greatest error on a published run that was left out of the fit.
-# `benchmarks/published_runs.py` prints them.
-ERROR_RANGE = (-0.11, 0.12)
-
 Price = float | Mapping[str, float] | None  # For one chip and one hour, or such a price by chip.
 
 
@@ -30,7 +26,7 @@ class Assumptions:
     Args:
         lengths: The sequence length of each feature of tokens.
         flops: Of one step, as MFU counts them.
-        steps: None if only the data can tell, as for `TRAIN_EPOCHS`.
+        steps: None if only the data can tell, as for `TRAIN_EPOCHS` with none at hand.
     """
 
     batch_size: int
@@ -38,6 +34,7 @@ class Assumptions:
     flops: float
     steps: int | None
     price: Price = None
+    deadline_hours: float | None = None
 
     @property
     def tokens_per_step(self) -> int:
@@ -77,9 +74,3 @@ def check_prices(price: Price, known_chips: list[str]) -> None:
             raise UserError(
                 f"PRICE_PER_CHIP_HOUR: {name!r} is no chip. {suggest(name, known_chips)}"
             )
-
-
-def likely_range(estimate: float) -> tuple[float, float]:
-    """What a time or a cost would really be, if the estimate errs as those of published runs do."""
-    too_low, too_high = ERROR_RANGE
-    return estimate / (1 + too_high), estimate / (1 + too_low)

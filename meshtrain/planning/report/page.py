@@ -8,6 +8,7 @@ from meshtrain.language.graph import Variable
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules
 from meshtrain.planning.report import charts, comparison
 from meshtrain.planning.report import text as report
+from meshtrain.planning.report.cost_chart import cost_against_hours
 
 _VARIABLE_HEADINGS = ("Variable", "Shape", "Split", "One device's part", "Copies", "A device holds")
 _STYLE = """
@@ -25,16 +26,22 @@ i { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 .8em }
 
 
 def page(
-    all_findings: Sequence[report.Findings], variables: Sequence[Variable], command: str
+    all_findings: Sequence[report.Findings],
+    surveyed: Sequence[report.Findings],
+    variables: Sequence[Variable],
+    command: str,
 ) -> str:
-    """The whole page. It compares the hardware, and then the plans for the first kind."""
+    """The whole page. It compares the hardware, and then the plans for the first kind.
+
+    Args:
+        surveyed: The other counts of chips that were tried.
+    """
     findings = all_findings[0]
-    best, memory_bytes = findings.plans[0], findings.hardware.chip.memory_bytes
+    best, memory_bytes = findings.plans[0], findings.hardware.memory_bytes
     memory_chart = charts.memory_over_step(best, memory_bytes) + charts.memory_legend(best)
     plans_chart = charts.time_against_memory(findings.plans, memory_bytes)
     plan_rows = [
-        _plan_row(report.cells(rank, plan, findings.hardware))
-        for rank, plan in enumerate(findings.plans, 1)
+        _plan_row(report.cells(rank, plan, findings)) for rank, plan in enumerate(findings.plans, 1)
     ]
     largest = [[html.escape(name), report.size(count)] for name, count in best.largest_tensors]
     layout = best.rules
@@ -42,7 +49,7 @@ def page(
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>meshtrain plan</title><style>{_STYLE}</style>
-{_comparison(all_findings)}<h1>A plan for {html.escape(findings.hardware.name)}</h1>
+{_comparison(all_findings, surveyed)}<h1>A plan for {html.escape(findings.hardware.name)}</h1>
 <p>{"<br>".join(map(html.escape, report.headline(findings)))}</p>
 <pre>{html.escape(command)}</pre>
 <div class="charts">
@@ -57,14 +64,14 @@ def page(
 """
 
 
-def _comparison(all_findings: Sequence[report.Findings]) -> str:
-    if len(all_findings) < 2:
+def _comparison(
+    all_findings: Sequence[report.Findings], surveyed: Sequence[report.Findings]
+) -> str:
+    if len(all_findings) + len(surveyed) < 2:
         return ""
     rows = [list(map(html.escape, comparison.cells(findings))) for findings in all_findings]
-    pictures = comparison.charts(all_findings)
-    boxes = "".join(f"<div><h2>{title}</h2>{svg}</div>" for title, svg in pictures.items())
-    table = _table(comparison.HEADINGS, rows)
-    return f'<h1>Which hardware</h1>{table}<div class="charts">{boxes}</div>\n'
+    chart = cost_against_hours([*all_findings, *surveyed])
+    return f"<h1>Which hardware</h1>{_table(comparison.HEADINGS, rows)}{chart}\n"
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

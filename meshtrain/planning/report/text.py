@@ -8,17 +8,14 @@ from rich.table import Table
 from rich.text import Text
 
 from meshtrain.planning.hardware.machines import Hardware
-from meshtrain.planning.report.outlook import ERROR_RANGE, Assumptions, Outlook, likely_range
+from meshtrain.planning.report.evidence import Evidence
+from meshtrain.planning.report.outlook import Assumptions, Outlook
 from meshtrain.planning.search.plans import Plan
 
 HEADINGS = ("", "Plan", "Estimated step", "Estimated peak a device", "Verdict")
-RANGE_NOTE = (
-    "The ranges follow from the errors on published runs of other trainers, which are "
-    f"{ERROR_RANGE[0]:+.0%} to {ERROR_RANGE[1]:+.0%}."
-)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Findings:
     """All that a report tells."""
 
@@ -26,22 +23,35 @@ class Findings:
     parameters: int
     assumptions: Assumptions
     plans: list[Plan]  # Best first.
+    evidence: Evidence
     search_seconds: float = 0.0
     smallest_hardware: str | None = None  # If nothing fits: the least on which something would.
     advice: list[str] = dataclasses.field(default_factory=list)  # On settings that change results.
 
     def outlook(self, plan: Plan) -> Outlook:
-        return self.assumptions.outlook(plan.estimated_step_seconds, self.hardware)
+        return self.assumptions.outlook(plan.step_seconds, self.hardware)
+
+    def with_range(self, estimate: float, text: Callable[[float], str]) -> str:
+        """An estimate and any likely range, as in "1.25 s (1.11 s to 1.4 s)"."""
+        if not self.evidence.errors:
+            return text(estimate)
+        least, most = self.evidence.likely_range(estimate)
+        return f"{text(estimate)} ({text(least)} to {text(most)})"
+
+    @property
+    def is_in_time(self) -> bool:
+        """Whether the best plan meets any deadline, by estimate."""
+        hours, deadline = self.outlook(self.plans[0]).run_hours, self.assumptions.deadline_hours
+        return not (hours and deadline) or hours <= deadline
 
     @property
     def shortfall_bytes(self) -> int:
         """How far the smallest plan is over a device's memory, or its host's; 0 if a plan fits."""
         if self.plans[0].fits:
             return 0
-        chip = self.hardware.chip
+        limit, hosts_limit = self.hardware.memory_bytes, self.hardware.chip.host_memory_bytes
         excesses = [
-            max(x.peak_bytes - chip.memory_bytes, x.estimated_host_bytes - chip.host_memory_bytes)
-            for x in self.plans
+            max(x.peak_bytes - limit, x.estimated_host_bytes - hosts_limit) for x in self.plans
         ]
         return max(1, round(min(excesses)))
 
@@ -59,14 +69,6 @@ def duration(seconds: float) -> str:
 def amount(value: float) -> str:
     """Hours or money, to about three digits: "0.0421", "12.5" or "12,480"."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def with_range(estimate: float, text: Callable[[float], str], hardware: Hardware) -> str:
-    """An estimate and its likely range, as in "1.25 s (1.11 s to 1.4 s)". A CPU's has no range."""
-    if hardware.chip.platform == "cpu":
-        return text(estimate)
-    least, most = likely_range(estimate)
-    return f"{text(estimate)} ({text(least)} to {text(most)})"
 
 
 def settings(plan: Plan) -> dict[str, object]:
@@ -90,7 +92,7 @@ def headline(findings: Findings) -> list[str]:
     best, hardware = findings.plans[0], findings.hardware
     lines = [
         f"{findings.parameters:,} parameters on {hardware.description}, "
-        f"whose devices have {size(hardware.chip.memory_bytes)} each. Every time is an estimate.",
+        f"whose devices have {size(hardware.memory_bytes)} each. Every time is an estimate.",
         f"It assumes {findings.assumptions}.",
     ]
     if not best.fits:
@@ -99,11 +101,15 @@ def headline(findings: Findings) -> list[str]:
         shortfall = f"Nothing fits: the least plan is {size(findings.shortfall_bytes)} over."
         return [*lines, " ".join([shortfall, *findings.advice, remedy])]
     lines.append(
-        f"The best plan takes {with_range(best.estimated_step_seconds, duration, hardware)} a "
+        f"The best plan takes {findings.with_range(best.step_seconds, duration)} a "
         f"step, and is limited by {best.limiting_factor}. It needs {size(best.peak_bytes)} a "
         f"device, and {verdict(best)}."
     )
-    lines.append(_in_words(findings.outlook(best), hardware))
+    if best.compiled_seconds:
+        parts = ", ".join(f"{name} {duration(x)}" for name, x in best.compiled_seconds.items())
+        searched = duration(best.estimated_step_seconds)
+        lines.append(f"That time is the compiled step's: {parts}. The search said {searched}.")
+    lines += _in_words(findings)
     for rank, plan in enumerate(findings.plans[1:], 2):
         name = "The plan with each 'auto' at its default" if plan.is_own else f"Plan {rank}"
         if plan.fits and (plan.is_own or rank == 2):
@@ -111,21 +117,27 @@ def headline(findings: Findings) -> list[str]:
             lines.append(f"{name} takes {step}: {_differences(best, plan)}.")
         elif plan.is_own:
             lines.append(f"{name} needs {size(plan.peak_bytes)}, and {verdict(plan)}.")
-    lines += findings.advice
-    if hardware.chip.platform != "cpu":
-        lines.append(RANGE_NOTE)
-    return lines
+    return [*lines, *findings.advice, *filter(None, [findings.evidence.note])]
 
 
-def _in_words(outlook: Outlook, hardware: Hardware) -> str:
+def _in_words(findings: Findings) -> list[str]:
+    outlook, deadline = findings.outlook(findings.plans[0]), findings.assumptions.deadline_hours
     text = f"That is an MFU of {outlook.mfu:.0%}"
     if outlook.tokens_per_second:
         text += f" and {outlook.tokens_per_second:,.0f} tokens a second"
     if outlook.run_hours:
-        text += f". The run takes {with_range(outlook.run_hours, amount, hardware)} hours"
+        text += f". The run takes {findings.with_range(outlook.run_hours, amount)} hours"
     if outlook.cost:
-        text += f", and costs {with_range(outlook.cost, amount, hardware)}"
-    return f"{text}."
+        text += f", and costs {findings.with_range(outlook.cost, amount)}"
+    lines = [f"{text}."]
+    if not findings.is_in_time:
+        lines.append(
+            f"Nothing that was tried ends within {deadline:g} hours, and this is the fastest. "
+            "More chips may need a larger BATCH_SIZE."
+        )
+    elif deadline and findings.evidence.likely_range(outlook.run_hours or 0)[1] > deadline:
+        lines.append(f"It is within {deadline:g} hours by estimate, but not over the whole range.")
+    return lines
 
 
 def _differences(best: Plan, other: Plan) -> str:
@@ -146,7 +158,7 @@ def _differences(best: Plan, other: Plan) -> str:
     return " and ".join(phrases)
 
 
-def cells(rank: int, plan: Plan, hardware: Hardware) -> list[list[str]]:
+def cells(rank: int, plan: Plan, findings: Findings) -> list[list[str]]:
     """A plan's row of the table: the lines of text under each of `HEADINGS`."""
     label = [str(rank), "yours"] if plan.is_own else [str(rank)]
     bindings = [f"{name} = {value}" for name, value in settings(plan).items() if value != ""]
@@ -157,7 +169,7 @@ def cells(rank: int, plan: Plan, hardware: Hardware) -> list[list[str]]:
     return [
         label,
         bindings,
-        [with_range(plan.estimated_step_seconds, duration, hardware), *times],
+        [findings.with_range(plan.estimated_step_seconds, duration), *times],
         [size(plan.estimated_peak_bytes), *sizes],
         [verdict(plan), f"limited by {plan.limiting_factor}"],
     ]
@@ -171,6 +183,6 @@ def table(findings: Findings, count: int) -> Table:
         result.add_column(heading, overflow="fold", no_wrap=not may_wrap)
     for rank, plan in enumerate(findings.plans, 1):
         if rank <= count or plan.is_own:
-            row = cells(rank, plan, findings.hardware)
+            row = cells(rank, plan, findings)
             result.add_row(*(Text("\n".join(lines)) for lines in row))
     return result

@@ -15,7 +15,7 @@ import numpy as np
 
 from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.planning.cost.costs import Costs
-from meshtrain.planning.hardware.chips import Chip
+from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.search.plans import PlanObjective
 from meshtrain.planning.search.space import Candidate, Family, Space
 
@@ -51,10 +51,10 @@ class BestFirstSearch:
     """One search."""
 
     def __init__(
-        self, space: Space, cost_models: CostModels, objective: PlanObjective, chip: Chip
+        self, space: Space, cost_models: CostModels, objective: PlanObjective, hardware: Hardware
     ) -> None:
         self._space, self._cost_models = space, cost_models
-        self._objective, self._chip = objective, chip
+        self._objective, self._hardware = objective, hardware
         self._seen: set[Candidate] = set()
         self._frontier: list[_Waiting] = []  # A heap.
         self._best: dict[Family, tuple[_Rating, Candidate]] = {}
@@ -93,8 +93,10 @@ class BestFirstSearch:
             layouts = self._space.arrays(alike)
             peaks, seconds = costs.peak_bytes(layouts), costs.times(layouts).step  # [candidate]
             # What the host has no room for would have to stay on the device.
-            excess = np.maximum(costs.host_bytes(layouts) - self._chip.host_memory_bytes, 0)
-            fits = (peaks <= self._chip.memory_bytes) & (excess == 0)
+            excess = np.maximum(
+                costs.host_bytes(layouts) - self._hardware.chip.host_memory_bytes, 0
+            )
+            fits = (peaks <= self._hardware.memory_bytes) & (excess == 0)
             peaks += excess
             for row in zip(alike, _rounded(seconds), _rounded(peaks), fits, strict=True):
                 self._record(*row)
@@ -110,7 +112,7 @@ class BestFirstSearch:
             self._best[family] = rated
 
         # One that does not fit may lead to one that does, so it is only put back, by its excess.
-        priority = cost * max(1, peak / self._chip.memory_bytes)
+        priority = cost * max(1, peak / self._hardware.memory_bytes)
         heapq.heappush(self._frontier, _Waiting(priority, priority, 0, candidate))
 
 

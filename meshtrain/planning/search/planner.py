@@ -104,7 +104,7 @@ class Planner:
             fixed = dataclasses.replace(fixed, offload="none")
         space = Space(self.workload, self.hardware.count, fixed, max_axes)
         cost_models = self._cost_models(space)
-        search = BestFirstSearch(space, cost_models, objective, self.hardware.chip)
+        search = BestFirstSearch(space, cost_models, objective, self.hardware)
         ranked = search.run(budget)
         if not ranked:
             raise UserError(
@@ -153,7 +153,7 @@ class Planner:
         peak_event, peak_bytes = int(total.argmax()), round(total.max())
         host_bytes = round(costs.host_bytes(layout)[0])
         shortage = None
-        if peak_bytes > self.hardware.chip.memory_bytes:
+        if peak_bytes > self.hardware.memory_bytes:
             shortage = "memory size"
         elif host_bytes > self.hardware.chip.host_memory_bytes:
             shortage = "host memory size"
@@ -161,7 +161,7 @@ class Planner:
         times = costs.times(layout)  # Each array has one entry, for the one layout.
         seconds = {"compute": float(times.compute[0])}
         seconds |= {name: float(x[0]) for name, x in times.collectives.items() if x[0]}
-        if host_bytes:
+        if times.offload[0]:
             seconds["offload"] = float(times.offload[0])
         if self._sampling:
             seconds["sampling"] = float(times.sampling[0])

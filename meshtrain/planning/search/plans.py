@@ -26,8 +26,8 @@ class Plan:
     """Six settings, with the time and memory of a step under them. Bytes are for one device.
 
     Attributes:
-        estimated_host_bytes: What is offloaded to the host.
-        fits: Whether the peak is within a device's memory, and what is offloaded within its share
+        estimated_host_bytes: What is offloaded to the host, and the copy that a save makes there.
+        fits: Whether the peak is within a device's memory, and the host bytes within its share
             of the host's. An estimate, until the plan is compiled.
         limiting_factor: "memory size" or "host memory size" if it does not fit. Otherwise what
             takes the longest: "compute", "memory traffic", "offload" or the name of a collective.
@@ -38,6 +38,8 @@ class Plan:
         largest_tensors: The names and bytes of the largest at the peak.
         memory_over_step: For each of those kinds, its bytes at each moment of the step.
         compiled_peak_bytes: The compiler's figure, if the plan was compiled.
+        compiled_seconds: If it was compiled for GPUs, the parts of the step by that program: its
+            products, attention, other kernels and waiting. They too are estimates.
         is_own: Whether this is the user's own plan, which the settings give with nothing solved.
     """
 
@@ -58,6 +60,7 @@ class Plan:
     largest_tensors: list[tuple[str, int]]
     memory_over_step: dict[str, list[int]] = dataclasses.field(repr=False)
     compiled_peak_bytes: int | None = None
+    compiled_seconds: dict[str, float] | None = None
     is_own: bool = False
 
     @property
@@ -77,9 +80,17 @@ class Plan:
         """The compiler's figure if there is one, and else the estimate."""
         return self.compiled_peak_bytes or self.estimated_peak_bytes
 
+    @property
+    def step_seconds(self) -> float:
+        """From the compiled program if there is one, and else from the search's model."""
+        if not self.compiled_seconds:
+            return self.estimated_step_seconds
+        return sum(self.compiled_seconds.values()) + self.seconds.get("sampling", 0)
+
     def as_json(self) -> dict[str, Any]:
         """The plan's entry in `plan.json`."""
         fields = dataclasses.asdict(self)
         del fields["memory_over_step"]
+        fields["compiled_step_seconds"] = self.step_seconds if self.compiled_seconds else None
         fields["estimate_only"] = self.compiled_peak_bytes is None
         return {name: value for name, value in fields.items() if value is not None}

@@ -35,6 +35,7 @@ _MESH_SETTINGS = ("mesh_shape", "layout", "storage_layout", "submeshes", "device
 PLANNER_DEFAULTS = {
     "HARDWARE": None,
     "PRICE_PER_CHIP_HOUR": None,
+    "DEADLINE_HOURS": None,
     "PLAN_OBJECTIVE": "time",
     "MAX_MESH_AXES": 3,
     "MAX_PLAN_COMPILES": 4,
@@ -199,6 +200,7 @@ class Experiment:
         lora_alpha: An adapter's output is scaled by this over the rank. With None it is the rank.
         lora_variables: Regular expressions for the dense layers to adapt. With None, all.
         price_per_chip_hour: What you pay for a chip, or a dict of that by the chip's name.
+        deadline_hours: A plan chooses the cheapest `HARDWARE` that ends the run within this time.
         wandb_project: The Weights & Biases project to log to.
         benchmarks: lm-eval's tasks to run at each evaluation: names, or paths of task files.
         tune_seconds: How long `--mode=tune` may take. It times one plan in any case.
@@ -242,6 +244,7 @@ class Experiment:
     lora_alpha: PositiveFloat | None = None
     lora_variables: Annotated[Sequence[Pattern], Field(min_length=1)] | None = None
     price_per_chip_hour: PositiveFloat | Mapping[str, PositiveFloat] | None = None
+    deadline_hours: PositiveFloat | None = None
     wandb_project: Annotated[str, Field(min_length=1)] | None = None
     benchmarks: Sequence[Annotated[str, Field(min_length=1), AfterValidator(_task)]] = ()
     tune_seconds: PositiveFloat = 600.0
@@ -295,6 +298,7 @@ class Experiment:
         values = {
             "HARDWARE": self.hardware,
             "PRICE_PER_CHIP_HOUR": self.price_per_chip_hour,
+            "DEADLINE_HOURS": self.deadline_hours,
             "PLAN_OBJECTIVE": self.parallelism.objective,
             "MAX_MESH_AXES": self.parallelism.max_mesh_axes,
             "MAX_PLAN_COMPILES": self.parallelism.max_compiles,

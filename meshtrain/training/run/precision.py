@@ -21,7 +21,7 @@ def advice_on_precision(solver: "Solver", best: Plan) -> list[str]:
     if not best.fits:
         for changes in _ways_to_shrink(solver):
             with contextlib.suppress(UserError):  # There may be nothing to pack.
-                plan = solver.with_settings(**changes).best_estimate(BUDGET // 8)
+                plan = solver.with_settings(**changes).search(BUDGET // 8, count=1).plans[0]
                 if plan.fits:
                     return [
                         f"With {_named(changes)} it would fit, in about {size(plan.peak_bytes)}."

@@ -1,17 +1,14 @@
 """Settles the settings that are `'auto'`, and proves the result with the compiler."""
 
 import contextlib
+import copy
 import dataclasses
-import json
+import functools
 import logging
 import math
-import os
 import time
 from collections.abc import Sequence
 from typing import Any
-
-import jax
-from etils import epath
 
 from meshtrain.language import Graph, UserError
 from meshtrain.language.features import token_features
@@ -21,17 +18,20 @@ from meshtrain.lowering.offload import OFFLOADS
 from meshtrain.lowering.sharding.checks import dimension_names
 from meshtrain.lowering.sharding.layout import Layout
 from meshtrain.lowering.sharding.mesh import parse_mesh_shape
+from meshtrain.planning.cost.compiled.timeline import timeline
 from meshtrain.planning.cost.flops import training_flops
 from meshtrain.planning.cost.workload import Workload
-from meshtrain.planning.hardware.chips import Chip, chip_of
+from meshtrain.planning.hardware.chips import chip_of
 from meshtrain.planning.hardware.compiler import compile_step
 from meshtrain.planning.hardware.machines import MAX_DEVICES, Hardware
-from meshtrain.planning.hardware.measuring import measure
+from meshtrain.planning.hardware.timings import Timing, read_timings
 from meshtrain.planning.report import text as report
+from meshtrain.planning.report.evidence import evidence_for, kind_of
 from meshtrain.planning.report.outlook import Assumptions
 from meshtrain.planning.search.planner import BUDGET, Planner
 from meshtrain.planning.search.plans import Choices, Plan
 from meshtrain.training import hosts
+from meshtrain.training.run.at_hand import hardware_at_hand
 from meshtrain.training.run.experiment import Experiment, Parallelism
 from meshtrain.training.run.precision import advice_on_precision
 from meshtrain.training.run.run import Run
@@ -85,12 +85,12 @@ def estimated_step(run: Run) -> str | None:
     experiment, chip = run.experiment, chip_of(run.devices[0], run.experiment.chips)
     if chip is None or experiment.debug_nans:
         return None
-    hardware = Hardware(chip, len(run.devices))
+    hardware = hardware_at_hand(run.devices, experiment)
     try:
-        (plan,) = Solver(experiment, hardware, starts_over=run.starts_over).search().plans
+        findings = Solver(experiment, hardware, starts_over=run.starts_over).search()
     except UserError:  # It is a run on several meshes.
         return None
-    return report.with_range(plan.estimated_step_seconds, report.duration, hardware)
+    return findings.with_range(findings.plans[0].step_seconds, report.duration)
 
 
 def workload_of(graph: Graph, experiment: Experiment) -> Workload:
@@ -101,44 +101,6 @@ def workload_of(graph: Graph, experiment: Experiment) -> Workload:
     sizes = {name: size for group in groups for name, size in slot_bytes(*group).items()}
     is_by_layer = all(isinstance(optimizer.rule, Rule) for optimizer, _ in groups)
     return Workload(graph, summaries, losses, sizes, updates_by_layer=is_by_layer)
-
-
-def hardware_at_hand(devices: Sequence[Any], experiment: Experiment) -> Hardware:
-    """Describes the devices, by published figures if there are any, and else by measurement."""
-    if chip := chip_of(devices[0], experiment.chips):
-        stats = jax.local_devices()[0].memory_stats() or {}
-        limit = min(chip.memory_bytes, stats.get("bytes_limit", math.inf))
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        chip = dataclasses.replace(
-            chip,
-            memory_bytes=limit,
-            host_memory_bytes=host_bytes / jax.local_device_count(),
-            platform=devices[0].platform,
-        )
-    else:
-        chip = _measured_chip(devices)
-    # Every host takes the first host's figures, so that all make the same plan.
-    agreed_chip = Chip(**hosts.gather(vars(chip))[0])
-    return Hardware(agreed_chip, len(devices)).with_memory(experiment.device_memory_bytes)
-
-
-def _measured_chip(devices: Sequence[Any]) -> Chip:
-    """Measures the devices, or reads what was measured before.
-
-    The figures are kept in the compilation cache, so that the same command makes the same plan.
-    """
-    name = f"meshtrain-{devices[0].device_kind}-{len(devices)}-{jax.process_count()}.json"
-    path = epath.Path(jax.config.values["jax_compilation_cache_dir"]) / name
-    # Measuring takes all hosts, so the first host's file decides for all whether to measure.
-    saved_text = hosts.gather(path.read_text() if path.exists() else "")[0]
-    if saved_text:
-        return Chip(**json.loads(saved_text))
-    logger.info("There are no figures for %s, so it is measured.", devices[0].device_kind)
-    chip = measure(devices)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(vars(chip)))
-    return chip
 
 
 class Solver:
@@ -161,14 +123,33 @@ class Solver:
             other_graphs.append(sampling.programs[-1][0].graph)
         workload = workload_of(graph, experiment)
         self.workload = dataclasses.replace(workload, other_graphs=other_graphs, sampling=sampling)
-        self.planner = Planner(self.workload, hardware, **parallelism.unplanned)
+        self.kind = kind_of(self.workload)
+        self._timings = [Timing(*x) for x in hosts.gather(read_timings(hardware))[0]]
+        self.planner = Planner(self.workload, self._corrected(hardware), **parallelism.unplanned)
 
-    def search(self) -> report.Findings:
+    def on(self, hardware: Hardware) -> "Solver":
+        """For another number of the same chips. It shares this one's traces."""
+        other = copy.copy(self)
+        other.planner, other._started = (
+            self.planner.on(self._corrected(hardware)),
+            time.perf_counter(),
+        )
+        return other
+
+    def _corrected(self, hardware: Hardware) -> Hardware:
+        slowdown = evidence_for(hardware, self.kind, self._timings).slowdown
+        return dataclasses.replace(hardware, slowdown=slowdown)
+
+    def search(self, budget: int = BUDGET, count: int = 10) -> report.Findings:
         """The best plans by estimate, with the user's own among them if it is legal."""
         hardware, parallelism = self.planner.hardware, self._parallelism
         if parallelism.free:
             plans = self.planner.search(
-                self._fixed_choices(), parallelism.objective, parallelism.max_mesh_axes
+                self._fixed_choices(),
+                parallelism.objective,
+                parallelism.max_mesh_axes,
+                count,
+                budget,
             )
             with contextlib.suppress(UserError):  # The defaults need not divide the model.
                 _add_users_plan(plans, self.planner.estimate(self._users_choices()))
@@ -178,28 +159,20 @@ class Solver:
             plans[0].is_own = True
         parameters = sum(variable.shape.size for variable in self.workload.graph.all_variables)
         seconds = time.perf_counter() - self._started
-        return report.Findings(hardware, parameters, self._assumptions(), plans, seconds)
+        evidence = evidence_for(hardware, self.kind, self._timings)
+        return report.Findings(hardware, parameters, self._assumptions, plans, evidence, seconds)
 
     def with_settings(self, **changes: Any) -> "Solver":
         """For the same hardware, with some fields of the experiment replaced."""
         experiment = dataclasses.replace(self._experiment, **changes)
         return Solver(experiment, self.planner.hardware, self.setup.starts_over)
 
-    def best_estimate(self, budget: int) -> Plan:
-        """The first plan of a shorter search."""
-        if not self._parallelism.free:
-            return self.planner.estimate(self._users_choices())
-        fixed, parallelism = self._fixed_choices(), self._parallelism
-        return self.planner.search(
-            fixed, parallelism.objective, parallelism.max_mesh_axes, 1, budget
-        )[0]
-
     def prove(self, findings: report.Findings, devices: Sequence[Any]) -> Run | None:
         """Compiles the plans in turn until one fits. Returns its run, or None if none did.
 
         It writes the compiler's verdicts into the plans of `findings`, and sorts them again.
         """
-        limit = findings.hardware.chip.memory_bytes
+        hardware, limit = findings.hardware, findings.hardware.memory_bytes
         plans = list(filter(self.may_fit, findings.plans))
         proven_run = None
         for plan in plans[: self._parallelism.max_compiles]:
@@ -211,6 +184,10 @@ class Solver:
             )
             plan.fits = compiled is not None and plan.compiled_peak_bytes <= limit
             if plan.fits:
+                if compiled and hardware.chip.platform == "gpu":
+                    plan.compiled_seconds = dict(
+                        timeline(compiled.as_text() or "", hardware).seconds
+                    )
                 proven_run = run
                 break
             plan.limiting_factor = "memory size"
@@ -219,9 +196,9 @@ class Solver:
 
     def may_fit(self, plan: Plan) -> bool:
         """Whether a plan is worth compiling. With nothing free, the one plan is in any case."""
-        chip = self.planner.hardware.chip
-        is_near = plan.estimated_peak_bytes < _ESTIMATE_MARGIN * chip.memory_bytes
-        fits_the_host = plan.estimated_host_bytes <= chip.host_memory_bytes
+        hardware = self.planner.hardware
+        is_near = plan.estimated_peak_bytes < _ESTIMATE_MARGIN * hardware.memory_bytes
+        fits_the_host = plan.estimated_host_bytes <= hardware.chip.host_memory_bytes
         return fits_the_host and (is_near or not self._parallelism.free)
 
     def run(self, plan: Plan, devices: Sequence[Any], **changes: Any) -> Run:
@@ -235,13 +212,13 @@ class Solver:
 
         Returns that hardware in words, or None if more chips stop helping.
         """
-        chip, count = self.planner.hardware.chip, self.planner.hardware.count
+        count = self.planner.hardware.count
         all_free = Choices(offload=self._fixed_choices().offload)  # Offload only if it is wanted.
         if self._fixed_choices() == all_free:
             count *= 2  # This many have been searched with every setting free already.
         previous_peak = math.inf
         while count <= MAX_DEVICES:
-            hardware = Hardware(chip, count)
+            hardware = self.planner.hardware.with_count(count)
             planner = self.planner.on(hardware)
             try:
                 (best,) = planner.search(all_free, "memory", count=1, budget=BUDGET // 8)
@@ -255,6 +232,7 @@ class Solver:
             count *= 2
         return None
 
+    @functools.cached_property
     def _assumptions(self) -> Assumptions:
         experiment, features = self._experiment, token_features(self.setup.loss.given_features)
         lengths = {name: x.length.size for name, x in features.items() if x.holds_words}
@@ -264,7 +242,9 @@ class Solver:
                 experiment.train_tokens / experiment.batch_size / sum(lengths.values())
             )
         flops, price = training_flops(self.workload.graph), experiment.price_per_chip_hour
-        return Assumptions(experiment.batch_size, lengths, flops, steps, price)
+        return Assumptions(
+            experiment.batch_size, lengths, flops, steps, price, experiment.deadline_hours
+        )
 
     def _fixed_choices(self) -> Choices:
         """The settings that the search must keep, with None for each that is free."""

@@ -166,7 +166,7 @@ class Tuner:
             run.set_train_steps(2**30)
         candidate.peak_bytes, step = run.compile_step(lambda step: compile_step(step.lower()))
         candidate.kernels = sorted({x.kernel.name for x in run.lowering.kernel_choices.values()})
-        if step is None or candidate.peak_bytes > self._solver.planner.hardware.chip.memory_bytes:
+        if step is None or candidate.peak_bytes > self._solver.planner.hardware.memory_bytes:
             candidate.fault = f"it needs {size(candidate.peak_bytes)} a device, and does not fit"
             return
 

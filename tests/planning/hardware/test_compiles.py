@@ -49,7 +49,7 @@ def compiled_for(name, config, **settings):
     assert run.lowering.mesh.is_stand_in
     assert "targets_segments" in run.train_step.abstract_batch
     peak, compiled = compile_step(run.train_step.lower())
-    assert 0 < peak < hardware.chip.memory_bytes
+    assert 0 < peak < hardware.memory_bytes
     for kernel in FORWARD_AND_BACKWARD[hardware.chip.platform]:
         assert kernel in compiled.as_text()
     return compiled

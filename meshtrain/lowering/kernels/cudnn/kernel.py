@@ -108,8 +108,7 @@ class MaskedCudnn(Cudnn):
 
 
 def _passes(call: AttentionCall, causal: bool, window: int | None) -> Passes:
-    share = call.local.output_shape.size / call.whole.output_shape.size
-    flops = share * call.operation.flops
+    flops = call.flops_of(call.local) * (2 if call.whole.causal and not causal else 1)
     return Passes(call.local.scale, causal, window, flops, call.target.compute_capability)
 
 

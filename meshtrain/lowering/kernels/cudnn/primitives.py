@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from meshtrain.lowering.kernels.scheduling import takes
+from meshtrain.lowering.kernels.scheduling import ATTENTION_BACKWARD, takes
 from meshtrain.lowering.kernels.sinks import sinks_gradient, with_sinks
 
 # The queries, keys and values, and then any sinks, repeated as `[rows, length, heads, 1]`.
@@ -56,7 +56,7 @@ class Passes:
         (q, k, v, *sinks), forward = qkv, _jax()._dot_product_attention_fwd_p
         operands, parameters = [q, k, v, *_mask_operands(q, k, mask)], self._parameters(mask)
         wants_statistics = mask.filled is None or bool(sinks)
-        with takes(self.flops, self.compute_capability):
+        with takes(self.flops, self.compute_capability, attends=True):
             output, *results = forward.bind(*operands, **parameters, is_training=wants_statistics)
         statistics = results[0] if results else jnp.zeros(0)
         if sinks:
@@ -74,7 +74,7 @@ class Passes:
         if sinks:
             statistics = jnp.logaddexp(statistics, sinks[0][0, 0])
         operands = [q, k, v, *_mask_operands(q, k, mask), statistics, output, d_output]
-        with takes(2.5 * self.flops, self.compute_capability):
+        with takes(ATTENTION_BACKWARD * self.flops, self.compute_capability, attends=True):
             backward = _jax()._dot_product_attention_bwd_p
             return (*backward.bind(*operands, **self._parameters(mask)), *d_sinks)
 

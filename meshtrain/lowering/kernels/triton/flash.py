@@ -24,6 +24,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
 from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS
+from meshtrain.lowering.kernels.scheduling import ATTENTION_BACKWARD, takes
 from meshtrain.lowering.kernels.sinks import sinks_gradient, with_sinks
 from meshtrain.lowering.kernels.triton.visibility import Reach, Tokens, block_spans, is_visible
 
@@ -56,7 +57,9 @@ class Options:
     reach: Reach
     tilings: Tilings
     interpret: bool
-    soft_cap: float | None = None
+    soft_cap: float | None
+    flops: float  # Of the forward pass. It and the next are for `takes`.
+    compute_capability: float
 
     @property
     def scale_to_base_2(self) -> float:
@@ -302,7 +305,7 @@ def _launch(
         kernel(options, _Loop(span, own, others, other_size, mask), *arrays)
 
     own_tokens: Any = spec((None, own_size), lambda i, head, row: (row, i))
-    return pl.pallas_call(
+    call = pl.pallas_call(
         program,
         out_shape=[[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs_like]],
         grid=(num_blocks, heads, rows),
@@ -317,10 +320,8 @@ def _launch(
         compiler_params=pltriton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=options.interpret,
         name=f"attention{kernel.__name__}",
-    )(
-        block_spans(queries, keys, options.reach, tiling[:2], by_query),
-        own,
-        others,
-        of_queries,
-        of_keys,
-    )[0]
+    )
+    spans = block_spans(queries, keys, options.reach, tiling[:2], by_query)
+    passes = 1 if kernel is _forward else ATTENTION_BACKWARD / 2
+    with takes(passes * options.flops, options.compute_capability, attends=True):
+        return call(spans, own, others, of_queries, of_keys)[0]

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from meshtrain.language.operations.fused_attention import PlainAttention
 from meshtrain.lowering.kernels.heavy import Footprint
 from meshtrain.lowering.kernels.kernel import AttentionCall, Kernel, Operands
 from meshtrain.lowering.kernels.operands import Flattener, extra_operands
@@ -50,16 +49,17 @@ class Triton(Kernel):
     def lower(self, call: AttentionCall, sharder: Sharder) -> Callable[..., Any]:
         interpret = call.target.platform != self.platform
         call = call.balanced()
-        return call.on_each_device(sharder, functools.partial(_attend, call.chunk, interpret))
+        return call.on_each_device(sharder, functools.partial(_attend, call, interpret))
 
     def footprint(self, call: AttentionCall) -> Footprint:
         """It holds no logits and no mask."""
         return Footprint(call.inputs_and_output, swaps=call.swaps, slowdown=_SLOWDOWN)
 
 
-def _attend(local: PlainAttention, interpret: bool, operands: Operands) -> jax.Array:
+def _attend(call: AttentionCall, interpret: bool, operands: Operands) -> jax.Array:
     from meshtrain.lowering.kernels.triton.flash import Options, Tiling, Tilings, flash_attention
 
+    local = call.chunk
     flattener = Flattener(local)
     q, k, v, segments = flattener.flatten(operands)
     (rows, _, length, _), (_, _, memory_length, value_depth) = q.shape, v.shape
@@ -71,8 +71,9 @@ def _attend(local: PlainAttention, interpret: bool, operands: Operands) -> jax.A
     tilings = Tilings(*(Tiling(*each) for each in sizes))
     block = max(max(tiling.queries, tiling.keys) for tiling in tilings)
     reach = Reach.of(local.causal, local.window)
+    work = _SLOWDOWN * call.flops_of(local), call.target.compute_capability
     output = flash_attention(
-        Options(local.scale, reach, tilings, interpret, local.soft_cap),
+        Options(local.scale, reach, tilings, interpret, local.soft_cap, *work),
         *(_padded(x.astype(q.dtype).swapaxes(1, 2), block) for x in (q, k, v)),
         _tokens(segments[0], operands.get("offset", 0), block),
         _tokens(segments[1], 0, block),

@@ -35,6 +35,12 @@ def nest_of_body(subgraph: Subgraph, nest: LoopNest) -> LoopNest:
     return LoopNest(nest.passes * subgraph.dim.size, stacks)
 
 
+def tensor_like(operation: Operation, entries: int) -> Tensor:
+    """An inner array is taken to be split as a tensor with as many entries is, or as the output."""
+    tensors = (*operation.outputs, *operation.inputs)
+    return next((x for x in tensors if x.shape.size == entries), tensors[0])
+
+
 class Memory:
     """Makes the buffers of one trace, and knows which of them hold each tensor at present.
 
@@ -95,11 +101,9 @@ class Memory:
         arrays = self._program.footprints[operation].saved
         saved = [self._of_inner_array(array, operation, nest) for array in arrays]
 
-        tensors = (*operation.outputs, *operation.inputs)
         for entries, size in self._program.residuals(operation).intermediates:
-            # It is taken to be split as a tensor with as many entries is, or else as the output.
-            similar = next((x for x in tensors if x.shape.size == entries), tensors[0])
-            saved.append(dataclasses.replace(self._new(similar, nest), bytes=size))
+            similar = self._new(tensor_like(operation, entries), nest)
+            saved.append(dataclasses.replace(similar, bytes=size))
         return saved
 
     def scratch(self, operation: Operation, nest: LoopNest) -> list[Buffer]:
@@ -154,6 +158,13 @@ class Memory:
                 when="gathered",
                 if_split=nest_of_body(subgraph, nest).stacks,
             )
+
+    def frozen_slices(self, subgraph: Subgraph, nest: LoopNest) -> Iterator[Buffer]:
+        """Unrolled, each layer of a frozen stack is copied to be gathered, and XLA keeps that."""
+        for stack in subgraph.body.slices:
+            assert stack.variable
+            if stack.variable.is_frozen and stack.dtype == stack.variable.dtype.activation:
+                yield dataclasses.replace(self._new(stack, nest), when="gathered")
 
     def padded_tables(self) -> Iterator[Buffer]:
         """Copies of the embedding tables, with their optimizer state, that a TPU must pad.

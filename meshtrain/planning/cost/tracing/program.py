@@ -9,6 +9,7 @@ from meshtrain.language.operations.control import Loop, Subgraph
 from meshtrain.lowering.kernels.heavy import Footprint, Target
 from meshtrain.lowering.remat import REMAT_POLICIES, kept_tensors
 from meshtrain.lowering.rules import heavy_operation, lowering_rule
+from meshtrain.lowering.unrolling import unrolls
 from meshtrain.planning.cost.schedules import SCHEDULES, ScheduleName
 from meshtrain.planning.cost.tracing.exchanges import as_it_is_read
 from meshtrain.planning.cost.tracing.residuals import Residuals
@@ -32,7 +33,7 @@ class Program:
         check_choice("schedule", schedule, SCHEDULES)
         self.workload = workload
         self.platform = target.platform
-        self._remat = remat
+        self._remat, self._target = remat, target
         loops = [op for op in workload.graph.operations if isinstance(op, Loop)]
         self.chunks = {op.body: op.dim.size for op in loops if lowering_rule(op).is_chunked}
         self.order = {
@@ -50,6 +51,30 @@ class Program:
         if stated is not None and self.workload.is_differentiated(operation):
             return Residuals(stated)
         return self.workload.residuals(operation)
+
+    def is_written(self, operation: Operation, is_again: bool) -> bool:
+        """Whether a GPU holds in memory an elementwise result that a TPU would fuse.
+
+        Its products are cuBLAS's and cuDNN's, which cannot compute their operands. And when a gate
+        is recomputed, its kernel also writes the activation that its gradient will read.
+        """
+        if self.platform != "gpu" or cost_rule(operation).rearranges or not operation.inputs:
+            return False
+        y = operation.outputs[0]
+        readers = list(self.workload.readers[y])
+        for reader in readers:  # It grows.
+            if cost_rule(reader).rearranges:
+                readers += self.workload.readers[reader.outputs[0]]
+        gates = [
+            x for x in readers if [z.shape for z in self.residuals(x).tensors] == [y.shape] * 2
+        ]
+        is_gate = any(len(set(gate.inputs)) == 2 for gate in gates)
+        return (is_again and is_gate) or any(cost_rule(reader).is_product for reader in readers)
+
+    def is_unrolled_on_gpu(self, subgraph: Subgraph) -> bool:
+        if self.platform != "gpu" or not isinstance(subgraph, Loop):
+            return False
+        return unrolls(subgraph, subgraph.dim.size, self._target, True, self._remat, False)
 
     def recomputes(self, subgraph: Subgraph) -> bool:
         """Whether its backward pass begins by running some of its forward pass again."""

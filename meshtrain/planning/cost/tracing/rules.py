@@ -19,6 +19,7 @@ class CostRule:
         reads_variable: It is free, unless the variable must be gathered from its storage layout.
         fuses: XLA can compute it inside the operations that read it.
         rearranges: It moves or slices entries, with no arithmetic. Its gradient needs no values.
+        reduces: It sums its input over some dimensions, or takes its greatest or least.
         is_product: Its FLOPs count.
         multiplies_matrices: Its first two inputs go through the matrix unit as they are.
         looks_up: It reads only those rows of its first input that it returns.
@@ -29,6 +30,7 @@ class CostRule:
     reads_variable: bool = False
     fuses: bool = False
     rearranges: bool = False
+    reduces: bool = False
     is_product: bool = False
     multiplies_matrices: bool = False
     looks_up: bool = False
@@ -46,6 +48,7 @@ _RULES = {
     "elementwise": CostRule(fuses=True),
     "random": CostRule(fuses=True, is_random=True),
     "reshape": CostRule(fuses=True, rearranges=True),
+    "reduction": CostRule(reduces=True),
     "contraction": CostRule(is_product=True, multiplies_matrices=True),
     "grouped_product": CostRule(is_product=True, multiplies_matrices=True),
     "custom": CostRule(is_product=True),

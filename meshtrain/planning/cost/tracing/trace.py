@@ -22,13 +22,12 @@ peak memory is the largest sum of a column. A prime marks a gradient.
     * Only if the storage layout splits w, as FSDP does. The optimizer state, and the sum of w' over
       microbatches, are left out here. They live as long as w.
 
-Work. Only products have FLOPs. A backward pass has one for each input that needs a gradient, and is
-taken to have twice the traffic.
+Work. Only products have FLOPs. A backward pass has one for each input that needs a gradient.
 
                 ranges over         FLOPs   bytes read and written
     einsum      batch, d, hidden     1024   128 + 256 + 512
     sum         batch, hidden           0   512 + 4
-    sum'        batch, hidden           0   2 * (512 + 4)
+    sum'        batch, hidden           0   2 * 512 + 4
     einsum'     batch, d, hidden     1024   2 * (128 + 256 + 512)
     update      d, hidden               0   4 * 256, and twice the optimizer state
 
@@ -44,8 +43,8 @@ The walk goes forward through the graph, then backward, and ends with the optimi
 loop's body is walked once in each direction, and what it lists carries the number of passes. Under
 a remat policy, the body's backward pass begins with the forward operations that run again.
 
-`program.py` says what is saved and what is recomputed, `memory.py` makes the buffers, and
-`exchanges.py` the exchanges.
+`program.py` says what is saved and what is recomputed, `memory.py` makes the buffers, `work.py` the
+work, and `exchanges.py` the exchanges.
 """
 
 import dataclasses
@@ -56,19 +55,18 @@ from meshtrain.language.graph import Operation
 from meshtrain.language.operations.control import Loop, Subgraph
 from meshtrain.lowering.chunked_loss import has_known_gradient
 from meshtrain.lowering.kernels.heavy import Target
-from meshtrain.lowering.rules import lowering_rule
-from meshtrain.planning.cost.parts import Buffer, Event, Exchange, Extent, LoopNest, Work, extent_of
+from meshtrain.planning.cost.parts import Buffer, Event, Exchange, LoopNest, Work
 from meshtrain.planning.cost.schedules import ScheduleName
 from meshtrain.planning.cost.tracing.exchanges import (
     backward_exchanges,
     forward_exchanges,
     neighbour_exchanges,
     pipeline_exchanges,
-    span_of,
 )
 from meshtrain.planning.cost.tracing.memory import Memory, nest_of_body
 from meshtrain.planning.cost.tracing.program import Program
 from meshtrain.planning.cost.tracing.rules import cost_rule
+from meshtrain.planning.cost.tracing.work import Pass, work_of
 from meshtrain.planning.cost.workload import Workload
 
 FORWARD, BACKWARD, UPDATE = range(3)  # The phases of a step.
@@ -174,16 +172,21 @@ class Trace:
         memory, rule = self._memory, cost_rule(operation)
         inputs, y = memory.buffers_of(operation.inputs), operation.outputs[0]
         large_inputs = [b for b in inputs if b.entries > _BROADCAST_SHARE * y.shape.size]
+        is_again = self._phase == BACKWARD
         if rule.reads_variable:
             memory.allocate(y, nest).when = "gathered"
-        elif rule.fuses and len(large_inputs) <= 1:
+        elif (
+            rule.fuses
+            and len(large_inputs) <= 1
+            and not self._program.is_written(operation, is_again)
+        ):
             for output in operation.outputs:
                 memory.make_view(output, inputs)
         else:
             for output in operation.outputs:
                 memory.allocate(output, nest, _kind_of_output(nest))
             self._unfused.add(operation)
-            self._add_work(operation, nest, operation.flops, passes_over_memory=1)
+            self._add_work(operation, nest, "again" if is_again else "forward")
 
         saved = [] if rule.fuses else memory.saved_inside(operation, nest)
         halos = self._program.footprints[operation].halos
@@ -248,7 +251,7 @@ class Trace:
         needed += memory.scratch(operation, nest)
         self._add_event(f"gradient of {operation.name}", needed)
         if operation in self._unfused:
-            self._add_work(operation, nest, workload.backward_flops(operation), 2)
+            self._add_work(operation, nest, "backward")
 
         y = operation.outputs[0]
         readers = [reader for reader in workload.readers[y] if workload.is_differentiated(reader)]
@@ -264,6 +267,8 @@ class Trace:
         other_outputs = subgraph.outputs[subgraph.carried :]
         held = [*self._saved[subgraph], *memory.buffers_of(other_inputs)]
         held += memory.gradients_of([*subgraph.inputs, *other_outputs])
+        if self._program.is_unrolled_on_gpu(subgraph):
+            held += memory.frozen_slices(subgraph, nest)
         incoming = memory.gradients_of(subgraph.outputs)
         self._add_event(f"gradient of {subgraph.name}", [*held, *incoming])
 
@@ -302,31 +307,8 @@ class Trace:
     def _add_event(self, name: str, buffers: Iterable[Buffer]) -> None:
         self.events.append(Event(name, tuple(buffers)))
 
-    def _add_work(
-        self, operation: Operation, nest: LoopNest, flops: float, passes_over_memory: int
-    ) -> None:
-        """Adds a kernel launch that reads the operation's inputs and writes its outputs."""
-        rule = cost_rule(operation)
-        if rule.looks_up:
-            read = list(operation.outputs)  # As much as it returns, and not the whole table.
-        else:
-            read = [x for x in operation.inputs if self._memory.buffers_of([x])]
-        moved = [(extent_of(x), float(x.bytes)) for x in (*read, *operation.outputs)]
-        for _, shape, itemsize in self._program.footprints[operation].saved:
-            written_and_read = 2 * itemsize * shape.size
-            moved.append((Extent(frozenset(shape.names)), written_and_read))
-
-        traffic = tuple((extent, passes_over_memory * size) for extent, size in moved)
-        flops = flops * self._program.footprints[operation].slowdown if rule.is_product else 0
-        for dim, size in self._program.footprints[operation].padded_sizes.items():
-            flops *= size / dim.size
-        attends = lowering_rule(operation).attends
-        dtype = None if self._program.footprints[operation].is_widened else operation.matmul_dtype
-        work = [Work(nest, span_of(operation), flops, traffic, _sides(operation), attends, dtype)]
-        if operation.matmul_dtype:  # An operand is read for its scale, and again to be rounded.
-            rounded = operation.inputs[:1] + operation.outputs * (passes_over_memory > 1)
-            sizes = tuple((extent_of(x), 2.5 * x.bytes) for x in rounded)
-            work.append(Work(nest, span_of(operation), 0, sizes))
+    def _add_work(self, operation: Operation, nest: LoopNest, which: Pass) -> None:
+        work = list(work_of(operation, nest, which, self._program, self._memory))
         assert self._memory.owner
         self.work += work
         self.work_owners += [(self._memory.owner, self._phase)] * len(work)
@@ -334,17 +316,6 @@ class Trace:
     def _add_pipeline_exchanges(self, subgraph: Subgraph, body_nest: LoopNest) -> None:
         if isinstance(subgraph, Loop) and subgraph.body.stack is not None:  # It is a `repeat`.
             self.exchanges += pipeline_exchanges(subgraph, body_nest)
-
-
-def _sides(operation: Operation) -> tuple[tuple[Extent, int], ...]:
-    """A product's rows, its columns and the dimensions that it sums over."""
-    if not cost_rule(operation).multiplies_matrices or len(operation.inputs) < 2:
-        return ()
-    a, b, y = (x.shape for x in (*operation.inputs[:2], operation.outputs[0]))
-    sides = [y - b, y - a, a - y]
-    if any(side.size == 1 for side in sides):  # It needs no matrix unit.
-        return ()
-    return tuple((Extent(frozenset(side.names)), side.size) for side in sides)
 
 
 def _kind_of_output(nest: LoopNest) -> str:

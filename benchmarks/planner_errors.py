@@ -1,21 +1,23 @@
-"""Compares the planner's peak memory with the compiler's. It needs no accelerator.
+"""Compares the search's estimates with the compiled step. It needs no accelerator.
 
-Usage: python benchmarks/planner_memory.py {tuning,reported,gpu} [CACHE.json]
+Usage: python benchmarks/planner_errors.py {tpu_tuning,tpu,gpu_tuning,gpu} [FOLDER]
 
-The first two sets need the tpu extra, and the last needs the cuda extra.
-The estimator was shaped on the tuning cases alone. The cache keeps the compiler's figures.
+The TPU sets need the tpu extra, and compare memory. The GPU sets need the cuda extra, and compare
+time too. The estimator was shaped on the tuning sets alone. The folder keeps the compiled steps.
 """
 
 import json
 import os
 import pathlib
 import sys
+import tempfile
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 from settings import experiment_of
 
-from meshtrain.planning.hardware.compiler import target_devices
+from meshtrain.planning.cost.compiled.timeline import timeline
+from meshtrain.planning.hardware.compiler import compile_step, target_devices
 from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.solving import Solver
 
@@ -33,7 +35,7 @@ def rows(count: int, length: int, inputs: int = 0) -> str:
 
 
 CASES = {
-    "tuning": {
+    "tpu_tuning": {
         "Llama 2 7B, fully sharded, qkv": f"v5e-256 {LM}llama2_7b.gin {rows(1024, 2048)} {FSDP} REMAT=qkv",
         "GPT-2, data": f"v5e-4 {LM}gpt2.gin {rows(16, 1024)}",
         "BERT-base, data, projections": f"v5e-4 {BERT}base.gin {rows(128, 512)} REMAT=projections",
@@ -47,7 +49,7 @@ CASES = {
         "Llama 2 7B, pipeline": f"v5p-128 {LM}llama2_7b.gin {rows(256, 2048)} {FSDP} MESH_SHAPE=stage:4,batch:16 MICROBATCHES=8 REMAT=full",
         "ResNet, rows": "v4-8 configs/resnet.gin WIDTHS=[128,256] IMAGE_SHAPE=[512,512,3] BATCH_SIZE=16 MESH_SHAPE=rows:4",
     },
-    "reported": {
+    "tpu": {
         "BERT-large, fully sharded, full": f"v5e-64 {BERT}large.gin {rows(1024, 512)} {FSDP} REMAT=full",
         "BERT-base, data and tensor": f"v4-16 {BERT}base.gin {rows(128, 256)} MESH_SHAPE=batch:4,model:2",
         "GPT-2 medium, data, full": f"v6e-4 {LM}gpt2_medium.gin {rows(64, 1024)} REMAT=full",
@@ -65,7 +67,7 @@ CASES = {
         "Wide and deep, data": "v5e-8 configs/wide_deep.gin BATCH_SIZE=16000",
         "Wide and deep, split table": "v5p-8 configs/wide_deep.gin BATCH_SIZE=16000 VOCAB_SIZE=20000000 MESH_SHAPE=model:4",
     },
-    "gpu": {
+    "gpu_tuning": {
         "Llama 3.2 1B, fully sharded, attention": f"a100_40gb-8 {LM}llama3_2_1b.gin {rows(32, 4096)} {FSDP} REMAT=attention",
         "Llama 3 8B, LoRA, bfloat16": f"h100-4 {LM}llama3_8b.gin {rows(8, 4096)} {FSDP} REMAT=full LORA_RANK=16 SLICE_DTYPE=bfloat16",
         "Mistral 7B, tensor, offloaded": f"h200-8 {LM}mistral_7b.gin {rows(16, 8192)} {FSDP} REMAT=qkv OFFLOAD=activations MESH_SHAPE=batch:4,model:2",
@@ -73,32 +75,46 @@ CASES = {
         "Gemma 3 1B, context": f"h100-8 {LM}gemma3_1b.gin {rows(8, 32768)} {FSDP} REMAT=full MESH_SHAPE=batch:4,context:2",
         "VGG-16, data": "h100-8 configs/vgg.gin DEPTH=16 WIDTH=1 IMAGE_SHAPE=[224,224,3] BATCH_SIZE=1024",
     },
+    "gpu": {
+        "GPT-2 medium": f"l4-1 {LM}gpt2_medium.gin {rows(8, 1024)}",
+        "Qwen3 0.6B, microbatches": f"h100-1 {LM}qwen3_0_6b.gin {rows(32, 2048)} MICROBATCHES=4",
+        "Mistral 7B, QLoRA": f"rtx5090-1 {LM}mistral_7b.gin {rows(4, 2048)} REMAT=full LORA_RANK=32 FROZEN_DTYPE=nf4",
+        "Qwen3 8B, LoRA": f"h100-1 {LM}qwen3_8b.gin {rows(4, 2048)} REMAT=projections LORA_RANK=8 SLICE_DTYPE=bfloat16",
+        "BERT-large, data": f"a100-4x2 {BERT}large.gin {rows(256, 512)}",
+        "Llama 3.2 1B, fp8": f"h100-4 {LM}llama3_2_1b.gin {rows(32, 4096)} {FSDP} MATMUL_DTYPE=float8",
+        "Qwen3.5 9B, recurrent": f"h200-8 {LM}qwen3_5_9b.gin {rows(16, 8192)} {FSDP} REMAT=full Parallelism.unroll=False",
+        "Llama 2 13B, tensor": f"b200-16 {LM}llama2_13b.gin {rows(64, 4096)} {FSDP} MESH_SHAPE=batch:8,model:2 REMAT=attention",
+        "gpt-oss-20b, experts split": f"h200-16 {LM}gpt_oss_20b.gin {rows(32, 4096)} {FSDP} MESH_SHAPE=batch:2,expert:8 REMAT=attention",
+        "Mistral 7B, fp8": f"b200-32 {LM}mistral_7b.gin {rows(128, 4096)} {FSDP} MATMUL_DTYPE=float8",
+        "Mixtral 8x7B, experts": f"h200-64 {LM}mixtral_8x7b.gin {rows(256, 4096)} {FSDP} REMAT=attention",
+        "Llama 3 70B, offloaded": f"h100-64 {LM}llama3_70b.gin {rows(128, 8192)} {FSDP} REMAT=qkv OFFLOAD=activations",
+    },
 }  # fmt: skip
 
 
-def main() -> None:
-    cache = pathlib.Path(sys.argv[2]) if sys.argv[2:] else None
-    known = json.loads(cache.read_text()) if cache and cache.exists() else {}
-    close = 0
-    for name, case in CASES[sys.argv[1]].items():
+def main(cases: dict[str, str], folder: pathlib.Path) -> None:
+    print(
+        "| Case | Hardware | Estimated peak | Compiled | Error | Estimated step | Compiled | Error |"
+    )
+    for name, case in cases.items():
         target, _, settings = case.partition(" ")
-        hardware = Hardware.named(target)
+        hardware, kept = Hardware.named(target), folder / f"{name}.json"
         solver = Solver(experiment_of(settings), hardware, starts_over=True)
-        findings = solver.search()
-        (plan,) = findings.plans
-        if name not in known:
-            solver.prove(findings, target_devices(hardware))
-            known[name] = plan.compiled_peak_bytes
-            if cache:
-                cache.write_text(json.dumps(known))
-        error = plan.estimated_peak_bytes / known[name] - 1
-        close += abs(error) <= 0.1
-        figures = (
-            f"{plan.estimated_peak_bytes / 1e9:7.2f} GB{known[name] / 1e9:8.2f} GB{error:+7.0%}"
+        (plan,) = solver.search().plans
+        if not kept.exists():
+            peak, step = compile_step(solver.run(plan, target_devices(hardware)).train_step.lower())
+            kept.write_text(json.dumps([peak, step and step.as_text()]))
+        peak, hlo = json.loads(kept.read_text())
+        row = (
+            f"| {name} | {target} | {plan.estimated_peak_bytes / 1e9:.1f} GB | {peak / 1e9:.1f} GB "
         )
-        print(f"{name:<38}{target:<9}{figures}", flush=True)
-    print(f"{close} of {len(CASES[sys.argv[1]])} estimates are within 10% of the compiler's figure")
+        row += f"| {plan.estimated_peak_bytes / peak - 1:+.0%} |"
+        if hlo and hardware.chip.platform == "gpu":
+            quick, compiled = plan.estimated_step_seconds, timeline(hlo, hardware).elapsed
+            row += f" {quick:.3g} s | {compiled:.3g} s | {quick / compiled - 1:+.0%} |"
+        print(row, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(CASES[sys.argv[1]], pathlib.Path([*sys.argv, scratch][2]))

@@ -1,0 +1,107 @@
+"""The kernels that XLA makes of an operation, and the bytes that each one reads and writes.
+
+A kernel reads its inputs and writes its outputs. A product's gradient moves twice as much. Any
+other gradient reads the inputs and the outputs' gradient, and writes the inputs'. XLA fuses some:
+
+    a sum                       Its gradient is free. If it adds to a product, so is its result.
+    reductions of one array     One kernel makes those that need not wait for each other.
+                                One kernel makes all their gradients.
+    what a remat policy redoes  An elementwise result is made by the kernel of its gradient.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from meshtrain.language.graph import Operation, Tensor, ancestors
+from meshtrain.lowering.kernels.scheduling import ATTENTION_BACKWARD
+from meshtrain.lowering.rules import lowering_rule
+from meshtrain.planning.cost.parts import Extent, LoopNest, Work, extent_of
+from meshtrain.planning.cost.tracing.exchanges import span_of
+from meshtrain.planning.cost.tracing.memory import Memory, tensor_like
+from meshtrain.planning.cost.tracing.program import Program
+from meshtrain.planning.cost.tracing.rules import cost_rule
+
+Pass = Literal["forward", "again", "backward"]
+
+
+def work_of(
+    operation: Operation, nest: LoopNest, which: Pass, program: Program, memory: Memory
+) -> Iterator[Work]:
+    """The kernels of one pass of an operation whose outputs are arrays in memory."""
+    rule, footprint = cost_rule(operation), program.footprints[operation]
+    is_backward, span = which == "backward", span_of(operation)
+    # A lookup reads as much as it returns. A view is read from its sources, which may be narrower.
+    read = _sizes(*operation.outputs)
+    if not rule.looks_up:
+        stored = ((x, sum(b.bytes for b in memory.buffers_of([x]))) for x in operation.inputs)
+        read = [(extent_of(x), min(x.bytes, size)) for x, size in stored if size]
+    written = _sizes(*operation.outputs)
+    for _, shape, itemsize in footprint.saved:
+        written.append((Extent(frozenset(shape.names)), itemsize * shape.size))
+    for entries, size in () if rule.fuses else program.residuals(operation).intermediates:
+        written.append((extent_of(tensor_like(operation, entries)), size))
+
+    if not rule.is_product:
+        if not _is_fused_away(operation, is_backward, program, memory):
+            reads = 2 if is_backward else 0 if which == "again" and rule.fuses else 1
+            yield Work(nest, span, 0, (*read * reads, *written))
+        return
+
+    attends = lowering_rule(operation).attends
+    flops = program.workload.backward_flops(operation) if is_backward else operation.flops
+    flops *= footprint.slowdown * (ATTENTION_BACKWARD / 2 if attends and is_backward else 1)
+    for dim, size in footprint.padded_sizes.items():
+        flops *= size / dim.size
+    dtype = None if footprint.is_widened else operation.matmul_dtype
+    traffic = (*read, *written) * (2 if is_backward else 1)
+    yield Work(nest, span, flops, traffic, _sides(operation), attends, dtype)
+    if operation.matmul_dtype:  # An operand is read for its scale, and again to be rounded.
+        rounded = _sizes(operation.inputs[0], *operation.outputs * is_backward)
+        yield Work(nest, span, 0, tuple((extent, 2.5 * size) for extent, size in rounded))
+
+
+def _sizes(*tensors: Tensor) -> list[tuple[Extent, float]]:
+    return [(extent_of(x), x.bytes) for x in tensors]
+
+
+def _is_fused_away(
+    operation: Operation, is_backward: bool, program: Program, memory: Memory
+) -> bool:
+    if operation.is_sum:
+        return is_backward or any(_is_a_product(x, program) for x in operation.inputs)
+    if not cost_rule(operation).reduces:
+        return False
+    x, order = operation.inputs[0], program.order[operation.block]
+
+    def source(x: Tensor) -> object:
+        return max(memory.buffers_of([x]), key=lambda buffer: buffer.entries, default=x)
+
+    siblings = [
+        other
+        for other in order[: order.index(operation)]
+        if cost_rule(other).reduces and source(other.inputs[0]) is source(x)
+    ]
+    if is_backward:
+        return any(map(program.workload.is_differentiated, siblings))
+    return bool(set(siblings) - set(ancestors([x], set(operation.block.captures))))
+
+
+def _is_a_product(x: Tensor, program: Program) -> bool:
+    """Whether nothing else reads it, and it is an einsum's result but for a scale or a shape."""
+    while len(program.workload.readers[x]) == 1 and cost_rule(x.operation).fuses:
+        whole = [y for y in x.operation.inputs if y.shape.size > 1]
+        if len(whole) != 1:
+            return False
+        (x,) = whole
+    return len(program.workload.readers[x]) == 1 and lowering_rule(x.operation).contracts
+
+
+def _sides(operation: Operation) -> tuple[tuple[Extent, int], ...]:
+    """A product's rows, its columns and the dimensions that it sums over."""
+    if not cost_rule(operation).multiplies_matrices or len(operation.inputs) < 2:
+        return ()
+    a, b, y = (x.shape for x in (*operation.inputs[:2], operation.outputs[0]))
+    sides = [y - b, y - a, a - y]
+    if any(side.size == 1 for side in sides):  # It needs no matrix unit.
+        return ()
+    return tuple((Extent(frozenset(side.names)), side.size) for side in sides)
