@@ -3,7 +3,7 @@
 Usage: python benchmarks/beside_maxtext.py [--maxtext=PYTHON] [--keep=FOLDER] [CASE ...]
 
 It needs the cuda extra. PYTHON is the interpreter of an environment with MaxText 0.2.7 and the same
-JAX. The times are estimates from the compiled programs: see `planning/cost/compiled`. The peaks are the
+JAX. The times are estimates from the compiled programs: see `timeline.py`. The peaks are the
 compiler's own. A compile takes one to three minutes.
 """
 

@@ -1,13 +1,15 @@
-"""Fits the planner's efficiencies to published runs, and estimates each run with it left out.
+"""Fits the chips' rates to published runs on XLA, and estimates each run with it left out.
 
-Usage: python benchmarks/published_runs.py [--picks]
+Usage: python benchmarks/published_runs.py [--picks | --others]
 
-It prints the errors, and then the values for `meshtrain/planning/hardware/chips.py`. With `--picks`
-it also prints the plan that the planner would choose for each run. It needs no accelerator.
+It prints the errors, and then the figures for `chips.py` and `evidence.py` in `meshtrain/planning`.
+With `--picks` it also prints the plan that the planner would choose for each run. With `--others`
+it estimates the runs of trainers with kernels of their own, to which nothing is fitted.
 
-The runs are in published_runs.json. Each has the plan of ours that is nearest to the expert's.
+Each run has the plan of ours that is nearest to the expert's. It needs no accelerator.
 """
 
+import collections
 import dataclasses
 import functools
 import json
@@ -29,18 +31,25 @@ from meshtrain.planning.search.plans import Choices
 from meshtrain.planning.search.space import Space
 from meshtrain.training.run.solving import Solver
 
-# What is expected before any run is seen. A platform's chips share a value, but for the two with
-# the larger matrix unit, whose products have their own.
+# What is expected before any run is seen, and the factor by which that may be off. A platform's
+# chips share a value, but those with a larger matrix unit have their own for products. A GPU's
+# overlap is not fitted, since its compiler shows it. Nor is its memory's rate, which these large
+# models would hardly tell.
 PRIORS = {
-    ("tpu", "efficiency"): 0.85,
-    ("v6e", "efficiency"): 0.8,
-    ("tpu7x", "efficiency"): 0.8,
-    ("gpu", "efficiency"): 0.7,
-    **{(platform, "attention_efficiency"): 0.5 for platform in ("tpu", "gpu")},
-    **{(platform, "memory_efficiency"): 0.7 for platform in ("tpu", "gpu")},
-    **{(platform, "exposed_fraction"): 0.2 for platform in ("tpu", "gpu")},
+    ("tpu", "efficiency"): (0.85, 1.15),
+    ("v6e", "efficiency"): (0.8, 1.15),
+    ("tpu7x", "efficiency"): (0.8, 1.15),
+    ("tpu", "attention_efficiency"): (0.5, 1.25),
+    ("tpu", "memory_efficiency"): (0.7, 1.5),
+    ("tpu", "exposed_fraction"): (0.2, 2),
+    ("tpu", "island_seconds"): (1e-3, 2),
+    ("gpu", "efficiency"): (0.7, 1.15),
+    ("b200", "efficiency"): (0.6, 1.15),
+    ("gpu", "attention_efficiency"): (0.5, 1.25),
+    ("gpu", "eight_bit_efficiency"): (0.9, 1.15),
+    ("gpu", "link_efficiency"): (0.7, 1.25),
 }
-PRIOR_WEIGHT = 0.05  # A value at e times its prior costs as much as a run that is 5% off.
+RUN_SPREAD = 1.05  # The same for a run, whose settings are only near ours.
 
 Values = Mapping[tuple[str, str], float]
 
@@ -70,7 +79,7 @@ class Case:
         return self._seconds_on(with_values(self.hardware.chip, values))
 
     def _estimate(self, chip: Chip) -> float:
-        self._costs._hardware = Hardware(chip, self.hardware.count)
+        self._costs._hardware = dataclasses.replace(self.hardware, chip=chip)
         return float(self._costs.times(self._layout).step[0])
 
 
@@ -82,20 +91,33 @@ def with_values(chip: Chip, values: Values) -> Chip:
 
 def fitted(cases: Sequence[Case]) -> Values:
     """The values whose estimates are nearest to the runs, by least squares of their logarithms."""
-    priors = np.log(list(PRIORS.values()))
+    priors, spreads = np.log(list(PRIORS.values())).T
 
     def residuals(logs: np.ndarray) -> list[float]:
         values = dict(zip(PRIORS, np.exp(logs), strict=True))
         errors = [np.log(case.seconds(values) / case.run.seconds) for case in cases]
-        return [*errors, *(PRIOR_WEIGHT * (logs - priors))]
+        return [*errors, *(np.log(RUN_SPREAD) * (logs - priors) / spreads)]
 
-    solution = optimize.least_squares(residuals, priors, bounds=(-5, 0), xtol=1e-3, ftol=1e-3)
+    solution = optimize.least_squares(residuals, priors, bounds=(-9, 0), xtol=1e-3, ftol=1e-3)
     return dict(zip(PRIORS, np.exp(solution.x), strict=True))
 
 
+def runs_in(name: str) -> list[Published]:
+    return [Published(**x) for x in json.loads(pathlib.Path(__file__).with_name(name).read_text())]
+
+
+def others() -> None:
+    errors = []
+    for run in runs_in("other_trainers_runs.json"):
+        errors.append(Case(run).plan.estimated_step_seconds / run.seconds - 1)
+        print(f"| {run.name} | {run.hardware} | {run.seconds} s | {errors[-1]:+.0%} |", flush=True)
+    least, low, high, most = np.quantile(errors, [0, 0.05, 0.95, 1])
+    print(f"From {least:+.0%} to {most:+.0%}; 90% from {low:+.0%} to {high:+.0%}.")
+    print(f"The median size of the errors is {np.median(np.abs(errors)):.1%}.")
+
+
 def main() -> None:
-    runs = json.loads(pathlib.Path(__file__).with_suffix(".json").read_text())
-    cases, errors = [Case(Published(**run)) for run in runs], []
+    cases, errors = [Case(run) for run in runs_in("published_runs.json")], []
     print("| Run | Hardware | Measured | Estimated, left out | Error | As shipped |")
     for case in cases:
         run, estimate = case.run, case.seconds(fitted([x for x in cases if x is not case]))
@@ -114,8 +136,9 @@ def main() -> None:
         print(row, flush=True)
     print(f"From {min(errors):+.1%} to {max(errors):+.1%}; median {np.median(np.abs(errors)):.1%}.")
     for (owner, field), value in fitted(cases).items():
-        print(f"{owner:<6}{field} = {value:.2f}")
+        print(f"{owner:<6}{field} = {value:.2g}")
+    print(dict(collections.Counter((x.hardware.chip.name, x.solver.kind) for x in cases)))
 
 
 if __name__ == "__main__":
-    main()
+    others() if "--others" in sys.argv else main()

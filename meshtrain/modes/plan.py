@@ -23,6 +23,7 @@ from meshtrain.planning.report import text as report
 from meshtrain.planning.report.launching import launch_command
 from meshtrain.planning.report.outlook import check_prices
 from meshtrain.planning.report.page import page
+from meshtrain.planning.search.planner import BUDGET
 from meshtrain.planning.search.plans import Plan
 from meshtrain.training.run.at_hand import hardware_at_hand
 from meshtrain.training.run.experiment import PLANNER_DEFAULTS, Experiment
@@ -97,18 +98,18 @@ def _with_steps(experiment: Experiment, hardware: Hardware, starts_over: bool) -
 def _of_any_count(solver: Solver, job: Job) -> list[report.Findings]:
     """Each count that was tried, the best first.
 
-    The best is searched in full and proved. If it is then no longer the best, so is the next.
+    The best is searched further and proved. If it is then no longer the best, so is the next.
     """
     surveyed, settled = survey(solver), set()
     while (best := best_of(surveyed)) not in settled and best.plans[0].fits:
-        settled.add(findings := _findings(solver.on(best.hardware), job))
+        settled.add(findings := _findings(solver.on(best.hardware), job, BUDGET // 2))
         surveyed[surveyed.index(best)] = findings
     return sorted(surveyed, key=lambda findings: findings is not best)
 
 
-def _findings(solver: Solver, job: Job) -> report.Findings:
+def _findings(solver: Solver, job: Job, budget: int = BUDGET) -> report.Findings:
     """The plans for one kind of hardware, with the best proved if there is a compiler for it."""
-    hardware, findings = solver.planner.hardware, solver.search()
+    hardware, findings = solver.planner.hardware, solver.search(budget)
     if job.experiment.parallelism.max_compiles:
         if compile_for := target_devices(hardware) if job.experiment.hardware else job.devices:
             solver.prove(findings, compile_for)
@@ -205,7 +206,8 @@ def _write_for_programs(
         "search_seconds": sum(findings.search_seconds for findings in tried),
         "command": command,
         "advice": chosen.advice,
-        "plans": [_as_json(plan, findings) for findings in tried for plan in findings.plans],
+        "plans": [_as_json(plan, findings) for findings in all_findings for plan in findings.plans]
+        + [_as_json(findings.plans[0], findings) for findings in surveyed],
     }
     if chosen.assumptions.deadline_hours:
         summary["in_time"] = best.fits and chosen.is_in_time

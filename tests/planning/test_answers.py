@@ -36,7 +36,7 @@ def test_hours_and_cost_follow_from_the_step_and_the_price_of_a_chip(cli):
         assert hours == pytest.approx(1e12 / rate / 3600)
         assert plan.get("estimated_cost") == (price and pytest.approx(hours * chips * price))
         assert plan["hardware"] in pathlib.Path(f"runs/lm/plan-{name}.gin").read_text()
-    assert "Estimated cost" in pathlib.Path("runs/lm/plan.html").read_text()
+    assert "chip-hours against hours" in pathlib.Path("runs/lm/plan.html").read_text()
 
 
 @pytest.mark.slow

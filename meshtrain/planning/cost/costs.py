@@ -161,7 +161,9 @@ class Costs:
                 size *= buffer.in_transit
             self._device_bytes[buffer] = size
             live_bytes[row, start:end] += size
-        self._live_bytes = np.unique(live_bytes, axis=1)  # Of events that are alike, one will do.
+        # Of events that are alike, one will do.
+        self._live_bytes = np.stack(list({x.tobytes(): x for x in live_bytes.T}.values()), 1)
+        self._latest: tuple[Layouts, np.ndarray] | None = None
 
         # Compute. A kernel's FLOPs have one extent, and each tensor that it touches has its own.
         self._kernel_counts = collections.Counter(trace.work)
@@ -215,12 +217,14 @@ class Costs:
         seconds_by_name = {name: np.zeros_like(compute) for name in COLLECTIVES}
         bytes_by_name = {name: np.zeros_like(compute) for name in COLLECTIVES}
         of_weights = np.zeros_like(kernels)  # [layout, outside or inside the stacks], in seconds.
-        for name, exchanges, seconds, sizes in self._collective_costs(splits):
+        for name, exchanges, seconds, stalls, sizes in self._collective_costs(splits):
             seconds_by_name[name] += seconds.sum(1)
             bytes_by_name[name] += sizes.sum(1)
             # Gathering a weight, or summing its gradient, can go on while other layers compute.
             # A collective of activations cannot: the next kernel waits for it.
-            of_weights += (seconds * [x.of_weights for x in exchanges]) @ _by_place(exchanges)
+            of_weights += (
+                (seconds - stalls) * [x.of_weights for x in exchanges] @ _by_place(exchanges)
+            )
 
         # The embedding's and the head's stand at the ends of a pass, with little to hide behind.
         can_overlap = of_weights * [_AT_THE_ENDS if self._stack_dims else 1, 1]
@@ -255,10 +259,14 @@ class Costs:
 
     def _fractions_held(self, splits: Splits) -> np.ndarray:
         """[layout, class]: the bytes on one device, for each byte of a buffer at full size."""
+        if self._latest and self._latest[0] is splits.layouts:  # A search asks three times.
+            return self._latest[1]
         shares = splits.shares([x.extent for x in self._classes])
         is_unconditional = [not x.if_split for x in self._classes]
         condition_holds = splits.ways([Extent(x.if_split) for x in self._classes]) > 1
-        return np.where(condition_holds | is_unconditional, shares * self._copies(splits), 0)
+        fractions = np.where(condition_holds | is_unconditional, shares * self._copies(splits), 0)
+        self._latest = splits.layouts, fractions
+        return fractions
 
     def _copies(self, splits: Splits) -> np.ndarray:
         """[layout, class]: how many copies of its share of a buffer a device holds. Most have 1."""
@@ -315,8 +323,8 @@ class Costs:
 
     def _collective_costs(
         self, splits: Splits
-    ) -> Iterator[tuple[str, list[Exchange], np.ndarray, np.ndarray]]:
-        """Each collective's name, its exchanges, and their [layout, exchange] seconds and bytes."""
+    ) -> Iterator[tuple[str, list[Exchange], np.ndarray, np.ndarray, np.ndarray]]:
+        """Each collective's name, its exchanges, and their seconds, stalls and bytes by layout."""
         network = self._network(splits)
         for kind, counts in self._exchange_counts.items():
             exchanges = list(counts)
@@ -330,7 +338,8 @@ class Costs:
                 seconds = collective.runs * (transfer + look_up(network.latency, collective.axes))
                 is_needed = splits.devices(collective.axes) > 1
                 sizes = np.where(is_needed, collective.runs * collective.bytes, 0)
-                yield collective.name, exchanges, seconds, sizes
+                stalls = collective.runs * look_up(network.stall, collective.axes)
+                yield collective.name, exchanges, seconds, stalls, sizes
 
     def _network(self, splits: Splits) -> Links:
         """The network's seconds a byte and its latency, each as a [layout, axis set] table.

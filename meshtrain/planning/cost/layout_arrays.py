@@ -61,17 +61,15 @@ class Splits:
 
     def axes(self, extents: Sequence[Extent]) -> np.ndarray:
         """The axis set that splits each extent."""
-        keys = [(self._bits.mask(extent.dims), extent.stored) for extent in extents]
-        columns = index_distinct(keys)  # Most extents are alike, so each is worked out once.
-        masks = np.array([mask for mask, _ in columns], np.int64)
-        stored_masks = np.array([mask if stored else 0 for mask, stored in columns], np.int64)
+        columns = index_distinct(extents)  # Most extents are alike, so each is worked out once.
+        masks = np.array([self._bits.mask(extent.dims) for extent in columns], np.int64)
+        stored_masks = masks * np.array([extent.stored for extent in columns], bool)
 
         by_layout = self.layouts.dims[..., None] & masks  # [layout, axis, column]
         by_storage = self.layouts.stored_dims[..., None] & stored_masks
         is_split = (by_layout | by_storage) != 0
-        axis_bits = 1 << np.arange(is_split.shape[1])[:, None]  # [axis, 1]
-        axis_sets = np.where(is_split, axis_bits, 0).sum(1)  # [layout, column]
-        return axis_sets[:, [columns[key] for key in keys]]
+        axis_sets = (is_split << np.arange(is_split.shape[1])[:, None]).sum(1)  # [layout, column]
+        return axis_sets[:, list(map(columns.__getitem__, extents))]
 
     def devices(self, axis_sets: np.ndarray) -> np.ndarray:
         """The number of devices along each axis set."""
@@ -116,7 +114,7 @@ def products_by_axis_set(values: np.ndarray) -> np.ndarray:
 
 def look_up(table: np.ndarray, axis_sets: np.ndarray) -> np.ndarray:
     """The entries of a [layout, axis set] table at [layout, n] axis sets."""
-    return np.take_along_axis(table, axis_sets, 1)
+    return table[np.arange(len(table))[:, None], axis_sets]
 
 
 def index_distinct(keys: Iterable[_Key]) -> dict[_Key, int]:

@@ -63,6 +63,8 @@ class Chip:
             the softmax, on masked logits and on computing logits again.
         memory_efficiency: The share of `memory_bandwidth` that kernels reach, with the copies
             that the compiler adds.
+        island_seconds: How long a chip stands still for each collective between islands. A TPU's
+            go through its host.
         link_efficiency: The share of both links' bandwidth that collectives reach.
         exposed_fraction: Of the transfers that could overlap with compute, the share that does not.
         devices_per_chip: It is 2 for a TPU7x, each of whose cores is a device with half the chip.
@@ -99,6 +101,7 @@ class Chip:
     float8_flops: PositiveFloat | None = None
     int8_flops: PositiveFloat | None = None
     link_efficiency: PositiveFloat = 1.0
+    island_seconds: NonNegativeFloat = 0.0
     eight_bit_efficiency: PositiveFloat = 1.0
 
     def flops_in(self, matmul_dtype: str | None) -> float:
@@ -130,23 +133,27 @@ def _memory(gpu: str) -> float:
 # The rates are their makers', or from "How to Scale Your Model" (Austin et al., 2025). A TPU's
 # memory is the limit that its compiler enforces. A host's memory is that of Google Cloud's machine
 # with that chip, and its link is PCIe's. The latencies are assumptions.
-# `benchmarks/published_runs.py` fits the efficiencies and the exposed fractions.
+# `benchmarks/published_runs.py` fits the efficiencies. A GPU's memory efficiency is an assumption,
+# and its exposed fraction is what compiled steps show.
 _tpu = functools.partial(
     Chip,
     platform="tpu",
     hop_seconds=1e-6,
     kernel_seconds=1e-6,
     tile=128,
-    efficiency=0.82,
-    attention_efficiency=0.49,
-    memory_efficiency=0.47,
-    exposed_fraction=0.18,
+    efficiency=0.81,
+    attention_efficiency=0.48,
+    memory_efficiency=0.43,
+    exposed_fraction=0.27,
+    island_seconds=1.4e-3,
 )
 _gpu = functools.partial(
     Chip,
     tile=64,
-    efficiency=0.68,
-    attention_efficiency=0.59,
+    efficiency=0.64,
+    attention_efficiency=0.54,
+    eight_bit_efficiency=0.95,
+    link_efficiency=0.64,
     memory_efficiency=0.85,
     exposed_fraction=0.1,
 )
@@ -274,7 +281,7 @@ CHIPS = (
         host_memory_bytes=180e9,
         host_bandwidth=3.2e10,
         tile=256,
-        efficiency=0.72,
+        efficiency=0.68,
     ),
     _tpu(  # One core, which has half of each of the chip's figures but its links.
         name="tpu7x",
@@ -311,6 +318,7 @@ CHIPS = (
         topology="b200",
         host_memory_bytes=496e9,
         compute_capability=10.0,
+        efficiency=0.51,
     ),
     _by_pcie(_A100, "a100_pcie", "NVIDIA A100 80GB PCIe", memory_bandwidth=1.935e12),
     _by_pcie(_A100_40GB, "a100_40gb_pcie", "NVIDIA A100-PCIE-40GB"),

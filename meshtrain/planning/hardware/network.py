@@ -21,6 +21,7 @@ class Links:
     all_to_all_seconds: np.ndarray  # For each byte that a device holds.
     permute_seconds: np.ndarray  # For each byte that a device sends.
     latency: np.ndarray  # For each collective.
+    stall: np.ndarray  # The part of the latency that no compute can hide.
 
 
 class _FastLinks(NamedTuple):
@@ -43,12 +44,14 @@ def links(hardware: Hardware, size: np.ndarray, islands: np.ndarray) -> Links:
     slow_seconds_per_byte = 1 / chip.island_bandwidth
     between_islands = _fraction_sent(islands) * slow_seconds_per_byte
     permute_seconds = np.where(islands > 1, slow_seconds_per_byte, 1 / chip.link_bandwidth)
+    stall = np.where(islands > 1, chip.island_seconds, 0)
     return Links(
         # In a gather, an island's devices each fetch a different part from the other islands.
         gather_seconds=(fast.gather_seconds + between_islands / size_in_island) / efficiency,
         all_to_all_seconds=(fast.all_to_all_seconds + between_islands) / efficiency,
         permute_seconds=np.where(size > 1, permute_seconds, 0) / efficiency,
-        latency=np.where(size > 1, chip.hop_seconds * np.maximum(fast.hops, 1), 0),
+        latency=np.where(size > 1, chip.hop_seconds * np.maximum(fast.hops, 1), 0) + stall,
+        stall=stall,
     )
 
 

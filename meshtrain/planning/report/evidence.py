@@ -16,11 +16,18 @@ from meshtrain.planning.hardware.timings import Timing
 
 # An error is the estimate over the real time, less 1.
 # The least and the greatest on the published runs on XLA, each left out of the fit:
-FITTED_ERRORS = (-0.11, 0.12)
+FITTED_ERRORS = (-0.16, 0.13)
 # Those of nine in ten of the other trainers' runs, to which nothing was fitted:
 UNFITTED_ERRORS = (-0.4, 0.4)
 PUBLISHED_RUNS = {
     ("v5e", "dense"): 2,
+    ("v6e", "dense"): 8,
+    ("v6e", "experts"): 1,
+    ("tpu7x", "dense"): 2,
+    ("tpu7x", "experts"): 1,
+    ("h100", "dense"): 4,
+    ("h100", "8 bits"): 3,
+    ("b200", "8 bits"): 1,
 }
 
 _SMALL_MODEL = 3e9  # Parameters. Below this, memory traffic and launches take much of a step.

@@ -17,7 +17,7 @@ from meshtrain.training.run.solving import Solver
 # With no deadline, more chips are worth this much more than the least cost.
 _PRICE_OF_SPEED = 1.1
 # Costs rise with the count from here on, so larger ones are not tried.
-_TOO_DEAR = 1.3
+_TOO_DEAR = 1.15
 _MOST_BYTES_TO_TOKENISE = 50e6  # For a plan. That takes under a minute.
 
 logger = logging.getLogger(__name__)
@@ -43,12 +43,16 @@ def survey(solver: Solver) -> list[Findings]:
     """A short search at each count that can be rented, from the fewest that hold the state."""
     hardware, found = solver.planner.hardware, list[Findings]()
     state_bytes = sum(x.value.bytes for x in solver.workload.graph.all_variables)
+    if solver.setup.experiment.parallelism.offload == "none":
+        state_bytes += round(sum(solver.workload.slots.values()))
+    if solver.setup.experiment.parallelism.offload == "none":
+        state_bytes += round(sum(solver.workload.slots.values()))
     refusal = UserError(f"no number of {hardware.chip.name} holds this model")
     for count in _counts(hardware, solver.setup.experiment.batch_size):
         if count * hardware.memory_bytes < state_bytes:
             continue
         try:
-            found.append(solver.on(hardware.with_count(count)).search(BUDGET // 16, count=1))
+            found.append(solver.on(hardware.with_count(count)).search(BUDGET // 16, 1, most_axes=2))
         except UserError as error:  # Nothing divides the model or the batch over so many.
             refusal = error
             continue

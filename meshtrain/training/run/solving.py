@@ -140,14 +140,14 @@ class Solver:
         slowdown = evidence_for(hardware, self.kind, self._timings).slowdown
         return dataclasses.replace(hardware, slowdown=slowdown)
 
-    def search(self, budget: int = BUDGET, count: int = 10) -> report.Findings:
+    def search(self, budget: int = BUDGET, count: int = 10, most_axes: int = 5) -> report.Findings:
         """The best plans by estimate, with the user's own among them if it is legal."""
         hardware, parallelism = self.planner.hardware, self._parallelism
         if parallelism.free:
             plans = self.planner.search(
                 self._fixed_choices(),
                 parallelism.objective,
-                parallelism.max_mesh_axes,
+                min(parallelism.max_mesh_axes, most_axes),
                 count,
                 budget,
             )

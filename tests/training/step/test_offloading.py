@@ -1,5 +1,6 @@
 """Offload moves arrays to host memory, and changes no result."""
 
+import dataclasses
 import functools
 
 import jax
@@ -106,7 +107,7 @@ def test_the_planner_offloads_only_what_it_must_and_the_host_can_hold():
     plain = best_plan(h100, OFFLOAD="auto")
     assert (plain.offload, plain.estimated_host_bytes) == ("none", 0)
 
-    small = h100.with_memory(0.7 * plain.estimated_peak_bytes)
+    small = dataclasses.replace(h100, memory_limit=0.7 * plain.estimated_peak_bytes)
     plan = best_plan(small, OFFLOAD="auto")
     assert (plan.offload, plan.fits) == ("activations", True)
     assert plan.estimated_step_seconds > plain.estimated_step_seconds
