@@ -45,8 +45,6 @@ def survey(solver: Solver) -> list[Findings]:
     state_bytes = sum(x.value.bytes for x in solver.workload.graph.all_variables)
     if solver.setup.experiment.parallelism.offload == "none":
         state_bytes += round(sum(solver.workload.slots.values()))
-    if solver.setup.experiment.parallelism.offload == "none":
-        state_bytes += round(sum(solver.workload.slots.values()))
     refusal = UserError(f"no number of {hardware.chip.name} holds this model")
     for count in _counts(hardware, solver.setup.experiment.batch_size):
         if count * hardware.memory_bytes < state_bytes:

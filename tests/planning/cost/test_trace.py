@@ -18,7 +18,7 @@ def test_the_example_at_the_head_of_the_module():
     assert lives["gradient of w", "always"] == (256, 6, 8)
 
     work = [(item.flops, sum(size for _, size in item.traffic)) for item in trace.work]
-    assert work == [(0, 1024), (1024, 896), (0, 516), (0, 1032), (1024, 1792)]
+    assert work == [(0, 1024), (1024, 896), (0, 516), (0, 1028), (1024, 1792)]
     exchanges = [(exchange.kind, exchange.bytes) for exchange in trace.exchanges]
     forward, backward = exchanges[:3], exchanges[3:]
     assert forward == [("move", 256), ("reduce", 512), ("reduce", 4)]

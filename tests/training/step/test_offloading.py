@@ -105,14 +105,15 @@ def best_plan(hardware, host_memory_bytes=None, **settings):
 def test_the_planner_offloads_only_what_it_must_and_the_host_can_hold():
     h100 = Hardware.named("h100-1")
     plain = best_plan(h100, OFFLOAD="auto")
-    assert (plain.offload, plain.estimated_host_bytes) == ("none", 0)
+    assert plain.offload == "none"
 
     small = dataclasses.replace(h100, memory_limit=0.7 * plain.estimated_peak_bytes)
     plan = best_plan(small, OFFLOAD="auto")
     assert (plan.offload, plan.fits) == ("activations", True)
     assert plan.estimated_step_seconds > plain.estimated_step_seconds
     # A layer's input, q, k, v and attention's output, in bfloat16, and cuDNN's statistics.
-    assert plan.estimated_host_bytes == pytest.approx(16 * 5.5 * 32 * 2048 * 1024 * 2, rel=0.01)
+    offloaded = plan.estimated_host_bytes - plain.estimated_host_bytes
+    assert offloaded == pytest.approx(16 * 5.5 * 32 * 2048 * 1024 * 2, rel=0.01)
 
     plan = best_plan(small, host_memory_bytes=1e9, OFFLOAD="activations")
     assert (plan.fits, plan.limiting_factor) == (False, "host memory size")

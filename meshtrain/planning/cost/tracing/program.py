@@ -3,6 +3,8 @@
 These are questions about the graph alone. `trace.py` turns the answers into buffers and work.
 """
 
+import functools
+
 from meshtrain.language.errors import check_choice
 from meshtrain.language.graph import Operation, Tensor, ancestors
 from meshtrain.language.operations.control import Loop, Subgraph
@@ -51,6 +53,22 @@ class Program:
         if stated is not None and self.workload.is_differentiated(operation):
             return Residuals(stated)
         return self.workload.residuals(operation)
+
+    def source(self, x: Tensor) -> Tensor:
+        """The array that `x` is an elementwise function of, but for what is broadcast, or `x`."""
+        source = self._sources.get(x)
+        return x if source is None else source
+
+    @functools.cached_property
+    def _sources(self) -> dict[Tensor, Tensor | None]:
+        """None is for what is made from no array of its size, as a mask is."""
+        sources: dict[Tensor, Tensor | None] = {}
+        for operation in self.workload.graph.operations:
+            for y in operation.outputs if cost_rule(operation).fuses else ():
+                whole = (x for x in operation.inputs if x.shape.size == y.shape.size)
+                found = {sources.get(x, x) for x in whole} - {None}
+                sources[y] = y if len(found) > 1 else next(iter(found), None)
+        return sources
 
     def is_written(self, operation: Operation, is_again: bool) -> bool:
         """Whether a GPU holds in memory an elementwise result that a TPU would fuse.

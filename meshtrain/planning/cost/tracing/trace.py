@@ -185,7 +185,7 @@ class Trace:
         else:
             for output in operation.outputs:
                 memory.allocate(output, nest, _kind_of_output(nest))
-            self._unfused.add(operation)
+            self._unfused.update(() if is_again else [operation])
             self._add_work(operation, nest, "again" if is_again else "forward")
 
         saved = [] if rule.fuses else memory.saved_inside(operation, nest)
@@ -250,8 +250,10 @@ class Trace:
             needed += self._saved[operation]
         needed += memory.scratch(operation, nest)
         self._add_event(f"gradient of {operation.name}", needed)
-        if operation in self._unfused:
+        if operation in self._unfused and not operation.is_sum:
             self._add_work(operation, nest, "backward")
+        elif cost_rule(operation).fuses:
+            self._add_work(operation, nest, "broadcasts")
 
         y = operation.outputs[0]
         readers = [reader for reader in workload.readers[y] if workload.is_differentiated(reader)]

@@ -4,6 +4,7 @@ A kernel reads its inputs and writes its outputs. A product's gradient moves twi
 other gradient reads the inputs and the outputs' gradient, and writes the inputs'. XLA fuses some:
 
     a sum                       Its gradient is free. If it adds to a product, so is its result.
+    a bias or a scale           Only its gradient has a kernel, which sums over the broadcast.
     reductions of one array     One kernel makes those that need not wait for each other.
                                 One kernel makes all their gradients.
     what a remat policy redoes  An elementwise result is made by the kernel of its gradient.
@@ -21,20 +22,26 @@ from meshtrain.planning.cost.tracing.memory import Memory, tensor_like
 from meshtrain.planning.cost.tracing.program import Program
 from meshtrain.planning.cost.tracing.rules import cost_rule
 
-Pass = Literal["forward", "again", "backward"]
+Pass = Literal["forward", "again", "backward", "broadcasts"]
 
 
 def work_of(
     operation: Operation, nest: LoopNest, which: Pass, program: Program, memory: Memory
 ) -> Iterator[Work]:
-    """The kernels of one pass of an operation whose outputs are arrays in memory."""
+    """The kernels of one pass of an operation. A fused one has only those of its "broadcasts"."""
+    if which == "broadcasts":
+        y, active = operation.outputs[0], program.workload.active
+        if any(x in active and x.shape.size < y.shape.size for x in operation.inputs):
+            size = min(y.bytes, program.source(y).bytes)
+            yield Work(nest, span_of(operation), 0, ((extent_of(y), size),))
+        return
     rule, footprint = cost_rule(operation), program.footprints[operation]
     is_backward, span = which == "backward", span_of(operation)
-    # A lookup reads as much as it returns. A view is read from its sources, which may be narrower.
+    # A lookup reads as much as it returns. A view is read from its source, which may be narrower.
     read = _sizes(*operation.outputs)
     if not rule.looks_up:
-        stored = ((x, sum(b.bytes for b in memory.buffers_of([x]))) for x in operation.inputs)
-        read = [(extent_of(x), min(x.bytes, size)) for x, size in stored if size]
+        in_memory = (x for x in operation.inputs if memory.buffers_of([x]))
+        read = [(extent_of(x), min(x.bytes, program.source(x).bytes)) for x in in_memory]
     written = _sizes(*operation.outputs)
     for _, shape, itemsize in footprint.saved:
         written.append((Extent(frozenset(shape.names)), itemsize * shape.size))
@@ -42,7 +49,7 @@ def work_of(
         written.append((extent_of(tensor_like(operation, entries)), size))
 
     if not rule.is_product:
-        if not _is_fused_away(operation, is_backward, program, memory):
+        if not _is_fused_away(operation, is_backward, program):
             reads = 2 if is_backward else 0 if which == "again" and rule.fuses else 1
             yield Work(nest, span, 0, (*read * reads, *written))
         return
@@ -64,26 +71,20 @@ def _sizes(*tensors: Tensor) -> list[tuple[Extent, float]]:
     return [(extent_of(x), x.bytes) for x in tensors]
 
 
-def _is_fused_away(
-    operation: Operation, is_backward: bool, program: Program, memory: Memory
-) -> bool:
+def _is_fused_away(operation: Operation, is_backward: bool, program: Program) -> bool:
     if operation.is_sum:
-        return is_backward or any(_is_a_product(x, program) for x in operation.inputs)
+        return any(_is_a_product(x, program) for x in operation.inputs)
     if not cost_rule(operation).reduces:
         return False
     x, order = operation.inputs[0], program.order[operation.block]
-
-    def source(x: Tensor) -> object:
-        return max(memory.buffers_of([x]), key=lambda buffer: buffer.entries, default=x)
-
-    siblings = [
+    siblings = {
         other
         for other in order[: order.index(operation)]
-        if cost_rule(other).reduces and source(other.inputs[0]) is source(x)
-    ]
+        if cost_rule(other).reduces and program.source(other.inputs[0]) is program.source(x)
+    }
     if is_backward:
         return any(map(program.workload.is_differentiated, siblings))
-    return bool(set(siblings) - set(ancestors([x], set(operation.block.captures))))
+    return bool(siblings) and siblings.isdisjoint(ancestors([x], {program.source(x)}))
 
 
 def _is_a_product(x: Tensor, program: Program) -> bool:
