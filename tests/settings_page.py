@@ -18,7 +18,7 @@ MARK = "<!-- `python -m tests.settings_page` writes all that follows. -->\n"
 SHARED = ["base.gin", "tasks/pairs.gin", "models/transformer.gin", "models/decoding.gin"]
 FIRST = ["Experiment", "Parallelism", "Update", "Optimizer", "Schedule", "Retention", "Data"]
 FIRST += ["TextFiles", "Transformer", "Experts", "Decoding", "LanguageModel"]
-NOT_SETTINGS = ("targets", "predictions", "find_model")  # meshtrain itself gives these.
+NOT_SETTINGS = ("targets", "predictions", "find_model", "trains")  # meshtrain gives these.
 
 
 def bindings_of(*files):

@@ -41,7 +41,7 @@ def arguments(function):
         default = parameter.default
         is_plain = default is parameter.empty or re.fullmatch(r"[^<]{,40}", repr(default))
         plain = parameter.replace(annotation=parameter.empty, default=default if is_plain else ...)
-        parameters += [plain] * (parameter.name not in ("self", "find_model"))
+        parameters += [plain] * (parameter.name not in ("self", "find_model", "trains"))
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
 
 

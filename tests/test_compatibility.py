@@ -46,6 +46,11 @@ def test_a_run_of_format_2_opens_and_goes_on_as_if_unbroken(cli, run):
     assert_opens_and_goes_on(cli, run, copy_of("format_2")[run])
 
 
+@pytest.mark.parametrize("run", ["run", slow("qlora"), slow("dpo")])
+def test_a_run_of_format_3_opens_and_goes_on_as_if_unbroken(cli, run):
+    assert_opens_and_goes_on(cli, run, copy_of("format_3")[run])
+
+
 @pytest.mark.slow
 def test_a_run_of_format_1_is_told_once_that_its_batches_are_corrected(cli):
     copy_of("format_1")

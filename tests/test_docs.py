@@ -51,7 +51,7 @@ def test_the_gin_examples(tmp_path):
     def experiment(config, page):
         return make_experiment(config, write_lines(tmp_path / "example.gin", blocks(page, "gin")))
 
-    assert experiment("configs/toy.gin", "planning.md").chips[0].name == "l40s"
+    assert experiment("configs/toy.gin", "planning.md").chips[0].name == "a10"
     assert len(experiment("configs/moe.gin", "models.md").model.transformer.experts.groups) == 2
     assert (
         experiment("configs/wide_deep.gin", "layouts.md").parallelism.submeshes[0].name == "table"

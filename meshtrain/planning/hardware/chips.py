@@ -142,9 +142,9 @@ _tpu = functools.partial(
     kernel_seconds=1e-6,
     tile=128,
     efficiency=0.81,
-    attention_efficiency=0.48,
-    memory_efficiency=0.43,
-    exposed_fraction=0.27,
+    attention_efficiency=0.49,
+    memory_efficiency=0.44,
+    exposed_fraction=0.29,
     island_seconds=1.4e-3,
 )
 _gpu = functools.partial(
@@ -281,7 +281,7 @@ CHIPS = (
         host_memory_bytes=180e9,
         host_bandwidth=3.2e10,
         tile=256,
-        efficiency=0.68,
+        efficiency=0.69,
     ),
     _tpu(  # One core, which has half of each of the chip's figures but its links.
         name="tpu7x",
