@@ -95,7 +95,9 @@ def report(name: str, hardware: Hardware, hlo: str, peak: int) -> float:
     estimate = timeline(hlo, hardware)
     seconds = [estimate.seconds[kind] for kind in PARTS]
     cells = "".join(f"{1000 * each:>10.0f}" for each in [*seconds, sum(seconds)])
-    print(f"  {name:<10}{cells}{peak / 1e9:>10.1f}{estimate.calls[CUDNN_FORWARD]:>16}", flush=True)
+    print(
+        f"  {name:<10}{cells}{peak / 1e9:>10.1f}{estimate.calls[CUDNN_FORWARD]:>16.0f}", flush=True
+    )
     return sum(seconds)
 
 

@@ -37,7 +37,7 @@ def main() -> None:
         pathlib.Path(path).write_text(compiled.as_text())
 
     estimate = timeline(compiled.as_text(), Hardware.named("h100-1"))
-    moved, held = estimate.moved.total(), byte_count(weights) + byte_count(rows.cache)
+    moved, held = sum(estimate.moved.values()), byte_count(weights) + byte_count(rows.cache)
     print(
         f"weights {byte_count(weights) / 1e9:.2f} GB, cache {byte_count(rows.cache) / 1e9:.2f} GB"
     )

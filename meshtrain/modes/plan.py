@@ -112,7 +112,7 @@ def _findings(solver: Solver, job: Job, budget: int = BUDGET) -> report.Findings
     hardware, findings = solver.planner.hardware, solver.search(budget)
     if job.experiment.parallelism.max_compiles:
         if compile_for := target_devices(hardware) if job.experiment.hardware else job.devices:
-            solver.prove(findings, compile_for)
+            solver.prove(findings, compile_for, timed=True)
         else:
             _warn_of_no_compiler(hardware)
     if not findings.plans[0].fits:

@@ -214,7 +214,10 @@ _H200 = dataclasses.replace(
 
 def _by_pcie(module: Chip, name: str, device_kind: str, **changes: Any) -> Chip:
     """The card with a module's GPU. A bridge joins only a few cards, so a group goes by PCIe."""
-    links = {"link_bandwidth": module.host_bandwidth / 2, "island_bandwidth": 1.25e10}
+    links: dict[str, Any] = {
+        "link_bandwidth": module.host_bandwidth / 2,
+        "island_bandwidth": 1.25e10,
+    }
     return dataclasses.replace(module, name=name, device_kind=device_kind, **links | changes)
 
 

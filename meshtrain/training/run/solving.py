@@ -167,10 +167,13 @@ class Solver:
         experiment = dataclasses.replace(self._experiment, **changes)
         return Solver(experiment, self.planner.hardware, self.setup.starts_over)
 
-    def prove(self, findings: report.Findings, devices: Sequence[Any]) -> Run | None:
+    def prove(
+        self, findings: report.Findings, devices: Sequence[Any], timed: bool = False
+    ) -> Run | None:
         """Compiles the plans in turn until one fits. Returns its run, or None if none did.
 
         It writes the compiler's verdicts into the plans of `findings`, and sorts them again.
+        If `timed`, a GPU's plan also gets the time of its compiled step.
         """
         hardware, limit = findings.hardware, findings.hardware.memory_bytes
         plans = list(filter(self.may_fit, findings.plans))
@@ -184,7 +187,7 @@ class Solver:
             )
             plan.fits = compiled is not None and plan.compiled_peak_bytes <= limit
             if plan.fits:
-                if compiled and hardware.chip.platform == "gpu":
+                if timed and compiled and hardware.chip.platform == "gpu":
                     plan.compiled_seconds = dict(
                         timeline(compiled.as_text() or "", hardware).seconds
                     )

@@ -18,7 +18,8 @@ from meshtrain.lowering.collectives import collectives as read_collectives
 from meshtrain.lowering.compiler_options import default_options
 from meshtrain.planning.hardware.compiler import compile_step, target_devices
 from meshtrain.planning.hardware.machines import Hardware
-from tests.helpers import collectives, make_run
+from meshtrain.training.run.solving import Solver
+from tests.helpers import collectives, make_experiment, make_run
 
 SMALL = {
     "NUM_LAYERS": 2,
@@ -59,7 +60,7 @@ def compiled_for(name, config, **settings):
     "hardware",
     [
         *map(tpu, ["v4-16", "v5e-8", "v5p-16", "v6e-8"]),
-        *map(gpu, ["h100-8", "a100-16", "b200-8", "rtx4090-2"]),
+        *map(gpu, ["h100-8", "a100-16", "b200-8", "rtx5090-2"]),
     ],
 )
 def test_a_fully_sharded_step_compiles(hardware):
@@ -97,6 +98,25 @@ def test_the_command_proves_a_plan_for_gpus(tmp_path, monkeypatch):
     (plan,) = json.loads(pathlib.Path(tmp_path, "runs/toy/plan.json").read_text())["plans"]
     assert plan["fits"]
     assert not plan["estimate_only"]
+    assert plan["compiled_step_seconds"] == pytest.approx(sum(plan["compiled_seconds"].values()))
+
+
+@pytest.mark.cuda
+@pytest.mark.optimized
+def test_the_search_and_the_compiled_step_agree_on_experts_in_fp8():
+    sizes = {"D_MODEL": 2048, "D_FF": 2048, "NUM_HEADS": 16, "NUM_LAYERS": 1, "BATCH_SIZE": 4}
+    settings = SMALL | sizes | {"TASK_FEATURE_LENGTHS": {"targets": 4096}, "MATMUL_DTYPE": "float8"}
+    hardware = Hardware.named("h100_nvl-1")
+    solver = Solver(
+        make_experiment("configs/moe.gin", CAPACITY_FACTOR=None, **settings), hardware, True
+    )
+    findings = solver.search()
+    solver.prove(findings, target_devices(hardware), timed=True)
+    (plan,) = findings.plans
+    forward_flops = 4 * 4 * 4096 * (4096 / 2) * 2048
+    attention = 3.5 * forward_flops / hardware.chip.product_rate(attends=True)
+    assert plan.compiled_seconds["attention"] == pytest.approx(attention, rel=0.02)
+    assert plan.step_seconds == pytest.approx(plan.estimated_step_seconds, rel=0.15)
 
 
 def mosaic_versions(lowered):

@@ -76,9 +76,9 @@ def _convolution_flops(convolution: Instruction, target: str) -> float:
 def bytes_in_memory(instruction: Instruction) -> float:
     """What it reads and writes. A slice reads only its part, and an update writes only its own."""
     if instruction.opcode == "custom-call":  # A last result of bytes is a workspace.
-        *results, last = instruction.arrays or [None]
-        results += [last] if last and (last.bits > 8 or not results) else []
-        return sum(x.bytes for x in (*instruction.operands, *results) if x)
+        results = instruction.arrays
+        results = results[:-1] if len(results) > 1 and results[-1].bits == 8 else results
+        return sum(x.bytes for x in instruction.operands) + sum(x.bytes for x in results)
     if instruction.opcode in _PLACE_OF_UPDATE:
         return 2 * instruction.operands[_PLACE_OF_UPDATE[instruction.opcode]].bytes
     if not instruction.opcode.startswith("fusion"):

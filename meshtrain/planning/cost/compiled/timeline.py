@@ -10,7 +10,9 @@ token waits for a later round. A loop of unknown length is such a round.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,9 @@ _NO_WORK = {
     *("partition-id", "replica-id", "tuple"),
 }
 
+_Totals = dict[Any, float]
+_totals = functools.partial(collections.defaultdict[Any, float], float)
+
 
 @dataclasses.dataclass
 class Timeline:
@@ -36,14 +41,14 @@ class Timeline:
         moved: The bytes read and written, by opcode.
     """
 
-    seconds: collections.Counter = dataclasses.field(default_factory=collections.Counter)
-    origins: collections.Counter = dataclasses.field(default_factory=collections.Counter)
-    calls: collections.Counter = dataclasses.field(default_factory=collections.Counter)
-    moved: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    seconds: _Totals = dataclasses.field(default_factory=_totals)
+    origins: _Totals = dataclasses.field(default_factory=_totals)
+    calls: _Totals = dataclasses.field(default_factory=_totals)
+    moved: _Totals = dataclasses.field(default_factory=_totals)
 
     @property
     def elapsed(self) -> float:
-        return self.seconds.total()
+        return sum(self.seconds.values())
 
     def add(self, kind: str, seconds: float, instruction: Instruction) -> None:
         self.seconds[kind] += seconds
@@ -51,7 +56,8 @@ class Timeline:
 
     def include(self, other: "Timeline", times: int) -> None:
         for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
-            ours.update({name: times * value for name, value in theirs.items()})
+            for name, value in theirs.items():
+                ours[name] += times * value
 
 
 def timeline(hlo: str, hardware: Hardware) -> Timeline:
