@@ -17,17 +17,18 @@ from typing import NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from planner_errors import FSDP, LM, rows
+from planner_errors import LM, rows
 from settings import experiment_of
 
 from meshtrain.planning.cost.compiled.timeline import timeline
+from meshtrain.planning.hardware.chips import Chip
 from meshtrain.planning.hardware.compiler import compile_step, target_devices
 from meshtrain.planning.hardware.gpu_descriptions import target_config
 from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.solving import Solver
 
 HERE = pathlib.Path(__file__).parent
-PARTS = ("products", "attention", "other", "waiting")
+PARTS = ("products", "other", "waiting")
 CUDNN_FORWARD = "__cudnn$fmhaSoftmax"
 
 
@@ -37,31 +38,26 @@ class Case(NamedTuple):
     rows_a_gpu: int
     length: int
     settings: str = "MESH_SHAPE=auto"
-    has_peer: bool = True
 
     @property
     def hardware(self) -> Hardware:
         return Hardware.named(self.machines)
 
 
-EXPERTS = {
-    "model": "qwen3_30b_a3b",
-    "machines": "h100-32",
-    "rows_a_gpu": 2,
-    "length": 4096,
-    "has_peer": False,
-}
-LORA = "LORA_RANK=16 SLICE_DTYPE=bfloat16 REMAT=projections"
 CASES = {
     "llama3": Case("llama3_8b", "h100-8", 1, 8192),
     "qwen3": Case("qwen3_8b", "h100-8", 2, 4096),
     "qwen3-nodes": Case("qwen3_8b", "h100-32", 2, 4096),
     "llama3-nodes": Case("llama3_8b", "h100-32", 1, 8192),
-    "experts": Case(**EXPERTS),
-    "split-experts": Case(**EXPERTS, settings=f"MESH_SHAPE=batch:4,expert:8 {FSDP} REMAT=auto"),
-    "no-remat": Case("llama2_7b", "h100-8", 2, 4096, f"{FSDP} REMAT=none", has_peer=False),
-    "lora": Case("llama3_8b", "h100-1", 8, 1024, LORA, has_peer=False),
 }
+
+
+def at_fixed_rates(count: int) -> Hardware:
+    """H100s at round rates that no fit moves, and all on NVLink."""
+    rates = {"flops": 700e12, "float8_flops": 1400e12, "memory_bandwidth": 2.8e12}
+    rates |= {"link_bandwidth": 360e9 * max(count - 1, 1) / count}  # For the whole array's bytes.
+    ideal = {"efficiency": 1, "attention_efficiency": 0.8, "hop_seconds": 0, "kernel_seconds": 0}
+    return Hardware(Chip("h100", "", memory_bytes=80e9, island_size=count, **rates, **ideal), count)
 
 
 def ours(case: Case) -> tuple[str, int]:
@@ -92,7 +88,7 @@ def maxtexts(case: Case, python: str) -> tuple[str, int]:
 
 def report(name: str, hardware: Hardware, hlo: str, peak: int) -> float:
     """Prints a row, and returns the sum of its seconds."""
-    estimate = timeline(hlo, hardware)
+    estimate = timeline(hlo, at_fixed_rates(hardware.count))
     seconds = [estimate.seconds[kind] for kind in PARTS]
     cells = "".join(f"{1000 * each:>10.0f}" for each in [*seconds, sum(seconds)])
     print(
@@ -113,14 +109,14 @@ def main() -> None:
         parser.error("it needs the cuda extra")
 
     headings = "".join(f"{each:>10}" for each in (*PARTS, "sum", "peak GB"))
-    print(f"Estimated ms a step\n{'':<12}{headings}  cuDNN forwards")
+    print(f"Estimated ms a step, less attention\n{'':<12}{headings}  cuDNN forwards")
     for name in flags.cases or CASES:
         case = CASES[name]
         print(
             f"{name}: {case.model}, {case.hardware.name}, {case.rows_a_gpu} x {case.length} a GPU"
         )
         steps = {"meshtrain": ours(case)}
-        if flags.maxtext and case.has_peer:
+        if flags.maxtext:
             steps["MaxText"] = maxtexts(case, flags.maxtext)
         sums = [report(trainer, case.hardware, *step) for trainer, step in steps.items()]
         if len(sums) == 2:

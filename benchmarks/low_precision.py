@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/low_precision.py [CASE ...]
 
-The times are estimates from the compiled programs. The peaks are the compiler's.
+The times are estimates from the compiled programs, less attention. The peaks are the compiler's.
 """
 
 import collections

@@ -114,7 +114,7 @@ def llama(tmp_path):
     folder.mkdir()
     return (
         writing.Export(run.model, variables, vocabulary, 20),
-        trained_weights(run.loaded)[1],
+        trained_weights(run.loaded)[1].variables,
         folder,
     )
 

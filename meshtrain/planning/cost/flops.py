@@ -11,7 +11,7 @@ from meshtrain.planning.cost.workload import Workload
 def training_flops(graph: Graph) -> float:
     """Counts the FLOPs of the products in one forward and one backward pass, as MFU does.
 
-    What a remat policy computes twice counts once. A frozen model has only a forward pass.
+    What a remat policy computes twice counts once. A frozen weight has no gradient to count.
     """
     return _block_flops(graph.root, Workload.of(graph))
 
@@ -23,5 +23,9 @@ def _block_flops(block: Block, workload: Workload) -> float:
             passes = nest_of_body(operation, LoopNest()).passes
             total += passes * sum(_block_flops(x, workload) for x in operation.subgraphs)
         if cost_rule(operation).is_product:
-            total += operation.flops + workload.backward_flops(operation)
+            trains_all = not any(x.is_frozen for x in workload.graph.all_variables)
+            backward = (
+                operation.backward_flops if trains_all else workload.backward_flops(operation)
+            )
+            total += operation.flops + backward
     return total

@@ -57,7 +57,9 @@ def cost_against_hours(all_findings: Sequence[Findings]) -> str:
         for each, (left, top) in zip(of_chip, pixels, strict=True):
             radius = 8 if each is chosen else 4
             elements.append(f'<circle cx="{left}" cy="{top}" r="{radius}" fill="{color}"/>')
-            elements.append(_text(left + radius + 2, top - 6, each.hardware.name, "start"))
+            level = top + (16 if index % 2 == 0 else -8)  # So that two chips' dots can be close.
+            label = _text(left + radius, level, each.hardware.name, "start")
+            elements.append(label.replace("<text", f'<text style="fill:{color}"', 1))
     title = f"Estimated {'cost' if has_prices else f'chip-{unit}'} against {unit}"
     return (
         f"<h2>{title}</h2>"

@@ -80,7 +80,7 @@ def evidence_for(hardware: Hardware, kind: str, timings: Sequence[Timing]) -> Ev
     else:
         errors = UNFITTED_ERRORS
         note = f"There is no published run on XLA of {subject}. The ranges are only a guess, from "
-        note += f"the errors on other trainers' runs, {_text(errors)}. --mode=tune narrows them."
+        note += f"the errors on other trainers' runs, {_text(errors)}. Tuning narrows them."
     if timings:
         note += f" By your timings of other models, kernels take {slowdown:.2f} times as long."
     return Evidence(slowdown, errors, note)

@@ -141,7 +141,7 @@ def _in_words(findings: Findings) -> list[str]:
 
 
 def _differences(best: Plan, other: Plan) -> str:
-    """The two parts of the step in which `other` differs most, with the larger loss first.
+    """The part of the step in which `other` loses most, and any in which it gains most.
 
     For example: "3 ms more of all-gather and 1 ms less of compute".
     """
@@ -149,10 +149,9 @@ def _differences(best: Plan, other: Plan) -> str:
         part: other.seconds.get(part, 0) - best.seconds.get(part, 0)
         for part in best.seconds | other.seconds
     }
-    largest = sorted(extra_seconds, key=lambda part: -abs(extra_seconds[part]))[:2]
+    ranked = sorted(extra_seconds, key=lambda part: -extra_seconds[part])
     phrases = []
-    largest = largest[:1] + [part for part in largest[1:] if extra_seconds[part]]
-    for part in sorted(largest, key=lambda part: -extra_seconds[part]):
+    for part in dict.fromkeys([ranked[0], *(x for x in ranked[-1:] if extra_seconds[x] < 0)]):
         direction = "more" if extra_seconds[part] > 0 else "less"
         phrases.append(f"{duration(abs(extra_seconds[part]))} {direction} of {part}")
     return " and ".join(phrases)

@@ -32,7 +32,7 @@ import json, gin, meshtrain as mt
 
 @gin.register
 class Recorded(mt.Method):
-    def prepare(self, batch):
+    def prepare(self, model, batch):
         with open("rows.jsonl", "a") as file:
             print(json.dumps([batch.step, batch["x"].tolist()]), file=file)
         return {}
@@ -169,7 +169,7 @@ class Spiky(mt.Method):
     def added_features(self, model):
         return {"scale": mt.Feature()}
 
-    def prepare(self, batch):
+    def prepare(self, model, batch):
         return {"scale": np.full(len(batch["x"]), {9: 3, 70: 50, 90: 200}.get(batch.step + 1, 1))}
 
     def loss(self, model, batch):

@@ -16,6 +16,13 @@ class GroupedCall(NamedTuple):
     target: Target
 
     @property
+    def occupancy(self) -> float:
+        """The share of the slots that tokens fill, at an even load. A kernel skips the rest."""
+        _, weights, owners = self.operation.inputs
+        one_expert = weights.shape.size / weights.shape[0].size
+        return self.operation.flops / (2 * owners.shape.size * one_expert)
+
+    @property
     def weights_order(self) -> tuple[int, int, int]:
         """How a GPU's memory holds the weights' `[groups, inputs, outputs]`, the outermost first.
 

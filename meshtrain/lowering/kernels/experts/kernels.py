@@ -136,6 +136,7 @@ class Triton(GroupedKernel):
         return TritonTiles(
             order=call.weights_order,
             compute_capability=call.target.compute_capability,
+            occupancy=call.occupancy,
             interpret=call.target.platform != self.platform,
         )
 

@@ -26,7 +26,8 @@ class TritonTiles:
     Args:
         depth_bytes: How much of the summed dimension it loads at a time.
         order: How memory holds the weights' three axes, and their gradient's, the outermost first.
-        compute_capability: The GPU's, for XLA's scheduler.
+        compute_capability: The GPU's. It and the next are for `takes`.
+        occupancy: The share of the rows that are in a group, at an even load.
         interpret: Runs the kernels as plain JAX, on any device.
     """
 
@@ -37,6 +38,7 @@ class TritonTiles:
     stages: int = 3
     order: tuple[int, int, int] = (0, 1, 2)
     compute_capability: float = 9.0
+    occupancy: float = 1.0
     interpret: bool = False
 
     def multiply(
@@ -118,7 +120,7 @@ class TritonTiles:
             interpret=self.interpret,
             name=kernel.__name__,
         )
-        with takes(2 * products, self.compute_capability):
+        with takes(2 * self.occupancy * products, self.compute_capability):
             return call(*arrays)
 
 
