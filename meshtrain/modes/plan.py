@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from etils import epath
 from rich import box
@@ -20,11 +18,11 @@ from meshtrain.planning.hardware.compiler import target_devices
 from meshtrain.planning.hardware.machines import Hardware, has_count
 from meshtrain.planning.report import comparison
 from meshtrain.planning.report import text as report
+from meshtrain.planning.report.files import plan_files
 from meshtrain.planning.report.launching import launch_command
 from meshtrain.planning.report.outlook import check_prices
 from meshtrain.planning.report.page import page
 from meshtrain.planning.search.planner import BUDGET
-from meshtrain.planning.search.plans import Plan
 from meshtrain.training.run.at_hand import hardware_at_hand
 from meshtrain.training.run.experiment import PLANNER_DEFAULTS, Experiment
 from meshtrain.training.run.precision import advice_on_precision
@@ -63,7 +61,8 @@ def main(job: Job) -> None:
     folder = RunFolder(epath.Path(experiment.model_dir))
     variables = solvers[chosen].workload.graph.all_variables
     folder.write("plan.html", page(all_findings, surveyed, variables, command))
-    _write_for_programs(folder, all_findings, surveyed, command)
+    for name, text in plan_files(all_findings, surveyed, command).items():
+        folder.write(name, text)
     logger.info("Wrote plan.json, plan.gin and plan.html in %s.", experiment.model_dir)
     _print(all_findings, command)
 
@@ -98,12 +97,14 @@ def _with_steps(experiment: Experiment, hardware: Hardware, starts_over: bool) -
 def _of_any_count(solver: Solver, job: Job) -> list[report.Findings]:
     """Each count that was tried, the best first.
 
-    The best is searched further and proved. If it is then no longer the best, so is the next.
+    The best is searched further and proved. If it then is too large or too late, so is the next.
     """
     surveyed, settled = survey(solver), set()
     while (best := best_of(surveyed)) not in settled and best.plans[0].fits:
         settled.add(findings := _findings(solver.on(best.hardware), job, BUDGET // 2))
-        surveyed[surveyed.index(best)] = findings
+        surveyed[surveyed.index(best)] = best = findings
+        if best.plans[0].fits and best.is_in_time:
+            break
     return sorted(surveyed, key=lambda findings: findings is not best)
 
 
@@ -184,49 +185,3 @@ def _print(all_findings: Sequence[report.Findings], command: str) -> None:
     print("\n".join(report.headline(findings)))
     if command:
         print(f"\nTo start it:\n\n{command}")
-
-
-def _write_for_programs(
-    folder: RunFolder,
-    all_findings: Sequence[report.Findings],
-    surveyed: Sequence[report.Findings],
-    command: str,
-) -> None:
-    """Writes `plan.json`, and `plan.gin` for the next run. Each kind compared has one too."""
-    chosen = all_findings[0]
-    best, tried = chosen.plans[0], [*all_findings, *surveyed]
-    summary = {
-        "hardware": chosen.hardware.name,
-        "parameters": chosen.parameters,
-        "batch_size": chosen.assumptions.batch_size,
-        "lengths": chosen.assumptions.lengths,
-        "steps": chosen.assumptions.steps,
-        "error_range": chosen.evidence.errors,
-        "evidence": chosen.evidence.note,
-        "search_seconds": sum(findings.search_seconds for findings in tried),
-        "command": command,
-        "advice": chosen.advice,
-        "plans": [_as_json(plan, findings) for findings in all_findings for plan in findings.plans]
-        + [_as_json(findings.plans[0], findings) for findings in surveyed],
-    }
-    if chosen.assumptions.deadline_hours:
-        summary["in_time"] = best.fits and chosen.is_in_time
-    if not best.fits:
-        summary["shortfall_bytes"] = chosen.shortfall_bytes
-        summary["smallest_hardware"] = chosen.smallest_hardware
-    folder.write("plan.json", json.dumps(summary, indent=2) + "\n")
-    folder.write("plan.gin", _as_gin(chosen))
-    for findings in all_findings if len(all_findings) > 1 else ():
-        folder.write(f"plan-{findings.hardware.name}.gin", _as_gin(findings))
-
-
-def _as_gin(findings: report.Findings) -> str:
-    best = findings.plans[0]
-    comment = f"# For {findings.hardware.name!r}. It {report.verdict(best)}.\n"
-    return comment + "".join(f"{name} = {x!r}\n" for name, x in report.settings(best).items())
-
-
-def _as_json(plan: Plan, findings: report.Findings) -> dict[str, Any]:
-    outlook = findings.outlook(plan)._asdict()
-    estimates = {f"estimated_{name}": value for name, value in outlook.items() if value is not None}
-    return {"hardware": findings.hardware.name, **plan.as_json(), **estimates}

@@ -9,7 +9,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from meshtrain.language import Dimension, Shape
 from meshtrain.language.graph import Tensor
@@ -88,7 +88,7 @@ class Footprint:
         slowdown: An estimate of its time, over that of the platform's best kernel.
         always_reruns: For attention: what it saves is not named `ATTENTION_RESIDUALS`, so its
             forward pass runs again even under a remat policy that keeps its output.
-        is_widened: If it is a product in 8 bits, it runs at the rate of 16 even so.
+        widened: If it is a product in 8 bits, the passes that run at the rate of 16 even so.
     """
 
     residuals: tuple[Tensor, ...] | None = None
@@ -100,7 +100,7 @@ class Footprint:
     scoped_vmem_kib: int = 0
     slowdown: float = 1
     always_reruns: bool = False
-    is_widened: bool = False
+    widened: tuple[Literal["forward", "backward"], ...] = ()
 
 
 class HeavyOperation(Protocol):

@@ -20,7 +20,10 @@ ATTENTION_BACKWARD = 2.5
 def takes(
     flops: float, compute_capability: float, attends: bool = False
 ) -> contextlib.AbstractContextManager[None]:
-    """Marks each operation that is traced inside as attention, or a product, of so many FLOPs."""
+    """Marks each operation that is traced inside as attention, or a product, of so many FLOPs.
+
+    They are FLOPs in 16 bits, so a product in 8 counts half.
+    """
     rate = _FLOPS_A_SECOND.get(int(compute_capability), _ON_LATER_GPUS)
     work = {"attention_flops" if attends else "product_flops": str(round(flops))}
     return set_xla_metadata(latency_metadata=str(round(1e9 * flops / rate)), **work)  # Nanoseconds.

@@ -103,13 +103,11 @@ def test_the_command_proves_a_plan_for_gpus(tmp_path, monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.optimized
-def test_the_search_and_the_compiled_step_agree_on_experts_in_fp8():
-    sizes = {"D_MODEL": 2048, "D_FF": 2048, "NUM_HEADS": 16, "NUM_LAYERS": 1, "BATCH_SIZE": 4}
+def test_the_search_and_the_compiled_step_agree_in_fp8():
+    sizes = {"D_MODEL": 2048, "D_FF": 8192, "NUM_HEADS": 16, "NUM_LAYERS": 1, "BATCH_SIZE": 4}
     settings = SMALL | sizes | {"TASK_FEATURE_LENGTHS": {"targets": 4096}, "MATMUL_DTYPE": "float8"}
     hardware = Hardware.named("h100_nvl-1")
-    solver = Solver(
-        make_experiment("configs/moe.gin", CAPACITY_FACTOR=None, **settings), hardware, True
-    )
+    solver = Solver(make_experiment("configs/lm.gin", **settings), hardware, True)
     findings = solver.search()
     solver.prove(findings, target_devices(hardware), timed=True)
     (plan,) = findings.plans
@@ -117,6 +115,31 @@ def test_the_search_and_the_compiled_step_agree_on_experts_in_fp8():
     attention = 3.5 * forward_flops / hardware.chip.product_rate(attends=True)
     assert plan.compiled_seconds["attention"] == pytest.approx(attention, rel=0.02)
     assert plan.step_seconds == pytest.approx(plan.estimated_step_seconds, rel=0.15)
+
+
+@pytest.mark.cuda
+def test_the_kernel_for_experts_compiles_in_fp8():
+    from meshtrain.lowering.kernels.experts.triton_tiles import TritonTiles
+
+    def products(x, weights, gradient, bounds):
+        tiles = TritonTiles()
+        y = tiles.multiply(x, weights, bounds, transposed=False)
+        return y, tiles.multiply(gradient, weights, bounds, True), tiles.outer(x, gradient, bounds)
+
+    mesh = Mesh("all:1", target_devices(Hardware.named("h100-1"))).jax_mesh
+    whole = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    arguments = [
+        jax.ShapeDtypeStruct(sizes, dtype, sharding=whole)
+        for sizes, dtype in [
+            ((1024, 256), "float8_e4m3fn"),
+            ((4, 256, 512), "float8_e4m3fn"),
+            ((1024, 512), "float8_e5m2"),
+            ((5,), "int32"),
+        ]
+    ]
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(products).lower(*arguments)
+    assert compile_step(lowered).compiled.as_text().count('product_flops="') >= 3
 
 
 def mosaic_versions(lowered):

@@ -39,7 +39,7 @@ class KernelGroupedProduct:
         self._takes_float8 = self.choice.kernel.takes_float8(self._call)
 
     def footprint(self) -> Footprint:
-        return Footprint(is_widened=not self._takes_float8)
+        return Footprint(widened=("backward",) if self._takes_float8 else ("forward", "backward"))
 
     def lower(self, sharder: Sharder) -> Callable[..., Any]:
         kernel = self.choice.kernel.products(self._call)

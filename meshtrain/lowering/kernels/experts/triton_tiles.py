@@ -120,7 +120,9 @@ class TritonTiles:
             interpret=self.interpret,
             name=kernel.__name__,
         )
-        with takes(2 * self.occupancy * products, self.compute_capability):
+        in_float8 = arrays[0].dtype == arrays[1].dtype and arrays[0].dtype.itemsize == 1
+        flops = 2 * self.occupancy * products
+        with takes(flops / 2 if in_float8 else flops, self.compute_capability):
             return call(*arrays)
 
 
@@ -148,7 +150,7 @@ def _block(ref: Any, *index: _Span | jax.Array) -> tuple[Any, jax.Array]:
 
 def _load(ref: Any, *index: _Span | jax.Array) -> jax.Array:
     view, mask = _block(ref, *index)
-    return pltriton.load(view, mask=mask, other=0)
+    return pltriton.load(view, mask=mask, other=0.0)  # Triton casts no integer to fp8.
 
 
 def _store(ref: Any, block: jax.Array, *index: _Span | jax.Array) -> None:
@@ -157,4 +159,6 @@ def _store(ref: Any, block: jax.Array, *index: _Span | jax.Array) -> None:
 
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.dtype != b.dtype:  # Pallas takes no e5m2 gradient with e4m3. Bfloat16 holds both exactly.
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     return jnp.dot(a, b, preferred_element_type=jnp.float32)

@@ -34,7 +34,7 @@ def arithmetic(instruction: Instruction) -> Arithmetic | None:
     if flops := instruction.attribute(r'attention_flops="(\d+)"'):
         return Arithmetic(float(flops), attends=True)
     if flops := instruction.attribute(r'product_flops="(\d+)"'):
-        return Arithmetic(float(flops), matmul_dtype=_matmul_dtype(instruction))
+        return Arithmetic(float(flops))
     if "conv" in (target or instruction.opcode):
         return Arithmetic(_convolution_flops(instruction, target))
     if target and not target.startswith("__cublas"):

@@ -59,7 +59,8 @@ def work_of(
     flops *= footprint.slowdown * (ATTENTION_BACKWARD / 2 if attends and is_backward else 1)
     for dim, size in footprint.padded_sizes.items():
         flops *= size / dim.size
-    dtype = None if footprint.is_widened else operation.matmul_dtype
+    is_widened = ("backward" if is_backward else "forward") in footprint.widened
+    dtype = None if is_widened else operation.matmul_dtype
     traffic = (*read, *written) * (2 if is_backward else 1)
     yield Work(nest, span, flops, traffic, _sides(operation), attends, dtype)
     if operation.matmul_dtype:  # An operand is read for its scale, and again to be rounded.
