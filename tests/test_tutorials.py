@@ -56,8 +56,9 @@ def test_a_model_of_ones_own(cli):
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_post_training(cli):
-    printed = follow(cli, "post_training.md")
-    supervised, _, rewarded = map(float, re.findall(r"exact_match ([\d.]+)", printed))
+    follow(cli, "post_training.md")
+    logs = "".join(pathlib.Path(f"runs/{stage}/log.txt").read_text() for stage in ("sft", "grpo"))
+    supervised, rewarded = map(float, re.findall(r"exact_match ([\d.]+)", logs))
     assert rewarded > supervised + 0.05
 
 

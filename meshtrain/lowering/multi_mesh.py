@@ -15,14 +15,14 @@ With an embedding table on a mesh of its own:
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 from jax.typing import ArrayLike
 
 from meshtrain.language.errors import UserError, located
-from meshtrain.language.graph import Graph, Operation, Tensor
+from meshtrain.language.graph import Graph, Operation, Tensor, Variable
 from meshtrain.language.operations.control import Loop
 from meshtrain.language.operations.differentiation import Gradients
 from meshtrain.language.shapes import Pairs
@@ -112,12 +112,12 @@ class MultiMeshLowering(Lowering):
         other._parts = {name: part.with_graph(portions[name]) for name, part in self._parts.items()}
         return other
 
-    def initialize(self, seed: int = 0, only: Iterable[str] | None = None) -> dict[str, jax.Array]:
-        """The first values of the variables, or of those named in `only`, each on its own mesh."""
-        wanted = set(self.graph.variables if only is None else only)
+    def initial_values(self, variables: Sequence[Variable], seed: int) -> dict[str, jax.Array]:
+        """The first values of these variables, each on its own mesh."""
         values: dict[str, jax.Array] = {}
         for part in self.parts:
-            values |= part.initialize(seed, wanted & part.graph.variables.keys())
+            own = [x for x in variables if x.name in part.graph.variables]
+            values |= part.initial_values(own, seed)
         return values
 
     def program(

@@ -19,7 +19,6 @@ SHRUNK = {
     "t5": ("text.txt", WRITES),
     "lm": ("pairs.tsv", WRITES | {"METRICS": []}),
     "moe": ("text.txt", WRITES),
-    "benchmark_lm": ("text.txt", WRITES),
     "toy": ("arrays.npz", {}),
     "mnist": ("arrays.npz", IMAGES),
     "mnist_rnn": ("arrays.npz", IMAGES),
@@ -42,7 +41,10 @@ def write_data():
 
 def test_none_is_left_out():
     methods = {"dpo", "grpo", "distill"}  # These are in tests/methods/test_everywhere.py.
-    assert set(SHRUNK) | methods == {path.stem for path in GIN.glob("configs/*.gin")}
+    # benchmark_lm is lm at other sizes.
+    assert set(SHRUNK) | methods | {"benchmark_lm"} == {
+        path.stem for path in GIN.glob("configs/*.gin")
+    }
 
 
 @pytest.mark.slow

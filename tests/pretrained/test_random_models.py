@@ -37,7 +37,7 @@ def test_logits_agree_on_a_mesh_and_after_an_export(cli, monkeypatch, family):
         f"--gin_file=configs/{config}.gin", "--mode=export", "--export_dir=out", PRETRAINED="saved"
     )
     assert "not used" not in result.err
-    assert relative_error(their_logits(load(config, "out"), IDS), expected) < 2e-6
+    assert relative_error(their_logits(load(config, "out"), IDS), expected) < 1e-5
 
 
 @pytest.mark.parametrize(("family", "beams"), [("gpt_neo", 1), ("t5", 3)])

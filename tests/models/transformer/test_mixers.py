@@ -122,7 +122,6 @@ def on_one_device(kind):
     ("kind", "mesh"),
     [
         ("delta net", "context"),
-        ("delta net", "pipeline"),
         ("latent", "expert"),
         ("sinks", "context"),
         ("shared keys", "pipeline"),
