@@ -63,7 +63,8 @@ def test_gradients_agree(cli, family):
     theirs = of_gradients.initial_variables()
     assert all(name.endswith(("choice_bias", "output_scale")) for name in theirs.keys() ^ ours)
     for name, found in ours.items():
-        np.testing.assert_allclose(found, theirs[name], atol=1e-4, rtol=1e-3, err_msg=name)
+        rounding = 2e-5 * max(1, float(abs(theirs[name]).max()))
+        np.testing.assert_allclose(found, theirs[name], atol=rounding, rtol=1e-3, err_msg=name)
 
 
 @pytest.mark.parametrize(
