@@ -63,7 +63,8 @@ def test_gradients_agree(cli, family):
     theirs = of_gradients.initial_variables()
     assert all(name.endswith(("choice_bias", "output_scale")) for name in theirs.keys() ^ ours)
     for name, found in ours.items():
-        rounding = 2e-5 * max(1, float(abs(theirs[name]).max()))
+        # Gemma 4 does not scale its logits, so its attention magnifies rounding.
+        rounding = 1e-4 * max(1, float(abs(theirs[name]).max())) if family == "gemma4" else 2e-5
         np.testing.assert_allclose(found, theirs[name], atol=rounding, rtol=1e-3, err_msg=name)
 
 
