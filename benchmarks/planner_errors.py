@@ -1,6 +1,6 @@
 """Compares the search's estimates with the compiled step. It needs no accelerator.
 
-Usage: python benchmarks/planner_errors.py {tpu_tuning,tpu,gpu_tuning,gpu} [FOLDER]
+Usage: python benchmarks/planner_errors.py {tpu_tuning,tpu,gpu_tuning,gpu,gpu_later} [FOLDER]
 
 The TPU sets need the tpu extra, and compare memory. The GPU sets need the cuda extra, and compare
 time too. The estimator was shaped on the tuning sets alone. The folder keeps the compiled steps.
@@ -88,6 +88,11 @@ CASES = {
         "Mistral 7B, fp8": f"b200-32 {LM}mistral_7b.gin {rows(128, 4096)} {FSDP} MATMUL_DTYPE=float8",
         "Mixtral 8x7B, experts": f"h200-64 {LM}mixtral_8x7b.gin {rows(256, 4096)} {FSDP} REMAT=attention",
         "Llama 3 70B, offloaded": f"h100-64 {LM}llama3_70b.gin {rows(128, 8192)} {FSDP} REMAT=qkv OFFLOAD=activations",
+    },
+    "gpu_later": {
+        "T5-base, data": f"a100-4x2 {T5}base.gin {rows(256, 128, 512)}",
+        "BERT-base": f"h100-1 {BERT}base.gin {rows(128, 512)}",
+        "GPT-2 medium, fully sharded": f"l40s-4 {LM}gpt2_medium.gin {rows(64, 1024)} {FSDP}",
     },
 }  # fmt: skip
 
