@@ -157,6 +157,8 @@ _gpu = functools.partial(
     memory_efficiency=0.85,
     exposed_fraction=0.1,
 )
+# Before Hopper, XLA's scheduler knows no link's rate. It hides any collective behind a few kernels.
+_EXPOSED_BEFORE_HOPPER = 0.3
 # These are joined by PCIe alone. A GeForce's rates are for sums in float32.
 _card = functools.partial(
     _gpu,
@@ -164,6 +166,7 @@ _card = functools.partial(
     island_bandwidth=1.25e9,
     host_bandwidth=3.2e10,
     compute_capability=8.9,
+    exposed_fraction=_EXPOSED_BEFORE_HOPPER,
 )
 _A100 = _gpu(
     name="a100",
@@ -176,6 +179,7 @@ _A100 = _gpu(
     island_bandwidth=2.5e10,
     topology="a100",
     host_memory_bytes=170e9,
+    exposed_fraction=_EXPOSED_BEFORE_HOPPER,
     host_bandwidth=3.2e10,
 )
 _H100 = _gpu(

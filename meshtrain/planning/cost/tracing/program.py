@@ -89,6 +89,16 @@ class Program:
         is_gate = any(len(set(gate.inputs)) == 2 for gate in gates)
         return (is_again and is_gate) or any(cost_rule(reader).is_product for reader in readers)
 
+    def is_kept(self, x: Tensor) -> bool:
+        """Whether a GPU writes it for the backward pass, even if its readers could compute it."""
+        return self.platform == "gpu" and x in self._saved_by_loops
+
+    @functools.cached_property
+    def _saved_by_loops(self) -> set[Tensor]:
+        loops = [op for op in self.workload.graph.operations if isinstance(op, Loop)]
+        trained = filter(self.workload.is_differentiated, loops)
+        return {x for loop in trained for x in self.saved_each_pass(loop)}
+
     def is_unrolled_on_gpu(self, subgraph: Subgraph) -> bool:
         if self.platform != "gpu" or not isinstance(subgraph, Loop):
             return False

@@ -66,7 +66,7 @@ from meshtrain.planning.cost.tracing.exchanges import (
 from meshtrain.planning.cost.tracing.memory import Memory, nest_of_body
 from meshtrain.planning.cost.tracing.program import Program
 from meshtrain.planning.cost.tracing.rules import cost_rule
-from meshtrain.planning.cost.tracing.work import Pass, work_of
+from meshtrain.planning.cost.tracing.work import Pass, work_of, work_of_view
 from meshtrain.planning.cost.workload import Workload
 
 FORWARD, BACKWARD, UPDATE = range(3)  # The phases of a step.
@@ -173,6 +173,7 @@ class Trace:
         inputs, y = memory.buffers_of(operation.inputs), operation.outputs[0]
         large_inputs = [b for b in inputs if b.entries > _BROADCAST_SHARE * y.shape.size]
         is_again = self._phase == BACKWARD
+        which: Pass = "again" if is_again else "forward"
         if rule.reads_variable:
             memory.allocate(y, nest).when = "gathered"
         elif (
@@ -182,11 +183,12 @@ class Trace:
         ):
             for output in operation.outputs:
                 memory.make_view(output, inputs)
+            self._add_work(work_of_view(operation, nest, which, self._program))
         else:
             for output in operation.outputs:
                 memory.allocate(output, nest, _kind_of_output(nest))
             self._unfused.update(() if is_again else [operation])
-            self._add_work(operation, nest, "again" if is_again else "forward")
+            self._add_work(work_of(operation, nest, which, self._program, memory))
 
         saved = [] if rule.fuses else memory.saved_inside(operation, nest)
         halos = self._program.footprints[operation].halos
@@ -251,9 +253,9 @@ class Trace:
         needed += memory.scratch(operation, nest)
         self._add_event(f"gradient of {operation.name}", needed)
         if operation in self._unfused and not operation.is_sum:
-            self._add_work(operation, nest, "backward")
+            self._add_work(work_of(operation, nest, "backward", self._program, memory))
         elif cost_rule(operation).fuses:
-            self._add_work(operation, nest, "broadcasts")
+            self._add_work(work_of_view(operation, nest, "backward", self._program))
 
         y = operation.outputs[0]
         readers = [reader for reader in workload.readers[y] if workload.is_differentiated(reader)]
@@ -309,11 +311,11 @@ class Trace:
     def _add_event(self, name: str, buffers: Iterable[Buffer]) -> None:
         self.events.append(Event(name, tuple(buffers)))
 
-    def _add_work(self, operation: Operation, nest: LoopNest, which: Pass) -> None:
-        work = list(work_of(operation, nest, which, self._program, self._memory))
+    def _add_work(self, kernels: Iterable[Work]) -> None:
         assert self._memory.owner
-        self.work += work
-        self.work_owners += [(self._memory.owner, self._phase)] * len(work)
+        for kernel in kernels:
+            self.work.append(kernel)
+            self.work_owners.append((self._memory.owner, self._phase))
 
     def _add_pipeline_exchanges(self, subgraph: Subgraph, body_nest: LoopNest) -> None:
         if isinstance(subgraph, Loop) and subgraph.body.stack is not None:  # It is a `repeat`.

@@ -3,8 +3,11 @@
 A kernel reads its inputs and writes its outputs. A product's gradient moves twice as much. Any
 other gradient reads the inputs and the outputs' gradient, and writes the inputs'. XLA fuses some:
 
-    a sum                       Its gradient is free. If it adds to a product, so is its result.
-    a bias or a scale           Only its gradient has a kernel, which sums over the broadcast.
+    a sum of whole arrays       Its gradient is free. If it adds to a product, so is its result.
+    a bias or a scale           Its gradient has a kernel, which sums over the broadcast. A sum
+                                with a bias is written only if a remat policy keeps it.
+    a product's dropout         Its mask is written. Its gradient has a kernel, since a product
+                                cannot compute its own operands.
     reductions of one array     One kernel makes those that need not wait for each other.
                                 One kernel makes all their gradients.
     what a remat policy redoes  An elementwise result is made by the kernel of its gradient.
@@ -22,19 +25,13 @@ from meshtrain.planning.cost.tracing.memory import Memory, tensor_like
 from meshtrain.planning.cost.tracing.program import Program
 from meshtrain.planning.cost.tracing.rules import cost_rule
 
-Pass = Literal["forward", "again", "backward", "broadcasts"]
+Pass = Literal["forward", "again", "backward"]
 
 
 def work_of(
     operation: Operation, nest: LoopNest, which: Pass, program: Program, memory: Memory
 ) -> Iterator[Work]:
-    """The kernels of one pass of an operation. A fused one has only those of its "broadcasts"."""
-    if which == "broadcasts":
-        y, active = operation.outputs[0], program.workload.active
-        if any(x in active and x.shape.size < y.shape.size for x in operation.inputs):
-            size = min(y.bytes, program.source(y).bytes)
-            yield Work(nest, span_of(operation), 0, ((extent_of(y), size),))
-        return
+    """The kernels of one pass of an operation that writes its outputs."""
     rule, footprint = cost_rule(operation), program.footprints[operation]
     is_backward, span = which == "backward", span_of(operation)
     # A lookup reads as much as it returns. A view is read from its source, which may be narrower.
@@ -68,13 +65,43 @@ def work_of(
         yield Work(nest, span, 0, tuple((extent, 2.5 * size) for extent, size in rounded))
 
 
+def work_of_view(
+    operation: Operation, nest: LoopNest, which: Pass, program: Program
+) -> Iterator[Work]:
+    """What is left of one pass of an operation that its readers compute."""
+    inputs, y, active = operation.inputs, operation.outputs[0], program.workload.active
+    size, moved = min(y.bytes, program.source(y).bytes), 0.0
+    if which == "forward" and _adds_a_bias(operation) and program.is_kept(y):
+        moved += size
+    if which == "backward" and any(x in active and x.shape.size < y.shape.size for x in inputs):
+        moved += size
+    if (mask := _dropout_mask(operation, program)) is not None:
+        moved += {"forward": 2 * mask.bytes, "again": 0, "backward": 2 * size + mask.bytes}[which]
+    if moved:
+        yield Work(nest, span_of(operation), 0, ((extent_of(y), moved),))
+
+
+def _adds_a_bias(operation: Operation) -> bool:
+    size = operation.outputs[0].shape.size
+    return operation.is_sum and any(x.shape.size < size for x in operation.inputs)
+
+
+def _dropout_mask(operation: Operation, program: Program) -> Tensor | None:
+    """Its random input, if on a GPU it changes a product's result by that."""
+    source = program.source(operation.outputs[0]).operation
+    if program.platform != "gpu" or not cost_rule(source).is_product:
+        return None
+    return next((x for x in operation.inputs if cost_rule(x.operation).is_random), None)
+
+
 def _sizes(*tensors: Tensor) -> list[tuple[Extent, float]]:
     return [(extent_of(x), x.bytes) for x in tensors]
 
 
 def _is_fused_away(operation: Operation, is_backward: bool, program: Program) -> bool:
     if operation.is_sum:
-        return any(_is_a_product(x, program) for x in operation.inputs)
+        adds_to_a_product = any(_is_a_product(x, program) for x in operation.inputs)
+        return adds_to_a_product and not _adds_a_bias(operation)
     if not cost_rule(operation).reduces:
         return False
     x, order = operation.inputs[0], program.order[operation.block]
