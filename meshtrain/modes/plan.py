@@ -11,6 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from meshtrain.data.files.folders import find_files
+from meshtrain.data.sources.prepared import is_prepared
 from meshtrain.language.errors import UserError, located
 from meshtrain.modes.job import Job
 from meshtrain.planning.hardware.chips import CHIPS, chip_named
@@ -23,14 +25,16 @@ from meshtrain.planning.report.launching import launch_command
 from meshtrain.planning.report.outlook import check_prices
 from meshtrain.planning.report.page import page
 from meshtrain.planning.search.planner import BUDGET
+from meshtrain.training.loop.progress import Progress
 from meshtrain.training.run.at_hand import hardware_at_hand
 from meshtrain.training.run.experiment import PLANNER_DEFAULTS, Experiment
 from meshtrain.training.run.precision import advice_on_precision
-from meshtrain.training.run.renting import best_of, steps_of_epochs, survey
+from meshtrain.training.run.renting import best_of, survey
 from meshtrain.training.run.setup import Setup
 from meshtrain.training.run.solving import Solver
 from meshtrain.training.storage.run_folder import RunFolder
 
+_MOST_BYTES_TO_TOKENISE = 50e6  # That takes under a minute.
 _PLANS_PRINTED = 5
 _WIDTH_WITH_NO_TERMINAL = 150
 
@@ -83,14 +87,21 @@ def _named(name: str, experiment: Experiment) -> Hardware:
 
 
 def _with_steps(experiment: Experiment, hardware: Hardware, starts_over: bool) -> Experiment:
-    """With `TRAIN_EPOCHS` as steps, if the data is at hand."""
-    if experiment.train_epochs:
-        if steps := steps_of_epochs(Setup(experiment, hardware.chip.platform, starts_over)):
-            return experiment.lasting(steps)
-        if experiment.deadline_hours:
-            raise UserError(
-                "DEADLINE_HOURS needs the run's length; set TRAIN_TOKENS or TRAIN_STEPS"
-            )
+    """With `TRAIN_EPOCHS` as steps, if the data is prepared, or is small and can be read."""
+    if not experiment.train_epochs:
+        return experiment
+    setup = Setup(experiment, hardware.chip.platform, starts_over)
+    try:
+        if not (patterns := setup.corpus.data.train_patterns):
+            raise UserError("a plan reads only the data of TRAIN_FILE")
+        raw = find_files([x for x in patterns if not is_prepared(x)], "TRAIN_FILE")
+        if sum(path.stat().length for path in raw) > _MOST_BYTES_TO_TOKENISE:
+            raise UserError("the data is large; give the folder that --mode=prepare writes")
+        return experiment.lasting(Progress(setup, data_has_changed=False).steps_to_train())
+    except UserError as error:
+        logger.warning("The steps of TRAIN_EPOCHS are not known: %s", error)
+    if experiment.deadline_hours:
+        raise UserError("DEADLINE_HOURS needs the run's length; set TRAIN_TOKENS or TRAIN_STEPS")
     return experiment
 
 

@@ -1,16 +1,11 @@
-"""The steps that `--mode=tune` has timed on a chip. They correct its later plans.
+"""The steps that `--mode=tune` has timed on a chip. They correct its later plans."""
 
-They are kept in the compilation cache, a file for each chip.
-"""
-
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 from etils import epath
 
-from meshtrain.paths import write_bytes
+from meshtrain.planning.hardware.cache import keep_measurements, read_measurements
 from meshtrain.planning.hardware.machines import Hardware
 
 
@@ -23,22 +18,16 @@ class Timing(NamedTuple):
 
 
 def read_timings(hardware: Hardware) -> list[Timing]:
-    path = _path(hardware)
-    return [Timing(**x) for x in json.loads(path.read_text())] if path and path.exists() else []
+    return [Timing(**x) for x in read_measurements(_name(hardware)) or ()]
 
 
 def keep_timings(hardware: Hardware, timings: Sequence[Timing]) -> epath.Path | None:
     """They replace the earlier ones of the same kind of model and number of islands."""
     replaced = {timing[:2] for timing in timings}
     kept = [timing for timing in read_timings(hardware) if timing[:2] not in replaced]
-    if path := _path(hardware):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(path, json.dumps([x._asdict() for x in (*kept, *timings)]).encode())
-    return path
+    return keep_measurements(_name(hardware), [x._asdict() for x in (*kept, *timings)])
 
 
-def _path(hardware: Hardware) -> epath.Path | None:
+def _name(hardware: Hardware) -> str:
     """Simulated devices share their cores, so each number of them is a chip of its own."""
-    name = hardware.name if hardware.chip.platform == "cpu" else hardware.chip.name
-    cache = jax.config.values["jax_compilation_cache_dir"]
-    return epath.Path(cache) / f"meshtrain-timings-{name}.json" if cache else None
+    return f"timings-{hardware.name if hardware.chip.platform == 'cpu' else hardware.chip.name}"

@@ -1,8 +1,6 @@
 """Describes for the planner the devices that this command runs on."""
 
-import contextlib
 import dataclasses
-import json
 import logging
 import math
 import os
@@ -11,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from etils import epath
 
 from meshtrain.lowering.sharding.mesh import island_count
+from meshtrain.planning.hardware.cache import keep_measurements, read_measurements
 from meshtrain.planning.hardware.chips import Chip, chip_of
 from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.planning.hardware.measuring import measure
@@ -71,15 +69,11 @@ def _measured_chip(devices: Sequence[Any]) -> Chip:
 
     The figures are kept in the compilation cache, so that the same command makes the same plan.
     """
-    name = f"meshtrain-{devices[0].device_kind}-{len(devices)}-{jax.process_count()}.json"
-    path = epath.Path(jax.config.values["jax_compilation_cache_dir"]) / name
+    name = f"{devices[0].device_kind}-{len(devices)}-{jax.process_count()}"
     # Measuring takes all hosts, so the first host's file decides for all whether to measure.
-    saved_text = hosts.gather(path.read_text() if path.exists() else "")[0]
-    if saved_text:
-        return Chip(**json.loads(saved_text))
+    if kept := hosts.gather(read_measurements(name))[0]:
+        return Chip(**kept)
     logger.info("There are no figures for %s, so it is measured.", devices[0].device_kind)
     chip = measure(devices)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(vars(chip)))
+    keep_measurements(name, vars(chip))
     return chip

@@ -1,42 +1,18 @@
 """Chooses how many chips to rent: the cheapest that finish in time."""
 
-import fractions
-import logging
 import math
 from collections.abc import Iterator
 
-from meshtrain.data.files.folders import find_files
-from meshtrain.data.sources.prepared import is_prepared
 from meshtrain.language import UserError
 from meshtrain.planning.hardware.machines import MAX_DEVICES, Hardware
 from meshtrain.planning.report.text import Findings
 from meshtrain.planning.search.planner import BUDGET
-from meshtrain.training.run.setup import Setup
 from meshtrain.training.run.solving import Solver
 
 # With no deadline, more chips are worth this much more than the least cost.
 _PRICE_OF_SPEED = 1.1
 # Costs rise with the count from here on, so larger ones are not tried.
 _TOO_DEAR = 1.15
-_MOST_BYTES_TO_TOKENISE = 50e6  # For a plan. That takes under a minute.
-
-logger = logging.getLogger(__name__)
-
-
-def steps_of_epochs(setup: Setup) -> int | None:
-    """The steps of `TRAIN_EPOCHS`, if the data is prepared, or is small and can be read."""
-    corpus, epochs = setup.corpus, setup.experiment.train_epochs
-    if not (epochs and corpus.data.train_patterns):
-        return None
-    try:
-        raw = [pattern for pattern in corpus.data.train_patterns if not is_prepared(pattern)]
-        if sum(x.stat().length for x in find_files(raw, "TRAIN_FILE")) > _MOST_BYTES_TO_TOKENISE:
-            raise UserError("the data is large; give the folder that --mode=prepare writes")
-        rows = fractions.Fraction(str(epochs)) * sum(size.rows for size in corpus.dataset.sizes())
-    except UserError as error:
-        logger.warning("The steps of TRAIN_EPOCHS are not known: %s", error)
-        return None
-    return math.ceil(rows / setup.data_batch_size) * setup.loss.steps_per_batch
 
 
 def survey(solver: Solver) -> list[Findings]:
