@@ -26,6 +26,11 @@ import pytest
 from meshtrain.cli.environment import prepare_process
 from meshtrain.cli.main import main
 
+# XLA's earlier emitters compile in two thirds of the time. Later releases have only the new ones.
+USERS_XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {USERS_XLA_FLAGS}"
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -39,6 +44,7 @@ def _process(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     jax.config.update("jax_num_cpu_devices", 8)
     prepare_process(cpu_devices=None)
+    jax.devices()  # XLA reads its flags now.
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +62,8 @@ def _compile_quickly(request, monkeypatch):
     is_heavy = any(map(request.node.get_closest_marker, ("optimized", "tpu", "pretrained", "gpu")))
     jax.config.update("jax_disable_most_optimizations", not is_heavy)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(not is_heavy))
+    if is_heavy:  # Its child processes compile as a user's do.
+        monkeypatch.setenv("XLA_FLAGS", USERS_XLA_FLAGS)
 
 
 @pytest.fixture

@@ -8,6 +8,13 @@ import sys
 import tempfile
 import time
 
+# tensorboardX imports torch if it can, which takes as long as the rest of a host's start.
+WITHOUT_TORCH = """
+import runpy, sys
+sys.modules["torch"] = None
+runpy.run_module("meshtrain", run_name="__main__", alter_sys=True)
+"""
+
 
 def free_port():
     with socket.socket() as probe:
@@ -19,7 +26,7 @@ class Host:
     def __init__(self, arguments, **options):
         self._output = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "meshtrain", *arguments],
+            [sys.executable, "-c", WITHOUT_TORCH, *arguments],
             stdout=self._output,
             stderr=subprocess.STDOUT,
             **options,

@@ -16,6 +16,7 @@ from meshtrain.language.errors import UserError
 from meshtrain.training import hosts
 
 address, index, root = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
+hosts.NFS_CACHE_SECONDS = 1
 hosts.join(address, 2, index, 120)
 jax.devices()
 (root / str(index)).mkdir()

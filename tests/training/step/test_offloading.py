@@ -14,9 +14,10 @@ from meshtrain.planning.hardware.machines import Hardware
 from meshtrain.training.run.solving import Solver
 from tests.helpers import (
     TINY,
-    assert_same_run,
+    losses,
     make_experiment,
     make_run,
+    saved_arrays,
     slow,
     synthetic_batches,
     train_steps,
@@ -78,7 +79,10 @@ def test_a_run_resumes_with_another_offload(cli):
     cli(*files, "--model_dir=whole", **settings, TRAIN_STEPS=3)
     for steps, offload in enumerate(["optimizer", "optimizer", "none"], 1):
         cli(*files, "--model_dir=parts", **settings, TRAIN_STEPS=steps, OFFLOAD=offload)
-    assert_same_run("whole", "parts", 3)
+    np.testing.assert_allclose(losses("parts"), losses("whole"), rtol=1e-6)
+    arrays = saved_arrays("parts", 3)
+    for name, expected in saved_arrays("whole", 3).items():
+        np.testing.assert_allclose(arrays[name], expected, rtol=1e-4, atol=1e-7, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -125,10 +129,10 @@ def test_the_planner_offloads_only_what_it_must_and_the_host_can_hold():
     [pytest.param("h100-8", marks=pytest.mark.cuda), pytest.param("v6e-8", marks=pytest.mark.tpu)],
 )
 def test_the_compiler_frees_what_the_planner_expects(name):
-    hardware, peaks = Hardware.named(name), {}
+    hardware, peaks, fewer = Hardware.named(name), {}, {"NUM_LAYERS": 6}
     for offload in ("none", "both"):
-        run = make_run(*LM, devices=target_devices(hardware), **LARGE, OFFLOAD=offload)
-        plan = best_plan(hardware, OFFLOAD=offload)
+        run = make_run(*LM, devices=target_devices(hardware), **LARGE | fewer, OFFLOAD=offload)
+        plan = best_plan(hardware, OFFLOAD=offload, **fewer)
         peaks[offload] = compile_step(run.train_step.lower()).peak_bytes
         print(offload, plan.estimated_peak_bytes, peaks[offload], plan.estimated_host_bytes)
         assert plan.estimated_peak_bytes == pytest.approx(peaks[offload], rel=0.25)
