@@ -12,7 +12,7 @@ import numpy as np
 from meshtrain.data.files.records import Records
 from meshtrain.data.rows.truncation import nothing_to_learn
 from meshtrain.data.settings import Data
-from meshtrain.data.text.documents import GIVEN, Example, Pair, Record, batched
+from meshtrain.data.text.documents import Example, Pair, Query, Record, batched, marked_lengths
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.sliding_windows import encode_in_windows
 from meshtrain.language.errors import UserError
@@ -94,6 +94,9 @@ def read_eval_set(
         return encode_in_windows(texts, encoder.tokenizer, length, data.eval_stride)
 
     kept = Records(itertools.islice(originals, data.max_eval_examples))
+    if kept and isinstance(kept[0], Query):
+        columns = dict.fromkeys(name for query in kept for name in query.columns)
+        kept = Records(query.with_columns(columns) for query in kept)
     chunks = map(encoded, batched(map(as_record, kept), _RECORDS_ENCODED_AT_ONCE))
     # The limit applies again, since a long text gives several examples.
     examples = Records(
@@ -121,9 +124,9 @@ def with_metrics(eval_set: EvalSet, metrics: Sequence[Metric]) -> EvalSet:
 
 
 def check_has_targets(eval_set: EvalSet, encoder: Encoder, may_refuse: bool) -> None:
-    """Counts the conversations with no token to predict, and refuses a set of only those."""
-    if GIVEN in eval_set.examples[0]:
-        count = sum(all(x[GIVEN][1 : encoder.lengths["targets"]]) for x in eval_set.examples)
+    """Counts the examples with no token to predict, and refuses a set of only those."""
+    if marks := marked_lengths(encoder.lengths, eval_set.examples[0]).items():
+        count = sum(any(all(x[name][1:room]) for name, room in marks) for x in eval_set.examples)
         message = nothing_to_learn(count, len(eval_set.examples), eval_set.name)
         if count == len(eval_set.examples) and may_refuse:
             raise UserError(message)

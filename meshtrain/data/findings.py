@@ -48,6 +48,10 @@ class Finding(enum.Enum):
     DROPPED_MESSAGE = "rows have a message that the chat template leaves out, in whole or in part"
     DROPPED_CALL = "rows have a tool call that the chat template leaves out"
     DROPPED_TOOLS = "rows have tools that the chat template leaves out"
+    DROPPED_PROMPT = (
+        "rows have no `prompt`, and two sides that share no start, so the model would see none. "
+        "Name the prompt's column with INPUTS_COLUMN"
+    )
     BAD_TOOLS = "rows have `tools` that are not a list of JSON objects, and are left out"
     BAD_WEIGHT = "rows have a message whose weight is neither 0 nor 1, and counts as 1"
 
@@ -58,6 +62,7 @@ FAULTS = frozenset(
         Finding.DROPPED_MESSAGE,
         Finding.DROPPED_CALL,
         Finding.DROPPED_TOOLS,
+        Finding.DROPPED_PROMPT,
         Finding.BAD_TOOLS,
         Finding.BAD_WEIGHT,
     }

@@ -2,11 +2,12 @@
 
 import asyncio
 import collections
-import concurrent.futures
 import copy
 import dataclasses
+import functools
 import inspect
 import math
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -94,8 +95,15 @@ def _call(reward: Reward, completions: Sequence[Completion], step: int) -> Any:
     result = reward(**copy.deepcopy(arguments))
     if not inspect.iscoroutine(result):
         return result
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:  # A notebook has a loop in this thread.
-        return pool.submit(asyncio.run, result).result()
+    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as a reward's client is bound to it. A notebook's thread has its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _raises(reward: Reward, completion: Completion, step: int) -> bool:

@@ -126,6 +126,41 @@ def test_a_prompt_that_the_sides_repeat_is_read_once(tmp_path, prompt):
     assert read(tmp_path, IMPLICIT_CHATS[0] | {"prompt": prompt}) == read(tmp_path, CHATS[0])
 
 
+SYSTEM = [{"role": "system", "content": "the"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        CHATS[0] | {"messages": CHATS[0]["prompt"]},
+        CHATS[0] | {"messages": IMPLICIT_CHATS[0]["chosen"]},
+        IMPLICIT_CHATS[0] | {"messages": IMPLICIT_CHATS[0]["rejected"]},
+    ],
+)
+def test_a_prompt_may_be_in_messages(tmp_path, row):
+    row = {name: x for name, x in row.items() if name != "prompt"}
+    assert read(tmp_path, row) == read(tmp_path, CHATS[0])
+
+
+def test_sides_may_repeat_only_the_end_of_their_prompt(tmp_path):
+    prompt = {"prompt": SYSTEM + CHATS[0]["prompt"]}
+    assert read(tmp_path, IMPLICIT_CHATS[0] | prompt) == read(tmp_path, CHATS[0] | prompt)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"problem": "the", "chosen": "cat", "rejected": "dog"}, {}, "the model would see none"),
+        (CHATS[0] | {"prompt": None, "problem": "the"}, {}, "the model would see none"),
+        (TEXTS[0] | {"b": "the"}, {"INPUTS_COLUMN": "prompt,b"}, "set INPUTS_TEMPLATE"),
+        (TEXTS[0] | {"prompt": "the cat " * 40}, {}, "1 of 1 examples of TRAIN_FILE have nothing"),
+    ],
+)
+def test_a_run_that_would_lose_its_prompts_or_its_replies_is_refused(cli, row, settings, message):
+    set_up([{name: x for name, x in row.items() if x is not None}])
+    assert message in cli(DPO, status=2, **ALL_PAIRS, **settings).err
+
+
 def test_the_data_is_shown_and_an_unread_prompt_is_told(cli):
     set_up([IMPLICIT[0] | {"instruction": "the"}])
     printed = cli(DPO, "--mode=inspect_data", **ALL_PAIRS)

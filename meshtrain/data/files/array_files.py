@@ -34,6 +34,8 @@ class ArrayFiles(FileFormat):
     beside it: `train-labels-idx1-ubyte` for `train-images-idx3-ubyte`. Each file is read whole.
     """
 
+    gives = "arrays"
+
     def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Example]:
         return _examples(path, with_labels=True)
 

@@ -40,6 +40,8 @@ class CriteoFiles(FileFormat):
         encoding: The files' text encoding.
     """
 
+    gives = "arrays"
+
     vocab_size: PositiveInt
     encoding: str = "utf-8"
 

@@ -160,10 +160,10 @@ def _of_one_split(files: list[epath.Path], folder: epath.Path, setting: str) -> 
     are_documents = not _is_table(files[0]) and len(unnamed) > len(files) / 2
     if are_documents or len(unnamed) == len(files):
         return files
-    examples = [paths[0] for paths in by_split.values()]
+    wanted = WANTED_SPLITS.get(setting.partition(" ")[0])
+    examples = [by_split[x][0] for x in sorted(by_split, key=lambda x: x not in (wanted or ()))]
     if not by_split.keys() <= set(SPLITS):
         raise _error(folder, setting, "files whose split is not clear", examples)
-    wanted = WANTED_SPLITS.get(setting.partition(" ")[0])
     if wanted is None:
         if len(by_split) > 1:
             raise _error(folder, setting, "several splits", examples)

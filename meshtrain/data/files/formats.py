@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from etils import epath
 
@@ -18,7 +18,13 @@ class Prompt(NamedTuple):
 
 
 class FileFormat(abc.ABC):
-    """Reads `TRAIN_FILE`, `EVAL_FILE` and `--input_file`."""
+    """Reads `TRAIN_FILE`, `EVAL_FILE` and `--input_file`.
+
+    Attributes:
+        gives: Documents are tokenised into a store. The other two are copied at each start.
+    """
+
+    gives: ClassVar[Literal["documents", "prompts", "arrays"]] = "documents"
 
     @abc.abstractmethod
     def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Record]:

@@ -23,6 +23,7 @@ from meshtrain.data.text.documents import (
     Query,
     is_learned,
 )
+from meshtrain.data.text.objectives import only_inputs
 from meshtrain.language.errors import UserError
 
 _PROMPT_LIKE = ("instruction", "question", "query", "input", "context")
@@ -61,7 +62,7 @@ class PreferenceFiles(_MethodsFiles):
             {**prompt, **sides} for prompt in self._choices(with_targets=False)
         ]
         if not (self.inputs_template or self.messages_column or self._is_set("inputs_column")):
-            prompts = ("prompt", "inputs", "conversations")
+            prompts = ("prompt", "inputs", "messages", "conversations")
             choices = [*({"inputs": name, **sides} for name in prompts), sides]
         preference = None
         for _, preference in self._documents(path, choices, others=lambda _: True):
@@ -73,11 +74,13 @@ class PreferenceFiles(_MethodsFiles):
         place, values, others = row
         self._apply_template(values, columns)
         prompt = values.get("inputs", values.get("messages", others.get("prompt")))
+        only_inputs(Pair(prompt, second_inputs=values.get("inputs:2")))
         sides: list[Pair | Conversation]
         cells = [_as_list(values[side]) for side in SIDES]
         if any(map(conversations.holds_messages, [prompt, *cells])):
             lists = _conversations(None if is_null(prompt) or not prompt else prompt, cells)
             sides = [conversations.conversation_of(x, others, place) for x in lists]
+            has_prompt = not is_learned(lists[0][0])
         else:
             texts = [as_text(cell, side) for cell, side in zip(cells, SIDES, strict=True)]
             if is_null(prompt):
@@ -86,13 +89,24 @@ class PreferenceFiles(_MethodsFiles):
                 texts = [text.removeprefix(prompt) for text in texts]
             prompt = as_text(prompt, columns.get("inputs", "prompt"))
             sides = [self.prefixed(Pair(prompt, text)) for text in texts]
+            has_prompt = not is_blank(prompt)
             if conversations.given_context(others):
                 note({Finding.UNREAD_CONTEXT: place})
-        if not values.keys() - SIDES and conversations.given_context(others, _PROMPT_LIKE):
-            note({Finding.UNREAD_PROMPT: place})
+        if not values.keys() - SIDES:  # No column was taken for the prompt.
+            if not has_prompt and any(map(_may_be_a_prompt, others.items())):
+                note({Finding.DROPPED_PROMPT: place})
+            elif conversations.given_context(others, _PROMPT_LIKE):
+                note({Finding.UNREAD_PROMPT: place})
         if sides[0] == sides[1]:
             note({Finding.NO_PREFERENCE: place})
         return Preference(*sides)
+
+
+def _may_be_a_prompt(column: tuple[str, Any]) -> bool:
+    name, value = column
+    is_text = isinstance(value, str) and not is_blank(value)
+    is_read = name.strip().lower() in (*SIDES, *conversations.CONTEXT_COLUMNS)
+    return not is_read and (is_text or conversations.holds_messages(value))
 
 
 def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -109,11 +123,19 @@ def _conversations(prompt: Any, cells: list[Any]) -> list[list[Message]]:
     """Both sides in full. Only what follows the prompt is learned."""
     chosen, rejected = (conversations.messages_of(cell, ASSISTANT) for cell in cells)
     given = [] if prompt is None else conversations.messages_of(prompt, conversations.USER)
+    if given and _says_the_same(given[-1], chosen[-1]):  # `messages` may be the chosen side, whole.
+        given.pop()
     # Each side keeps at least its last message, even if the two are the same.
     shared = _common_length(chosen[:-1], rejected[:-1])
     start = chosen[:shared]
-    if not given or all(any(_says_the_same(x, y) for y in start) for x in given):
+    asked = given[:-1] if given and given[-1]["role"] == ASSISTANT else given
+    if all(any(_says_the_same(x, y) for y in start) for x in asked or given):
         given, chosen, rejected = start, chosen[shared:], rejected[shared:]  # The sides repeat it.
+    else:  # They may repeat its end.
+        sizes = range(1, min(shared, len(given)) + 1)
+        repeats = (n for n in sizes if all(map(_says_the_same, given[-n:], start)))
+        repeated = max(repeats, default=0)
+        chosen, rejected = chosen[repeated:], rejected[repeated:]
     for side, messages in zip(SIDES, (chosen, rejected), strict=True):
         if not any(map(is_learned, messages)):
             raise UserError(f"`{side}` has no message of the assistant's after the prompt")
@@ -129,6 +151,7 @@ def _says_the_same(first: Message, second: Message) -> bool:
 class PromptFiles(_MethodsFiles):
     """Prompts to sample from. Each keeps its row's other columns."""
 
+    gives = "prompts"
     unread = ("targets_column", "labels")
 
     def examples(self, path: epath.Path, takes_text: bool, takes_pairs: bool) -> Iterator[Any]:

@@ -36,7 +36,7 @@ from meshtrain.data.rows.shuffle import hashed, shuffled
 from meshtrain.data.rows.truncation import Shortfall, nothing_to_learn
 from meshtrain.data.store.storage import damaged, read_json, read_whole, write_json
 from meshtrain.data.store.tokens import WORD, TokenStore, ids_of, numbers_of
-from meshtrain.data.text.documents import GIVEN, Example
+from meshtrain.data.text.documents import Example, marked_lengths
 from meshtrain.data.text.encoding import Encoder
 from meshtrain.data.text.objectives import text_frame
 from meshtrain.language.errors import UserError
@@ -166,7 +166,7 @@ def write_packing(store: TokenStore, encoder: Encoder, folder: epath.Path) -> No
             spans_written += len(spans)
             tokens += int(lengths[:, sizes.are_words].sum())
             truncated += int((sizes.untrimmed(spans) > lengths).any(axis=1).sum())
-    unlearnable = store.examples - spans_written if GIVEN in store.fields else 0
+    unlearnable = store.examples - spans_written if sizes.marks else 0
     summary = {"rows": rows, "tokens": tokens, "truncated": truncated, "unlearnable": unlearnable}
     write_json(folder / SUMMARY_FILE, summary)
 
@@ -181,11 +181,12 @@ def _shuffled_pools(store: TokenStore, sizes: "_Sizes") -> Iterator[np.ndarray]:
         rows_filled = np.zeros(len(sizes.capacity))  # By each feature, if packing were perfect.
         for whole_examples in store.spans():
             spans = sizes.cut(whole_examples)
-            if GIVEN in store.fields:
-                spans = spans[_has_a_token_to_learn(store, spans, int(sizes.capacity[0]))]
+            if sizes.marks:
+                by_side = [_has_a_token_to_learn(store, spans, *x) for x in sizes.marks.items()]
+                spans = spans[np.all(by_side, axis=0)]
             file.write(spans.astype(_PLACE).tobytes())
             rows_filled += sizes.in_a_row(spans).sum(axis=0) / sizes.capacity
-        if not rows_filled.any() and GIVEN in store.fields:
+        if not rows_filled.any() and sizes.marks:
             raise UserError(nothing_to_learn(store.examples, store.examples, "TRAIN_FILE"))
         if not rows_filled.any():
             raise UserError("the training data gives no examples; its texts are empty or too short")
@@ -197,10 +198,12 @@ def _shuffled_pools(store: TokenStore, sizes: "_Sizes") -> Iterator[np.ndarray]:
             yield in_order[shuffled(places, count, hashed(0))]
 
 
-def _has_a_token_to_learn(store: TokenStore, spans: np.ndarray, length: int) -> np.ndarray:
-    """For each conversation of one part, whether any is left once it is cut to `length`."""
-    starts, stops = spans[:, store.fields.index(GIVEN)].T
-    is_learned = ids_of(store.read(GIVEN, starts[:1], stops[-1:])) == 0
+def _has_a_token_to_learn(
+    store: TokenStore, spans: np.ndarray, marks: str, length: int
+) -> np.ndarray:
+    """For each example of one part, whether any is left once it is cut to `length`."""
+    starts, stops = spans[:, store.fields.index(marks)].T
+    is_learned = ids_of(store.read(marks, starts[:1], stops[-1:])) == 0
     learned_before = np.concatenate([[0], np.cumsum(is_learned, dtype=np.int32)])
     ends = np.minimum(stops, starts + length) - starts[:1]
     return learned_before[ends] > learned_before[starts - starts[:1] + 1]  # No first token is.
@@ -213,6 +216,7 @@ class _Sizes:
         self._fields, self._encoder = store.fields, encoder
         self._features = features = encoder.token_features
         self.capacity = row_capacity(features)
+        self.marks = marked_lengths(encoder.lengths, store.fields)
         self.are_words = np.array([feature.holds_words for feature in features.values()])
         self._of_piece = functools.cache(self._measure_piece)
 

@@ -1,7 +1,7 @@
 """Rows of one prompt each, for a method that samples. Each keeps its columns for the rewards."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,13 +21,13 @@ class PromptRows:
 
     def __init__(self, prompts: Iterable[Any], encoder: Encoder) -> None:
         self._encoder, self.records = encoder, Records()
-        self._columns: dict[str, None] = {}
+        self.columns: dict[str, None] = {}
         self.checksum = self.tokens = truncated = 0
         for chunk in batched(prompts, _PROMPTS_AT_ONCE):
             for example in encoder.tokenise(chunk):
                 self.records.append(example)
                 columns = example[DOCUMENT].columns
-                self._columns |= dict.fromkeys(columns)
+                self.columns |= dict.fromkeys(columns)
                 self.checksum = zlib.crc32(
                     ascii((example["inputs"], columns)).encode(), self.checksum
                 )
@@ -43,6 +43,12 @@ class PromptRows:
     def examples(self, rows: np.ndarray, keys: np.ndarray) -> list[list[Example]]:
         examples = [self.records[row] for row in rows.tolist()]
         for example in examples:
-            prompt = example[DOCUMENT]
-            example[DOCUMENT] = prompt._replace(columns=self._columns | prompt.columns)
+            example[DOCUMENT] = example[DOCUMENT].with_columns(self.columns)
         return [[example] for example in examples]
+
+
+def share_columns(sources: Sequence[PromptRows]) -> None:
+    """Gives each the others' columns, since a batch of a mixture may have rows of only one."""
+    columns = dict.fromkeys(name for source in sources for name in source.columns)
+    for source in sources:
+        source.columns = columns

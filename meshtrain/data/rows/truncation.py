@@ -29,9 +29,7 @@ class Shortfall(NamedTuple):
             if any(feature.prefix for feature in words.values()):
                 end = "Inputs lose their start. Targets and conversations lose their end."
             if SIDES[0] in words:
-                end = (
-                    "Each side loses its end, and a pair with only its prompt left is not trained."
-                )
+                end = "Each side loses its end."
             logger.warning(
                 f"{share(self.truncated)} are longer than a row, {lengths}, and are cut. {end} "
                 "To keep them whole, raise TASK_FEATURE_LENGTHS."
@@ -45,7 +43,7 @@ class Shortfall(NamedTuple):
 
 def nothing_to_learn(count: int, total: int, source: str) -> str:
     return (
-        f"{count:,} of {total:,} conversations of {source} have nothing left to learn, since their "
+        f"{count:,} of {total:,} examples of {source} have nothing left to learn, since their "
         "replies lie beyond a row's end or were dropped. To keep longer ones, raise "
         "TASK_FEATURE_LENGTHS."
     )

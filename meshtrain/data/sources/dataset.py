@@ -10,10 +10,9 @@ from etils import epath
 
 from meshtrain.data.dataset import Dataset, SourceSize, Stream
 from meshtrain.data.eval_sets import EvalSet
-from meshtrain.data.files.post_training import PromptFiles
-from meshtrain.data.files.text_files import TextFiles
 from meshtrain.data.identity import Content, SourceIdentity
 from meshtrain.data.rows.packing import Rows
+from meshtrain.data.rows.prompts import PromptRows, share_columns
 from meshtrain.data.rows.stream import IndexedStream, Mixture, RowSequence, Share, row_shares
 from meshtrain.data.rows.synthetic import RandomRows, random_examples
 from meshtrain.data.settings import SYNTHETIC, Data
@@ -113,8 +112,7 @@ class FileDataset(IndexedDataset):
                 )
             return PreparedFolder(prepared, file_format, encoder, self._cache)
         files = FileSet(patterns, "TRAIN_FILE", file_format, encoder)
-        is_text = isinstance(file_format, TextFiles) and not isinstance(file_format, PromptFiles)
-        if files.hold_ids or (encoder.token_features and is_text):
+        if files.hold_ids or (encoder.token_features and file_format.gives == "documents"):
             return TextSource(files, encoder, self._cache)
         return CopiedSource(files, encoder)
 
@@ -126,7 +124,9 @@ class FileDataset(IndexedDataset):
                 source.check_settings(has_other_readers=has_files or is_for_eval)
 
     def make_ready(self, hosts: Hosts) -> None:
-        self._opened = self._opened or [self._checked(x.open(hosts)) for x in self.sources]
+        if not self._opened:
+            self._opened = [self._checked(source.open(hosts)) for source in self.sources]
+            share_columns([x.rows for x in self._opened if isinstance(x.rows, PromptRows)])
 
     def prepare(self, folder: epath.Path, hosts: Hosts) -> SourceSize:
         """Writes the store of `TRAIN_FILE` to a folder, with any packing that this run needs."""
@@ -194,7 +194,7 @@ class FileDataset(IndexedDataset):
     def train_vocabulary(self, size: int, symbols: Sequence[str]) -> Vocabulary:
         """The vocabulary is kept in the cache too, since training it reads every file."""
         sources = [source for source in self.sources if isinstance(source, TextSource)]
-        if isinstance(self._data.files, PromptFiles):
+        if self._data.files.gives == "prompts":
             raise UserError("prompts are too little for a vocabulary; set PRETRAINED or VOCABULARY")
         key = [source.reading for source in sources], size, symbols
         path = cache.entry(self._cache, key) / SENTENCEPIECE_FILE

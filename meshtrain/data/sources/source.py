@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 
-from meshtrain.data.files.post_training import PromptFiles
 from meshtrain.data.findings import Findings, collecting
 from meshtrain.data.rows.arrays import ArrayRows
 from meshtrain.data.rows.prompts import PromptRows
@@ -43,7 +42,7 @@ class CopiedSource(Source):
 
     def __init__(self, files: FileSet, encoder: Encoder) -> None:
         self.name, self.files, self._encoder = files.name, files, encoder
-        self._rows = PromptRows if isinstance(files.format, PromptFiles) else ArrayRows
+        self._rows = PromptRows if files.format.gives == "prompts" else ArrayRows
 
     def open(self, hosts: Hosts) -> OpenSource:
         with collecting() as findings:

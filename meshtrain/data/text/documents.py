@@ -7,7 +7,7 @@ or arrays. `Encoder.tokenise` leads from the first to the second.
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -86,6 +86,10 @@ class Query(NamedTuple):
     def as_written(self) -> str | list[Message]:
         return self.prompt.inputs if isinstance(self.prompt, Pair) else self.prompt.messages
 
+    def with_columns(self, names: Iterable[str]) -> "Query":
+        """With None for each that it lacks."""
+        return self._replace(columns=dict.fromkeys(names) | self.columns)
+
 
 Document = Text | Pair | Conversation | Preference | Query
 # Files of arrays and of ids hold examples already.
@@ -96,6 +100,11 @@ _Item = TypeVar("_Item")
 def given_marks(feature: str) -> str:
     """The name of an example's `GIVEN` for a feature. Each side of a preference has its own."""
     return f"{feature}_{GIVEN}" if feature in SIDES else GIVEN
+
+
+def marked_lengths(lengths: Mapping[str, int], fields: Container[str]) -> dict[str, int]:
+    """For each of the `given_marks` among some fields, how many tokens a row has room for."""
+    return {given_marks(name): x for name, x in lengths.items() if given_marks(name) in fields}
 
 
 def is_learned(message: Message) -> bool:

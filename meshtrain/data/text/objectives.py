@@ -130,7 +130,7 @@ class FillMask(Objective):
         return {"targets": vocabulary.frame(ids)}
 
     def prompt(self, pair: Pair, vocabulary: Vocabulary) -> Example:
-        parts = _around_masks(_only_inputs(pair), vocabulary)
+        parts = _around_masks(only_inputs(pair), vocabulary)
         # The space before a mask belongs to the word that is hidden.
         parts[:-1] = [part.rstrip(" ") for part in parts[:-1]]
         ids: list[Any] = vocabulary.encode([parts[0]])[0]
@@ -185,7 +185,7 @@ class Continuation(Objective):
         return {"inputs": chat.encode_for_a_reply(conversation, vocabulary), "targets": []}
 
     def prompt(self, pair: Pair, vocabulary: Vocabulary) -> Example:
-        (ids,) = vocabulary.encode([_only_inputs(pair)])
+        (ids,) = vocabulary.encode([only_inputs(pair)])
         return {"inputs": self._opening(ids, vocabulary), "targets": []}
 
     def to_score(self, pair: Pair, vocabulary: Vocabulary) -> Example:
@@ -210,7 +210,7 @@ class Continuation(Objective):
         return written
 
     def _joined(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
-        texts = [(_only_inputs(pair), pair.targets) for pair in pairs]
+        texts = [(only_inputs(pair), pair.targets) for pair in pairs]
         return [
             {
                 "inputs": self._opening(inputs, vocabulary),
@@ -270,7 +270,7 @@ class TextToText(Objective):
         return {"inputs": inputs + end, "targets": targets + end}
 
     def from_pairs(self, pairs: Sequence[Pair], vocabulary: Vocabulary) -> list[Example]:
-        all_inputs = vocabulary.encode([_unspace_sentinels(_only_inputs(x)) for x in pairs])
+        all_inputs = vocabulary.encode([_unspace_sentinels(only_inputs(x)) for x in pairs])
         all_targets = vocabulary.encode([_unspace_sentinels(x.targets) for x in pairs])
         return [
             {
@@ -364,7 +364,7 @@ def label_name(value: str, labels: Sequence[str | int]) -> str:
     )
 
 
-def _only_inputs(pair: Pair) -> str:
+def only_inputs(pair: Pair) -> str:
     if pair.second_inputs is not None:
         raise UserError(
             "two columns in INPUTS_COLUMN are for a classifier. To make one prompt of them, set "

@@ -164,6 +164,11 @@ def vocabulary_files_in(folder: epath.Path) -> list[str]:
     return [name for name in names if (folder / name).exists()]
 
 
+def _side_files(folder: epath.Path) -> dict[str, bytes]:
+    names = set(vocabulary_files_in(folder)) - {SENTENCEPIECE_FILE, TOKENIZER_FILE}
+    return {name: (folder / name).read_bytes() for name in sorted(names)}
+
+
 def pieces_of(vocabulary: Vocabulary) -> list[str]:
     """Each id's token, as the vocabulary's files spell it; or nothing if it has no files."""
     files = vocabulary.files()
@@ -195,12 +200,12 @@ def load_vocabulary(
             )
         path = found[0]
     try:
-        files = {
-            name: (folder / name).read_bytes()
-            for folder in filter(None, (base, path.parent))
-            for name in vocabulary_files_in(folder)
-            if name not in (SENTENCEPIECE_FILE, TOKENIZER_FILE)
-        }
+        files = _side_files(path.parent)
+        if base:
+            # The base's template files would win over a template in this folder's config.
+            has_own = "chat_template" in _merged(files, _TOKENIZER_CONFIGS)
+            theirs = _side_files(base).items()
+            files = {k: x for k, x in theirs if not (has_own and k.endswith(".jinja"))} | files
         if path.suffix != ".json" and path.name != WORDPIECE_FILE:
             vocabulary = SentencePiece(path.read_bytes())
             vocabulary.chat_templates = _chat_templates(files)

@@ -1,8 +1,13 @@
+import json
+
 import pytest
+import tokenizers
+from etils import epath
 
 from meshtrain import UserError
 from meshtrain.data import FillMask
 from meshtrain.data.text.documents import Pair
+from meshtrain.data.text.tokenizer_files import load_vocabulary
 from meshtrain.data.text.vocabulary import train_sentencepiece, trained_token_ids
 from tests.helpers import sentences
 
@@ -29,3 +34,15 @@ def test_a_mask_in_a_prompt_takes_the_place_of_exactly_one_word():
     masked = FillMask().prompt(Pair("[MASK] sat near [MASK]."), vocabulary)["targets"]
     hidden = [vocabulary.decode([a]) for a, b in zip(whole, masked, strict=True) if a != b]
     assert hidden == ["cat", "tree"]
+
+
+def test_an_adapters_template_wins_over_its_bases_wherever_each_is_kept(tmp_path):
+    base, adapter = epath.Path(tmp_path / "base"), epath.Path(tmp_path / "adapter")
+    for folder in base, adapter:
+        folder.mkdir()
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0}, "</s>"))
+        tokenizer.save(str(folder / "tokenizer.json"))
+    (base / "chat_template.jinja").write_text("the base's")
+    for config, expected in [({}, "the base's"), ({"chat_template": "its own"}, "its own")]:
+        (adapter / "tokenizer_config.json").write_text(json.dumps(config | {"eos_token": "</s>"}))
+        assert load_vocabulary(adapter, base=base).chat_templates == {"default": expected}
