@@ -12,9 +12,9 @@ from meshtrain.api.calls import as_the_command
 from meshtrain.cli.settings.config import in_config
 from meshtrain.data import TextFiles
 from meshtrain.data.corpus import Corpus
-from meshtrain.data.files.conversations import as_messages, conversation_of
+from meshtrain.data.files.conversations import as_messages, conversation_of, unlearned
 from meshtrain.data.findings import count_row
-from meshtrain.data.text.documents import Example, Pair, Record
+from meshtrain.data.text.documents import ASSISTANT, Conversation, Example, Pair, Record
 from meshtrain.language.errors import UserError
 from meshtrain.language.features import token_features
 from meshtrain.training.inference.batches import Inference
@@ -57,16 +57,16 @@ class TrainedModel(Harness):
             return list(predictions(self._model, self.variables, rows, prompts, next(self._calls)))
 
     def score(self, inputs: Sequence[Any], targets: Sequence[Any] | None = None) -> list[float]:
-        """The log-likelihood of each target after its input. Conversations need no targets."""
+        """The log-likelihood of each target after its input.
+
+        A conversation's target is its next reply. With no targets, its own replies are scored.
+        """
         with self._in_its_config():
             rows = self._rows(inputs)
             if targets is not None:
                 if isinstance(targets, str) or len(targets) != len(rows):
                     raise UserError(f"give a list of {len(rows)} target(s), one for each input")
-                rows = [
-                    x._replace(targets=str(y)) if isinstance(x, Pair) else x
-                    for x, y in zip(rows, targets, strict=True)
-                ]
+                rows = list(map(_with_target, rows, map(str, targets)))
             if any(isinstance(row, Pair) and row.targets is None for row in rows):
                 raise UserError("score takes a list of inputs, and a list of their targets")
             examples = self._examples(rows, with_targets=True)
@@ -134,6 +134,15 @@ class TrainedModel(Harness):
                     row = files.prefixed(row)
                 examples.append(example_for(definition, row, with_targets, f"input {index}"))
         return examples
+
+
+def _with_target(row: Record, target: str) -> Record:
+    if isinstance(row, Pair):
+        return row._replace(targets=target)
+    if isinstance(row, Conversation):
+        reply = {"role": ASSISTANT, "content": target}
+        return row._replace(messages=[*unlearned(row.messages), reply])
+    raise UserError("this model reads arrays, so each input holds its own targets")
 
 
 def _record(value: Any, has_text: bool, place: str) -> Record:

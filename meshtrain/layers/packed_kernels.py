@@ -37,6 +37,7 @@ class PackedKernels(Transform):
         )
         initializer = projection.initializer or jax.nn.initializers.normal(inputs.size**-0.5)
 
+        # These only look like weights. A run makes the variable `unpacked`, and packs that.
         def part(index: int) -> Callable[..., jax.Array]:
             return lambda key, _, dtype: packing.pack(initializer(key, shape.sizes, dtype))[index]
 

@@ -49,7 +49,7 @@ from meshtrain.lowering.kernels.experts.rounds import add_later_rounds
 from meshtrain.lowering.kernels.heavy import Target
 from meshtrain.lowering.pipeline import Pipeline
 from meshtrain.lowering.remat import checkpoint_policy, kept_tensors, mark_as_kept
-from meshtrain.lowering.rules import heavy_operation, lowering_rule
+from meshtrain.lowering.rules import heavy_operation, lowering_rule, unpacks_weights
 from meshtrain.lowering.sharding.sharder import Sharder
 from meshtrain.lowering.unrolling import checkpointed_layers, unrolls
 
@@ -312,6 +312,8 @@ class Interpreter:
             outputs_by_pass = []
             for index in range(len(indices)):
                 slices = [jax.lax.index_in_dim(x, index, keepdims=False) for x in stacked]
+                if unpacks_weights(loop):  # Or XLA would unpack every layer's at the start.
+                    state, slices = jax.lax.optimization_barrier((state, slices))
                 state, outputs = one_pass(state, (indices[index], slices))
                 outputs_by_pass.append(outputs)
             return state, [jnp.stack(layers) for layers in zip(*outputs_by_pass, strict=True)]
@@ -329,7 +331,7 @@ class Interpreter:
 
         policy = checkpoint_policy(kept, self.offload_activations)
         checkpoint = functools.partial(self._checkpoint, policy=policy)
-        if unroll or len(indices) <= 1:
+        if unroll or (len(indices) <= 1 and loop.body.stack):
             return checkpointed_layers(loop, one_pass, checkpoint, state, indices, stacked)
         # In a loop, XLA cannot merge the recomputation with the forward pass.
         return jax.lax.scan(checkpoint(one_pass, prevent_cse=False), state, (indices, stacked))

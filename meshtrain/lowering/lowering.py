@@ -21,7 +21,7 @@ from meshtrain.lowering.kernels.experts.kernels import EXPERT_KERNELS, ExpertKer
 from meshtrain.lowering.kernels.heavy import HeavyOperation, Target
 from meshtrain.lowering.kernels.table import Choice, Table
 from meshtrain.lowering.remat import REMAT_POLICIES, activation_offload_faults
-from meshtrain.lowering.rules import heavy_operation, lowering_rule
+from meshtrain.lowering.rules import heavy_operation, lowering_rule, unpacks_weights
 from meshtrain.lowering.sharding import checks
 from meshtrain.lowering.sharding.layout import Layout, LayoutRules, Split
 from meshtrain.lowering.sharding.mesh import Mesh
@@ -111,6 +111,7 @@ class Lowering:
         other.graph = graph
         if any(kernel.platform for kernel in ATTENTION_KERNELS.named(self._attention)):
             other._attention = "auto"  # This graph's lengths may not suit an accelerator's kernel.
+        other._heavy_operations = other._find_heavy_operations()
         return other
 
     def for_training_step(self) -> Self:
@@ -128,6 +129,10 @@ class Lowering:
         other = self.with_graph(self.graph)
         for part in other.parts:
             part._is_decoding_step, part.refused = True, part.refused.union(refused)
+            # A CPU's compiler drops the barriers that keep it from unpacking every layer at once.
+            is_packed = any(map(unpacks_weights, part._loops))
+            if is_packed and part.mesh.platform == "cpu" and part.unroll is None:
+                part.unroll = False
             part._heavy_operations = part._find_heavy_operations()
         return other
 

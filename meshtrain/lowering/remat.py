@@ -19,7 +19,7 @@ from meshtrain.language.operations.control import Loop
 from meshtrain.language.operations.eight_bits import SCALES
 from meshtrain.lowering.kernels.kernel import ATTENTION_RESIDUALS
 from meshtrain.lowering.offload import HOST_MEMORY, may_wait_on_host
-from meshtrain.lowering.rules import lowering_rule
+from meshtrain.lowering.rules import lowering_rule, unpacks_weights
 
 # Gives the tensors that are kept of one operation in a loop's body.
 Selector = Callable[[Operation], Sequence[Tensor]]
@@ -109,8 +109,7 @@ def kept_tensors(loop: Loop, remat: str, platform: str) -> frozenset[Tensor] | N
     """
     if lowering_rule(loop).is_chunked:
         return frozenset()
-    unpacks = any(lowering_rule(op).unpacks for op in loop.body.operations)
-    if remat == "none" and platform == "cpu" and not unpacks:
+    if remat == "none" and platform == "cpu" and not unpacks_weights(loop):
         return None
     selectors, operations = REMAT_POLICIES[remat], loop.body.operations
     return frozenset(x for select in selectors for op in operations for x in select(op))

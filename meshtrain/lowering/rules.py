@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 
 from meshtrain.language.graph import Operation
+from meshtrain.language.operations.control import Loop
 from meshtrain.lowering.kernels.attention import KernelAttention
 from meshtrain.lowering.kernels.experts.products import KernelGroupedProduct
 from meshtrain.lowering.kernels.experts.rounds import SlotsByDevice
@@ -80,3 +81,8 @@ def heavy_operation(operation: Operation, target: Target) -> HeavyOperation | No
     """The object that lowers and costs `operation` on `target`, or None for an ordinary one."""
     make = lowering_rule(operation).heavy
     return make(operation, target) if make else None
+
+
+def unpacks_weights(loop: Loop) -> bool:
+    """Whether each pass unpacks weights that `FROZEN_DTYPE` has packed."""
+    return any(lowering_rule(operation).unpacks for operation in loop.body.operations)

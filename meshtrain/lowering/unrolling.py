@@ -20,7 +20,7 @@ from meshtrain.language.graph import Tensor
 from meshtrain.language.operations.control import Loop
 from meshtrain.language.operations.experts.slots import LaterRounds
 from meshtrain.lowering.kernels.heavy import Target
-from meshtrain.lowering.rules import lowering_rule
+from meshtrain.lowering.rules import lowering_rule, unpacks_weights
 
 _MOST_LAYERS_ALWAYS_UNROLLED = 4
 _MOST_LAYERS_UNROLLED = 32
@@ -36,7 +36,7 @@ def unrolls(
         return False
     if target.unroll is not None:
         return target.unroll
-    if any(lowering_rule(op).unpacks for op in loop.body.operations):
+    if unpacks_weights(loop):
         return False  # Or XLA would unpack every layer's weights at the start.
     if target.platform != "cpu":
         # Only a loop keeps XLA from holding many layers' offloaded activations at once.

@@ -86,6 +86,14 @@ def test_a_mesh_rounds_as_one_device_does(config, dtype, more):
     assert np.abs(on_a_mesh - alone).max() < 0.2 * np.abs(exact - alone).max()
 
 
+@pytest.mark.parametrize("tokens", ["batch:8,length:32768", "batch:1,length:262144"])
+def test_an_int8_gradient_over_very_many_tokens_does_not_overflow(tokens):
+    shapes = Shape(f"{tokens},a:2"), Shape("a:2,b:3"), Shape(f"{tokens},b:3")
+    x, w, dy = (np.ones(shape.sizes, np.float32) for shape in shapes)
+    _, pull_back = jax.vjp(EightBitProduct("int8", *shapes), x, w)
+    assert_allclose(pull_back(dy)[1], 262144, rtol=1e-5)
+
+
 def test_only_the_layers_of_a_training_step_are_rounded():
     run = make_run("configs/moe.gin", **SMALL, MATMUL_DTYPE="float8", CAPACITY_FACTOR=None)
     products = [x for x in run.lowering.graph.operations if x.matmul_dtype]

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import meshtrain as mt
 from meshtrain.language import Shape
 from meshtrain.language.packing import Packing
+from meshtrain.training.generation.programs import Programs
 from tests.helpers import assert_same_run, collectives, losses, make_run, sentences, write_lines
 from tests.pretrained.comparison import load, relative_error, their_logits
 from tests.pretrained.random_models import save_model
@@ -144,6 +145,15 @@ def test_fsdp_gathers_codes_and_the_backward_pass_keeps_no_kernel():
     assert (32, 192) in gathered
     assert (64, 192) not in gathered
     assert "f32[6,64,192]" not in step.as_text()
+
+
+def test_a_decoding_step_does_not_unpack_every_layer_at_once():
+    sizes = {"NUM_LAYERS": 6, "D_MODEL": 256, "D_FF": 1024, "VOCAB_SIZE": 40}
+    run = make_run("configs/lm.gin", **sizes, LORA_RANK=2, FROZEN_DTYPE="nf4")
+    programs, tokens = Programs(run.loaded, 2, {"targets": 64}), np.zeros(2, np.int32)
+    step = programs.step.lower(programs.abstract_rows, programs.abstract_weights, tokens, tokens)
+    one_layer = 4 * (4 * 256 * 256 + 3 * 256 * 1024)
+    assert step.compile().memory_analysis().temp_size_in_bytes < 2 * one_layer
 
 
 def test_with_nothing_frozen_it_is_refused(cli):

@@ -7,7 +7,8 @@ from meshtrain.lowering.kernels.attention import KERNELS
 from meshtrain.lowering.kernels.experts import kernels as experts
 from meshtrain.lowering.kernels.experts.tiles import TileLoop
 from meshtrain.lowering.kernels.plain import Plain
-from tests.helpers import TINY, make_run, slow
+from meshtrain.training.run.run import Run
+from tests.helpers import TINY, make_experiment, make_run, slow
 
 
 class Native(Plain):
@@ -56,6 +57,15 @@ def test_the_trial_has_the_runs_own_length_and_layout(install):
     settings = {"BATCH_SIZE": 64, "TASK_FEATURE_LENGTHS": {"targets": 640}}
     make_run("configs/lm.gin", devices=4, MESH_SHAPE="context:2,model:2", **TINY | settings)
     assert shapes == {(2, 320, 2, 4)}
+
+
+def test_inference_is_not_tried_at_the_models_whole_context(install, monkeypatch):
+    lengths = set()
+    install(lambda given: lengths.add(given["q"].shape[1]) or given)
+    monkeypatch.setattr("meshtrain.training.run.run._LONGEST_TRIAL", 256)
+    experiment = make_experiment("configs/lm.gin", **TINY, **{"Transformer.max_positions": 2**17})
+    run = Run(experiment.with_the_longest_rows.model_alone, False, jax.devices()[:1])
+    assert (lengths, run.model.lengths) == ({256}, {"targets": 2**17})
 
 
 @pytest.mark.parametrize(

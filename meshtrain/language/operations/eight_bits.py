@@ -19,10 +19,11 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from meshtrain.language.arrays import align, contract
-from meshtrain.language.shapes import Shape
+from meshtrain.language.shapes import Dimension, Shape
 
 MatmulType = Literal["float8", "int8"]
 SCALES = "float8_scales"  # Every remat policy keeps what has this name.
+_MOST_INT8_TERMS = 2**31 // 127**2  # Whose sum an int32 always holds.
 
 # Takes rounded weights from where they are stored to where they are used.
 Gather = Callable[[jax.Array], jax.Array]
@@ -124,7 +125,25 @@ def _int8_product(
         to_int8(x, tuple(map(shape.axis, shape - result)))
         for x, shape in zip((a, b), operands, strict=True)
     )
-    sums = contract([a8.values, gather_b(b8.values)], operands, result, jnp.int32)
+    sums = _exact_sums([a8.values, gather_b(b8.values)], operands, result)
     for rounded, shape in zip((a8, b8), operands, strict=True):
         sums *= align(rounded.scale, shape - (shape - result), result)
     return sums.astype(a.dtype)
+
+
+def _exact_sums(arrays: list[jax.Array], shapes: list[Shape], result: Shape) -> jax.Array:
+    """In float32. A sum that could overflow an int32, as over a large batch, is made in pieces."""
+    summed, pieces = shapes[0] - result, []
+    terms = summed.size
+    for dim in summed:
+        if terms <= _MOST_INT8_TERMS:
+            break
+        divisors = (n for n in range(1, dim.size) if dim.size % n == 0)
+        count = next((n for n in divisors if terms <= n * _MOST_INT8_TERMS), dim.size)
+        pieces.append(Dimension(f"pieces_of_{dim.name}", count))
+        parts = [pieces[-1], Dimension(dim.name, dim.size // count)]
+        shapes = [Shape([y for x in old for y in (parts if x == dim else [x])]) for old in shapes]
+        terms //= count
+    arrays = [x.reshape(shape.sizes) for x, shape in zip(arrays, shapes, strict=True)]
+    sums = contract(arrays, shapes, Shape(pieces) + result, jnp.int32)
+    return sums.astype(jnp.float32).sum(range(len(pieces)))

@@ -48,6 +48,11 @@ class Rotary:
         """What queries and keys are multiplied by as they turn."""
         return 1.0
 
+    @property
+    def stale_lengths(self) -> set[int]:
+        """The lengths at which a text's earlier tokens get other angles, which voids its cache."""
+        return set()
+
     def frequencies(self, pairs: Dimension, base: float) -> Tensor:
         """The radians by which each pair turns from one position to the next: float32 `[pairs]`."""
         return rotary_frequencies(pairs, base)
@@ -185,6 +190,10 @@ class LongRotary(Rotary):
     @property
     def gain(self) -> float:
         return self.attention_factor
+
+    @property
+    def stale_lengths(self) -> set[int]:
+        return {self.original_length + 1}
 
     def __call__(self, x: Tensor, positions: Tensor, default_base: float) -> Tensor:
         # A document is long if the token that would have this position has it.

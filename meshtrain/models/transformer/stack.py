@@ -37,7 +37,7 @@ from meshtrain.models.transformer.layer import Layer, Memory, Mixer, StackInputs
 from meshtrain.models.transformer.layer_embeddings import LayerEmbeddings
 from meshtrain.models.transformer.mixers.attention import Attention
 from meshtrain.models.transformer.mixers.latent import LatentAttention
-from meshtrain.models.transformer.rotary import LongRotary, Rotary
+from meshtrain.models.transformer.rotary import Rotary
 from meshtrain.models.transformer.sublayers import LENT, sublayers
 
 # For each loop, and each place in its pattern, that layer's cache. Its tensors have the loop's
@@ -143,7 +143,7 @@ class Transformer(TransformerConfig):
     def stale_cache_lengths(self) -> set[int]:
         """The lengths at which a text's earlier tokens get other keys, which voids its cache."""
         rotaries = self.rotary, self.local_rotary
-        return {x.original_length + 1 for x in rotaries if isinstance(x, LongRotary)}
+        return {length for x in rotaries if x for length in x.stale_lengths}
 
     def __call__(
         self,

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from etils import epath
 
-from meshtrain.language.errors import UserError
 from meshtrain.paths import write_bytes
 
 logger = logging.getLogger(__name__)
@@ -19,7 +18,8 @@ def read_measurements(name: str) -> Any:
     try:
         return json.loads(path.read_bytes()) if path and path.exists() else None
     except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}); delete it") from error
+        logger.warning("%s is damaged, and is not used: %s", path, error)
+        return None
 
 
 def keep_measurements(name: str, figures: Any) -> epath.Path | None:

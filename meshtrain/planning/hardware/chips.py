@@ -158,7 +158,7 @@ _gpu = functools.partial(
     exposed_fraction=0.1,
 )
 # Before Hopper, XLA's scheduler knows no link's rate. It hides any collective behind a few kernels.
-_EXPOSED_BEFORE_HOPPER = 0.3
+_EXPOSED_BEFORE_HOPPER = 0.6
 # These are joined by PCIe alone. A GeForce's rates are for sums in float32.
 _card = functools.partial(
     _gpu,

@@ -68,6 +68,8 @@ def evidence_for(hardware: Hardware, kind: str, timings: Sequence[Timing]) -> Ev
     subject = f"this kind of model ({kind}) on {hardware.chip.name}"
     if alike := [timing for timing in timings if timing.kind == kind]:
         return _from_timings(hardware, subject, alike)
+    # A small model's kernels say little of a large one's.
+    timings = [x for x in timings if x.kind.startswith("small") == kind.startswith("small")]
     slowdown = statistics.median(x.slowdown for x in timings) if timings else 1.0
     if hardware.chip.platform == "cpu":
         return Evidence(slowdown)

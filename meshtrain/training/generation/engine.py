@@ -35,7 +35,7 @@ class Engine:
     def __init__(self, model: LoadedModel, decoding: Decoding, slots: int | None = None) -> None:
         assert isinstance(model.definition.model, GenerativeModel)
         self._model, self._decoding, self._slots = model, decoding, slots or model.batch_size
-        self._stops = Stops(model.encoder.tokenizer)
+        self.stops = Stops(model.encoder.tokenizer)
         self._stale_lengths = model.definition.model.decoder.stale_cache_lengths
 
     def generate(
@@ -64,7 +64,7 @@ class Engine:
         model, decoding = self._model, self._decoding
         programs = self._programs(requests)
         if decoding.beam_size > 1:
-            yield from beam_search(model, programs, variables, requests, decoding, self._stops)
+            yield from beam_search(model, programs, variables, requests, decoding, self.stops)
             return
 
         weights, rows = programs.weights(variables), programs.empty()
@@ -93,11 +93,8 @@ class Engine:
             rows = programs.step(rows, weights, tokens, positions)
             for sample, token in zip(slots, np.asarray(tokens).tolist(), strict=True):
                 if sample:
-                    self._stops.append(sample, token)
+                    self.stops.append(sample, token)
                     yield sample
-
-    def without_its_stop(self, tokens: Sequence[int]) -> list[int]:
-        return [token for token in tokens if token not in self._stops.ids]
 
     def _prefilled(
         self, variables: Arrays, requests: Sequence[Request]

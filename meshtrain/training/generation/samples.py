@@ -60,6 +60,11 @@ class Stops:
         sample.tokens.append(token)
         sample.has_stopped = token in self.ids or self._ends_a_stop_string(sample)
 
+    def text_of(self, sample: Sample) -> str:
+        """With no special tokens, and without whatever stopped it."""
+        text = self._vocabulary.decode([token for token in sample.tokens if token not in self.ids])
+        return before_any(text, [*self._texts, *sample.request.stop_strings])
+
     def _ends_a_stop_string(self, sample: Sample) -> bool:
         if not (strings := [*self._texts, *sample.request.stop_strings]):
             return False

@@ -1,6 +1,7 @@
 """`BENCHMARKS`: lm-eval's own tasks, as an `Evaluator`."""
 
 import contextlib
+import functools
 import importlib.util
 import io
 import random
@@ -44,7 +45,8 @@ class Benchmarks:
 
         for task in self._tasks["tasks"].values():
             task.set_fewshot_seed(_SEED)
-        harness = Harness(self._model, variables)
+        with_our_log = functools.partial(contextlib.redirect_stderr, sys.stderr)
+        harness = Harness(self._model, variables, with_our_log)
         with _as_lm_evals_command():
             found = evaluate(
                 harness, self._tasks, self._limit, bootstrap_iters=0, log_samples=False

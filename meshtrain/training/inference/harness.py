@@ -15,7 +15,7 @@ from meshtrain.models import Decoding, EncoderDecoder
 from meshtrain.models.text.generative import GenerativeModel
 from meshtrain.training.generation.cache_check import check_cached_decoding
 from meshtrain.training.generation.engine import Engine
-from meshtrain.training.generation.samples import Request, before_any
+from meshtrain.training.generation.samples import Request
 from meshtrain.training.inference.progress import with_progress
 from meshtrain.training.inference.scoring import Scorer
 from meshtrain.training.model.loaded import LoadedModel
@@ -105,14 +105,14 @@ class Harness(TemplateLM):
             request = self._request(context, options.pop("max_gen_toks"), options.pop("until"))
             by_decoding.setdefault(_decoding(options), {})[index] = request
 
-        texts, decode = [""] * len(requests), self._model.encoder.tokenizer.decode
+        texts = [""] * len(requests)
         with self._scope():
             check_cached_decoding(self._model, self.variables)
             for decoding, own in by_decoding.items():
                 engine, call = Engine(self._model, decoding), next(self._calls)
                 written = engine.generate(self.variables, list(own.values()), call)
                 for index, (x,) in zip(own, with_progress(written, len(own), "texts"), strict=True):
-                    texts[index] = before_any(decode(x.tokens), x.request.stop_strings)
+                    texts[index] = engine.stops.text_of(x)
         return texts
 
     def _request(self, context: str, max_tokens: int, until: Sequence[str | None]) -> Request:

@@ -1,6 +1,7 @@
 """Predictions for a list of examples."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +36,7 @@ class Predictor:
         decoding: Fields of the model's `Decoding` to replace.
 
     Attributes:
-        new_tokens: The most tokens that the engine writes, or 0 if it is not used.
+        new_tokens: The most tokens written after the longest prompt, or 0 with no engine.
         unfinished: How many texts of the latest call had not ended by then.
     """
 
@@ -51,8 +52,10 @@ class Predictor:
             )
             return
         assert isinstance(model, GenerativeModel)
-        self._model = model.with_room_for(room, max(np.size(x.get("inputs", ())) for x in prompts))
-        self.decoding = dataclasses.replace(self._model.decoding, **decoding)
+        model = dataclasses.replace(model, decoding=dataclasses.replace(model.decoding, **decoding))
+        self._with_room_after = functools.cache(functools.partial(model.with_room_for, room))
+        self._model = self._with_room_after(max(map(_length, prompts)))
+        self.decoding = self._model.decoding
         self.features, self.new_tokens = self._model.prompt_features(), self.decoding.new_tokens
 
     def __call__(
@@ -109,8 +112,12 @@ class Predictor:
             name: trimmed({name: (), **prompt}, name, feature, token_ids).ids.tolist()
             for name, feature in token_features(self.features).items()
         }
-        ids = self._model.prefill_ids(fitted)
-        return Request(ids, self.new_tokens, self.decoding.stop_strings)
+        most = self._with_room_after(_length(prompt)).decoding.new_tokens
+        return Request(self._model.prefill_ids(fitted), most, self.decoding.stop_strings)
+
+
+def _length(prompt: Example) -> int:
+    return np.size(prompt.get("inputs", ()))
 
 
 class _Requests(Sequence[Request]):

@@ -1,6 +1,7 @@
 """A method's work on the host before a step or an evaluation: its samples, and its `prepare`."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from meshtrain.data.rows.packing import Rows, packed_groups, rows_of_groups
-from meshtrain.data.text import chat
 from meshtrain.data.text.documents import DOCUMENT, Example, Pair, Query
 from meshtrain.language import Tensor, UserError
 from meshtrain.language.errors import suggest
@@ -19,7 +19,7 @@ from meshtrain.models import Batch
 from meshtrain.training import hosts
 from meshtrain.training.generation.cache_check import check_cached_decoding
 from meshtrain.training.generation.engine import Engine
-from meshtrain.training.generation.samples import Request, before_any
+from meshtrain.training.generation.samples import Request
 from meshtrain.training.inference.batches import Inference
 from meshtrain.training.model.loaded import LoadedModel
 from meshtrain.training.model.loss import TrainingLoss
@@ -78,16 +78,16 @@ class Preparation:
         return np.concatenate(list(inference.batches(self.variables, some_rows)))[places]
 
     def on_first_host(self, function: Callable[[], Any]) -> Any:
-        outcome = None
+        outcome, failure = None, None
         if hosts.is_first():
             try:
-                outcome = {"value": function()}
-            except UserError as error:
-                outcome = {"fault": str(error)}
+                outcome = {"value": json.dumps(function(), default=lambda x: x.tolist())}
+            except Exception as error:  # The others wait, whatever it is.
+                outcome, failure = {"fault": str(error) or repr(error)}, error
         outcome = hosts.gather(outcome)[0]
         if "fault" in outcome:
-            raise UserError(outcome["fault"])
-        return outcome["value"]
+            raise failure or UserError(outcome["fault"])
+        return json.loads(outcome["value"])
 
     def _sampled(self) -> Rows:
         """The samples' rows. Every evaluation draws the same noise, and no step draws that."""
@@ -107,14 +107,8 @@ class Preparation:
         groups = engine.generate(self.variables, requests, call, self.first_example or 0)
         samples = [sample for group in groups for sample in group]
 
-        stops = [*decoding.stop_strings, *chat.stop_texts(vocabulary)]
         self.completions = [
-            Completion(
-                documents[x.place],
-                x.tokens,
-                before_any(vocabulary.decode(engine.without_its_stop(x.tokens)), stops),
-                x.has_stopped,
-            )
+            Completion(documents[x.place], x.tokens, engine.stops.text_of(x), x.has_stopped)
             for x in samples
         ]
         return self._packed([{"inputs": prompts[x.place], "targets": x.tokens} for x in samples])

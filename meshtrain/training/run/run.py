@@ -1,5 +1,6 @@
 """An experiment made ready on its devices: its graph and its layout, all checked."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from meshtrain.language import UserError
+from meshtrain.language import Dimension, UserError
+from meshtrain.language.features import token_features
 from meshtrain.language.graph import BATCH
 from meshtrain.lowering import Lowering, Mesh
 from meshtrain.lowering.multi_mesh import MeshLayout, MultiMeshLowering
@@ -21,7 +23,7 @@ from meshtrain.training import hosts
 from meshtrain.training.inference.benchmarks import Benchmarks
 from meshtrain.training.inference.evaluation import Evaluator, SetEvaluator
 from meshtrain.training.inference.preparing import Preparation
-from meshtrain.training.kernel_trial import try_kernels
+from meshtrain.training.kernel_trial import trials, try_kernels
 from meshtrain.training.model import weights
 from meshtrain.training.model.definition import Definition
 from meshtrain.training.model.loaded import LoadedModel
@@ -36,6 +38,8 @@ from meshtrain.training.step.train_step import TrainStep
 from meshtrain.training.storage.checksums import array_checksums
 
 Compiled = TypeVar("Compiled")
+
+_LONGEST_TRIAL = 4096
 
 
 class Run(Setup):
@@ -77,7 +81,7 @@ class Run(Setup):
         # Without its method, a model lacks any variable that the method had.
         self.check_unchanged("variables", self.variable_shapes, may_have_more=not training)
         if not is_stand_in(self.devices[0]):
-            self._lower_with(stepping_down(self.lowering, self._lower, try_kernels)[0])
+            self._lower_with(stepping_down(self.lowering, self._lower, self._try_kernels)[0])
 
     def initial_variables(self) -> Arrays:
         """Those of the training step at step 0."""
@@ -204,6 +208,20 @@ class Run(Setup):
         names = [x for x in variables if x.startswith(scope) and not x.startswith(others)]
         rows = experiment.eval_batch_size or math.ceil(experiment.batch_size / self.microbatches)
         return LoadedModel(definition, self.lowering, sources, names, scope, experiment.seed, rows)
+
+    def _try_kernels(self, lowering: Lowering) -> None:
+        """Inference allows rows as long as the model does, and is tried on shorter ones."""
+        shorter = {
+            name: dataclasses.replace(x, length=Dimension(x.length.name, _LONGEST_TRIAL))
+            for name, x in token_features(self.loss.features).items()
+            if x.length.size > _LONGEST_TRIAL
+        }
+        if shorter and not self.experiment.trains and any(trials(lowering)):
+            rows, features = self.loaded.row_multiple, {**self.loss.features, **shorter}
+            lowering = lowering.with_graph(
+                self.definition.build(self.loss, features, rows, True)[0]
+            )
+        try_kernels(lowering)
 
     def _lower_with(self, lowering: Lowering) -> None:
         self.lowering = lowering

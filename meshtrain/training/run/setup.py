@@ -131,6 +131,11 @@ class Setup:
         """Whether `FROZEN_DTYPE` is given to a model that is only read, and was trained without."""
         experiment = self.experiment
         is_new = experiment.frozen_dtype not in (None, self._saved.get("frozen_dtype"))
+        if is_new and self._saved and experiment.method and not experiment.trains:
+            raise UserError(
+                "a run with a METHOD is evaluated with the FROZEN_DTYPE that it was trained with. "
+                "To evaluate its model packed, export it, and name that in PRETRAINED."
+            )
         return is_new and not (experiment.trains or experiment.method)
 
     @property
@@ -149,7 +154,8 @@ class Setup:
         for transform in self.definition.transforms:
             transform.check(graph)
         is_packed = any(variable.packing for variable in graph.all_variables)
-        if self.experiment.frozen_dtype and self.experiment.trains and not is_packed:
+        experiment = self.experiment
+        if experiment.frozen_dtype and (experiment.trains or experiment.method) and not is_packed:
             raise UserError(
                 "FROZEN_DTYPE packs frozen dense layers, and there are none. Set LORA_RANK or "
                 "FROZEN_VARIABLES, or leave it unset."

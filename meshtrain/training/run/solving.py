@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshtrain.language import Graph, UserError
-from meshtrain.language.features import token_features
+from meshtrain.language.features import feature_lengths, token_features
 from meshtrain.language.graph import BATCH
 from meshtrain.lowering import LayoutRules
 from meshtrain.lowering.offload import OFFLOADS
@@ -31,6 +31,8 @@ from meshtrain.planning.report.outlook import Assumptions
 from meshtrain.planning.search.planner import BUDGET, Planner
 from meshtrain.planning.search.plans import Choices, Plan
 from meshtrain.training import hosts
+from meshtrain.training.generation.programs import step_graph
+from meshtrain.training.inference.scoring import is_own_method
 from meshtrain.training.run.at_hand import hardware_at_hand
 from meshtrain.training.run.experiment import Experiment, Parallelism
 from meshtrain.training.run.precision import advice_on_precision
@@ -276,14 +278,17 @@ class Solver:
 
     def _inference_graphs(self) -> list[Graph]:
         """The graph that predicts, if the model can. A solved layout must be legal for it too."""
-        model, batch_size = self.setup.model, self._experiment.batch_size
+        model, definition, rows = (
+            self.setup.model,
+            self.setup.definition,
+            self._experiment.batch_size,
+        )
         try:
-            graph, _ = self.setup.definition.build(
-                model.predict, model.prompt_features(), batch_size, False
-            )
+            if is_own_method(model, "predict"):
+                return [definition.build(model.predict, model.prompt_features(), rows, False)[0]]
+            return [step_graph(definition, rows, feature_lengths(model.features()))[0]]
         except UserError:
             return []
-        return [graph]
 
 
 def _add_users_plan(plans: list[Plan], users_plan: Plan) -> None:

@@ -5,6 +5,7 @@ import json
 import pathlib
 
 import hypothesis
+import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -137,6 +138,13 @@ def test_a_mesh_trains_and_decodes_as_one_device(kind, mesh):
             assert variables[name].any()
             assert_allclose(state.variables[name], variables[name])
     assert_decodes_as_a_whole_pass(run)
+
+
+def test_a_recurrence_of_one_chunk_lowers_with_offload():
+    settings = {"TASK_FEATURE_LENGTHS": {"targets": 64}, "REMAT": "full", "OFFLOAD": "activations"}
+    run = make_run("configs/lm.gin", **SMALL | KINDS["delta net"] | settings)
+    step = run.train_step
+    assert "host" in str(jax.make_jaxpr(step)(step.abstract_state, step.abstract_batch)).lower()
 
 
 @pytest.mark.slow
