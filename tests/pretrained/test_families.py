@@ -63,7 +63,7 @@ def test_gradients_agree(cli, family):
     theirs = of_gradients.initial_variables()
     assert all(name.endswith(("choice_bias", "output_scale")) for name in theirs.keys() ^ ours)
     for name, found in ours.items():
-        # Gemma 4 does not scale its logits, so its attention magnifies rounding.
+        # Gemma 4's attention magnifies rounding: transformers is 8e-5 from itself in float64.
         rounding = 1e-4 * max(1, float(abs(theirs[name]).max())) if family == "gemma4" else 2e-5
         np.testing.assert_allclose(found, theirs[name], atol=rounding, rtol=1e-3, err_msg=name)
 

@@ -92,11 +92,13 @@ class PreferenceFiles(_MethodsFiles):
             has_prompt = not is_blank(prompt)
             if conversations.given_context(others):
                 note({Finding.UNREAD_CONTEXT: place})
-        if not values.keys() - SIDES:  # No column was taken for the prompt.
-            if not has_prompt and any(map(_may_be_a_prompt, others.items())):
-                note({Finding.DROPPED_PROMPT: place})
-            elif conversations.given_context(others, _PROMPT_LIKE):
-                note({Finding.UNREAD_PROMPT: place})
+        has_no_column = not values.keys() - SIDES
+        if has_no_column and not has_prompt and any(map(_may_be_a_prompt, others.items())):
+            note({Finding.DROPPED_PROMPT: place})
+        elif has_no_column and conversations.given_context(others, _PROMPT_LIKE):
+            note({Finding.UNREAD_PROMPT: place})
+        elif not has_prompt:
+            note({Finding.EMPTY_INPUTS: place})
         if sides[0] == sides[1]:
             note({Finding.NO_PREFERENCE: place})
         return Preference(*sides)
