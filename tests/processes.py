@@ -12,6 +12,8 @@ import time
 WITHOUT_TORCH = """
 import runpy, sys
 sys.modules["torch"] = None
+import tensorboardX
+del sys.modules["torch"]
 runpy.run_module("meshtrain", run_name="__main__", alter_sys=True)
 """
 

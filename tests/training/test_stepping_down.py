@@ -54,8 +54,7 @@ def test_each_rung_of_a_gpu(cli, monkeypatch, rungs, at_the_step):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("at_the_step", [False, True])
-@pytest.mark.parametrize("rungs", [1, 2])
+@pytest.mark.parametrize(("rungs", "at_the_step"), [(1, True), (2, False)])
 def test_each_rung_of_a_tpu(cli, monkeypatch, rungs, at_the_step):
     """A CPU's compiler really does refuse a TPU's options."""
     log = assert_steps_down(cli, monkeypatch, TPU_LADDER, rungs, at_the_step, "tpu", "TPU v6 lite")

@@ -241,7 +241,9 @@ def test_two_hosts_train_are_killed_resume_evaluate_and_export(cli, bucket):
         for host in every:
             host.process.send_signal(signal.SIGKILL)
     assert Checkpoints(checkpoints).steps in ([4], [4, 8])
-    assert "Resuming from step" in finish(2, run)[0]
+    lines = "from meshtrain.training.storage import locks", "locks.LEASE_SECONDS = 1"
+    write_lines("impatient.py", lines)
+    assert "Resuming from step" in finish(2, run, "--module_import=impatient")[0]
     finish(2, lm, "--model_dir=unbroken", **settings)
     assert_same_run(f"{bucket}/run", "unbroken", 16)
     assert saved_steps(f"{bucket}/run") == [4, 8, 12, 16]
