@@ -18,7 +18,7 @@ from meshtrain.planning.hardware.timings import Timing
 # The least and the greatest on the published runs on XLA, each left out of the fit:
 FITTED_ERRORS = (-0.16, 0.15)
 # Those of nine in ten of the other trainers' runs, to which nothing was fitted:
-UNFITTED_ERRORS = (-0.39, 0.38)
+UNFITTED_ERRORS = (-0.38, 0.38)
 PUBLISHED_RUNS = {
     ("v5e", "dense"): 2,
     ("v6e", "dense"): 8,
