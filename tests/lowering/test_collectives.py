@@ -3,7 +3,7 @@ import types
 import pytest
 
 from meshtrain.lowering.collectives import collectives
-from tests.helpers import make_run
+from tests.helpers import TINY, make_run
 
 CALLED = """
 %other (x: bf16[8,128]) -> bf16[8,128] {
@@ -44,3 +44,14 @@ def test_an_all_to_all_is_found_once_however_it_is_spelled(spelling):
 def test_tokens_reach_their_experts_by_an_all_to_all():
     run = make_run("configs/moe.gin", devices=4, NUM_LAYERS=2, MESH_SHAPE="expert:4")
     assert "all-to-all" in {each.kind for each in collectives(run.train_step.lower().compile())}
+
+
+@pytest.mark.parametrize("axes", ["batch+context", "context+batch"])
+def test_an_embedding_that_is_stored_over_two_axes_is_never_replicated(capfd, axes):
+    settings = {"MESH_SHAPE": "batch:2,context:2", "STORAGE_LAYOUT": f"d_model:{axes}"}
+    run = make_run("configs/lm.gin", devices=4, **TINY | settings | {"NUM_LAYERS": 1})
+    compiled = run.train_step.lower().compile()
+    gathered = [x.sizes for x in collectives(compiled) if x.kind == "all-gather"]
+    assert gathered
+    assert (8, 128, 16) not in map(tuple, gathered)
+    assert "Involuntary" not in capfd.readouterr().err

@@ -11,7 +11,8 @@ The gradient goes back the same way, and is summed into the device's own slice. 
 table, and the sum of its whole gradient, would each move the vocabulary and not the tokens.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -40,15 +41,23 @@ class StoredLookup:
         # Rows that are stored on other devices do have to be gathered.
         table_split = dict(layout.tensor_split(table)) | layout.split(table.shape - rows.shape)
         along_rows = {name: axes for name, axes in table_split.items() if name in rows.shape}
-        taken = {axis for axes in along_rows.values() for axis in axes}
-        slices_split = {
-            name: along_rows.get(name, tuple(axis for axis in axes if axis not in taken))
-            for name, axes in layout.split(rows.shape).items()
-        }
-        ids_split = {name: slices_split[name] for name in ids.shape.names}
+        taken = [axis for axes in along_rows.values() for axis in axes]
+        wanted = layout.split(rows.shape)
+
+        def before_moving(left: Sequence[str]) -> dict[str, tuple[str, ...]]:
+            """The split of the result, while these of the table's axes still split its rows."""
+            moved = {name: tuple(x for x in axes if x not in left) for name, axes in wanted.items()}
+            staying = {name: [x for x in axes if x in left] for name, axes in along_rows.items()}
+            return moved | {name: tuple(axes) for name, axes in staying.items()}
+
+        # XLA replicates an array to move axes to two dimensions at once, so they move in turn.
+        owners = [next((name for name in wanted if x in wanted[name]), None) for x in taken]
+        turns = [n for n in range(len(taken) - 1, 0, -1) if owners[n] != owners[n - 1]]
+        splits = [before_moving(taken[:n]) for n in (len(taken), *turns)]
+        ids_split = {name: splits[0][name] for name in ids.shape.names}
 
         def function(table: jax.Array, ids: jax.Array) -> jax.Array:
             slices = look_up(sharder.split(table, table_split), sharder.split(ids, ids_split))
-            return sharder.split(slices, slices_split)
+            return functools.reduce(sharder.split, splits, slices)
 
         return function
