@@ -1,9 +1,9 @@
 """Compares the search's estimates with the compiled step. It needs no accelerator.
 
-Usage: python benchmarks/planner_errors.py {tpu_tuning,tpu,gpu_tuning,gpu,gpu_later} [FOLDER]
+Usage: python benchmarks/planner_errors.py {tpu_tuning,tpu,gpu_tuning,gpu} [FOLDER]
 
 The TPU sets need the tpu extra, and compare memory. The GPU sets need the cuda extra, and compare
-time too. The estimator was shaped on the tuning sets alone. The folder keeps the compiled steps.
+time too. The estimator was shaped on the tuning sets. The folder keeps the compiled steps.
 """
 
 import json
@@ -74,6 +74,9 @@ CASES = {
         "Qwen3 8B, microbatches": f"b200-8 {LM}qwen3_8b.gin {rows(64, 4096)} {FSDP} REMAT=projections MICROBATCHES=2",
         "Gemma 3 1B, context": f"h100-8 {LM}gemma3_1b.gin {rows(8, 32768)} {FSDP} REMAT=full MESH_SHAPE=batch:4,context:2",
         "VGG-16, data": "h100-8 configs/vgg.gin DEPTH=16 WIDTH=1 IMAGE_SHAPE=[224,224,3] BATCH_SIZE=1024",
+        "T5-base, data": f"a100-4x2 {T5}base.gin {rows(256, 128, 512)}",
+        "BERT-base": f"h100-1 {BERT}base.gin {rows(128, 512)}",
+        "GPT-2 medium, fully sharded": f"l40s-4 {LM}gpt2_medium.gin {rows(64, 1024)} {FSDP}",
     },
     "gpu": {
         "GPT-2 medium": f"l4-1 {LM}gpt2_medium.gin {rows(8, 1024)}",
@@ -88,11 +91,6 @@ CASES = {
         "Mistral 7B, fp8": f"b200-32 {LM}mistral_7b.gin {rows(128, 4096)} {FSDP} MATMUL_DTYPE=float8",
         "Mixtral 8x7B, experts": f"h200-64 {LM}mixtral_8x7b.gin {rows(256, 4096)} {FSDP} REMAT=attention",
         "Llama 3 70B, offloaded": f"h100-64 {LM}llama3_70b.gin {rows(128, 8192)} {FSDP} REMAT=qkv OFFLOAD=activations",
-    },
-    "gpu_later": {
-        "T5-base, data": f"a100-4x2 {T5}base.gin {rows(256, 128, 512)}",
-        "BERT-base": f"h100-1 {BERT}base.gin {rows(128, 512)}",
-        "GPT-2 medium, fully sharded": f"l40s-4 {LM}gpt2_medium.gin {rows(64, 1024)} {FSDP}",
     },
 }  # fmt: skip
 
