@@ -44,8 +44,8 @@ most_tries=60 # To reach the workers of a pod that has no job yet.
 on_exit() {
   rm -rf "$scratch"
   if $may_be_billed && ! $dry_run; then
-    say "$name is still billed for as long as it exists. To delete it:"
-    dry_run=true delete >&2
+    # One line, since the workers' logs may still be arriving.
+    say "$name is still billed for as long as it exists. To delete it: $(dry_run=true delete)"
   fi
 }
 trap on_exit EXIT

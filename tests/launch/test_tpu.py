@@ -10,7 +10,7 @@ from meshtrain.language.errors import UserError
 from tests.helpers import sentences, write_lines
 
 RUN, IN_A_BUCKET = "--model_dir=/shared/run", "--model_dir=gs://bucket/run"
-BILLED = "still billed for as long as it exists. To delete it:\n" + (
+BILLED = "still billed for as long as it exists. To delete it: " + (
     "gcloud compute tpus queued-resources delete pod --zone=z --force --quiet"
 )
 CHECK_FLAGS = pathlib.Path(__file__).parents[2] / "launch" / "check_flags.py"
