@@ -108,6 +108,14 @@ def test_trls_lists_train_only_the_completion_in_any_format(cli, name):
     assert scores(cli, name) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_number_in_a_call_is_written_as_transformers_writes_it(cli):
+    model, tokenizer = chat_model(TEMPLATE.replace("arguments | tojson", "arguments.times"))
+    row = json.dumps({"messages": [user("ring"), RING]}).replace('"times": 2', '"times": 2.50')
+    write_lines("a.jsonl", [row])
+    expected = their_score(model, tokenizer, json.loads(row)["messages"], [1])
+    assert scores(cli, "a.jsonl") == pytest.approx([expected], rel=1e-5)
+
+
 def test_what_the_template_leaves_out_is_refused_unless_allowed(cli):
     chat_model(PLAIN.replace("messages", "messages if m.role != 'system'"))
     rows = [[SYSTEM, *RIGHT], [user("ring"), RING, *RIGHT], [user("a"), reply("b", weight=0.5)]]
@@ -140,7 +148,7 @@ def test_the_work_is_linear_in_the_turns(cli, monkeypatch):
     ask, rendered = rendering._ask_the_sandbox, []
 
     def counted(seconds, source, date, variables):
-        rendered.append(len(variables["messages"]))
+        rendered.append(len(json.loads(variables)["messages"]))
         return ask(seconds, source, date, variables)
 
     monkeypatch.setattr(rendering, "_ask_the_sandbox", counted)
@@ -181,12 +189,12 @@ def test_a_conversation_whose_reply_is_cut_away_is_left_out_and_never_a_loss_of_
              {"long": [long] * 2, "mixed": [long] * 9 + [short]}.items()}  # fmt: skip
     run = {"PRETRAINED": "saved", "TASK_FEATURE_LENGTHS": {"targets": 48}, "BATCH_SIZE": 1}
     run |= {"TRAIN_STEPS": 3, "LOG_PERIOD": 1}
-    nothing = "2 of 2 conversations"
+    nothing = "2 of 2 examples"
     assert nothing in cli(LM, status=2, TRAIN_FILE=files["long"], **run).err
     assert (
         nothing in cli(LM, status=2, TRAIN_FILE=files["mixed"], EVAL_FILE=files["long"], **run).err
     )
-    assert "9 of 10 conversations" in cli(LM, TRAIN_FILE=files["mixed"], **run).err
+    assert "9 of 10 examples" in cli(LM, TRAIN_FILE=files["mixed"], **run).err
     assert min(losses("runs/lm")) > 1
 
 

@@ -2,7 +2,7 @@
 
 Jinja's sandbox keeps a template from Python's internals, but lets it loop or allocate without end,
 in more ways than could be listed. So the operating system limits it: this file is run as a script,
-which renders what `templates.py` sends it. It imports nothing of meshtrain, and so starts at once.
+which renders what `rendering.py` sends it. It imports nothing of meshtrain, and so starts at once.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ import re
 import resource
 import signal
 import sys
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jinja2.ext
@@ -54,10 +53,10 @@ def _compiled(source: str) -> jinja2.Template:
     return environment().from_string(plain)
 
 
-def _answer(source: str, date: datetime.date, variables: Mapping[str, Any]) -> tuple[str, str]:
+def _answer(source: str, date: datetime.date, variables_json: str) -> tuple[str, str]:
     """The outcome, which is `text`, `failure` or `too large`, and the text or the failure."""
     try:
-        text = _compiled(source).render(variables, strftime_now=date.strftime)
+        text = _compiled(source).render(json.loads(variables_json), strftime_now=date.strftime)
     except MemoryError:
         return "too large", ""
     except Exception as error:  # A template can raise whatever Python can.

@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import datetime
 import functools
+import json
 import pickle
 import signal
 import subprocess
@@ -45,7 +46,9 @@ class ChatTemplate:
         variables |= {"messages": conversation.messages, "tools": conversation.tools}
         variables["add_generation_prompt"] = add_generation_prompt
         seconds = _SECONDS + _SECONDS_A_MESSAGE * len(conversation.messages)
-        outcome, text = _ask_the_sandbox(seconds, self.source, self.date, variables)
+        # A pickled class would make the sandbox import its module, and spend its limits on that.
+        as_json = json.dumps(variables, default=str)
+        outcome, text = _ask_the_sandbox(seconds, self.source, self.date, as_json)
         if outcome == "failure":
             raise TemplateFailed(f"the chat template {text}")
         if outcome == "text":
