@@ -135,7 +135,8 @@ def test_sigterm_on_one_host_as_a_run_resumes_ends_both(cli, moment):
         every[1].process.send_signal(signal.SIGTERM)
         for host in every:
             host.ends_with(143, "on SIGTERM", seconds=60)
-    assert saved_steps("runs/toy")[0] == 200
+    # The hosts take two seconds to end, and may have begun a later checkpoint by then.
+    assert pathlib.Path("runs/toy/checkpoints/200").is_dir()
 
 
 def test_data_that_fails_on_one_host_is_saved_by_both(cli):
