@@ -10,6 +10,9 @@ _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 # In pixels: the chart's size, and its margins.
 _WIDTH, _HEIGHT = 1100, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 70, 20, 46
+_LABEL_WIDTH, _LABEL_HEIGHT = 64, 14
+
+_Pixel = tuple[float, float]
 
 
 def cost_against_hours(all_findings: Sequence[Findings]) -> str:
@@ -48,6 +51,7 @@ def cost_against_hours(all_findings: Sequence[Findings]) -> str:
     (x1, y1), (x2, y2) = ((x(time), y(cost)) for time, cost in ends)
     elements.append(f'<path d="M{x1} {y1}L{x2} {y2}" stroke="#1c2430" stroke-dasharray="2 3"/>')
 
+    labels: list[_Pixel] = []
     for index, chip in enumerate(dict.fromkeys(each.hardware.chip for each in fitting)):
         color = _COLORS[index % len(_COLORS)]
         of_chip = sorted((e for e in fitting if e.hardware.chip == chip), key=points.__getitem__)
@@ -57,8 +61,8 @@ def cost_against_hours(all_findings: Sequence[Findings]) -> str:
         for each, (left, top) in zip(of_chip, pixels, strict=True):
             radius = 8 if each is chosen else 4
             elements.append(f'<circle cx="{left}" cy="{top}" r="{radius}" fill="{color}"/>')
-            level = top + (16 if index % 2 == 0 else -8)  # So that two chips' dots can be close.
-            label = _text(left + radius, level, each.hardware.name, "start")
+            labels.append(_clearest([(left + radius, top + 16), (left + radius, top - 8)], labels))
+            label = _text(*labels[-1], each.hardware.name, "start")
             elements.append(label.replace("<text", f'<text style="fill:{color}"', 1))
     title = f"Estimated {'cost' if has_prices else f'chip-{unit}'} against {unit}"
     return (
@@ -66,6 +70,16 @@ def cost_against_hours(all_findings: Sequence[Findings]) -> str:
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(elements)}</svg>'
         "<small>The large dot is the choice, and the dotted line its likely range.</small>"
     )
+
+
+def _clearest(places: Sequence[_Pixel], labels: Sequence[_Pixel]) -> _Pixel:
+    """The first of the places at which a label would overlap the fewest others."""
+
+    def overlaps(place: _Pixel) -> int:
+        left, top = place
+        return sum(abs(left - x) < _LABEL_WIDTH and abs(top - y) < _LABEL_HEIGHT for x, y in labels)
+
+    return min(places, key=overlaps)
 
 
 def _log_axis(
