@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import socket
@@ -45,6 +46,13 @@ def _process(tmp_path_factory):
     jax.config.update("jax_num_cpu_devices", 8)
     prepare_process(cpu_devices=None)
     jax.devices()  # XLA reads its flags now.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collect_quickly():
+    """JAX's caches grow with every test, and each full collection would walk them all again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
