@@ -7,8 +7,10 @@ import shutil
 import signal
 
 import pytest
+from etils import epath
 from numpy.testing import assert_allclose
 
+from meshtrain.training.storage.checkpoints import Checkpoints
 from tests.helpers import (
     TINY,
     assert_same_run,
@@ -136,7 +138,7 @@ def test_sigterm_on_one_host_as_a_run_resumes_ends_both(cli, moment):
         for host in every:
             host.ends_with(143, "on SIGTERM", seconds=60)
     # The hosts take two seconds to end, and may have begun a later checkpoint by then.
-    assert pathlib.Path("runs/toy/checkpoints/200").is_dir()
+    assert Checkpoints(epath.Path("runs/toy/checkpoints")).steps[0] == 200
 
 
 def test_data_that_fails_on_one_host_is_saved_by_both(cli):
