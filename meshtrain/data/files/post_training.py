@@ -74,7 +74,7 @@ class PreferenceFiles(_MethodsFiles):
         place, values, others = row
         self._apply_template(values, columns)
         prompt = values.get("inputs", values.get("messages", others.get("prompt")))
-        only_inputs(Pair("", second_inputs=values.get("inputs:2")))
+        only_inputs(Pair("", second_inputs=values.get("inputs:2")))  # Refuses a second column.
         sides: list[Pair | Conversation]
         cells = [_as_list(values[side]) for side in SIDES]
         if any(map(conversations.holds_messages, [prompt, *cells])):

@@ -278,11 +278,8 @@ class Solver:
 
     def _inference_graphs(self) -> list[Graph]:
         """The graph that predicts, if the model can. A solved layout must be legal for it too."""
-        model, definition, rows = (
-            self.setup.model,
-            self.setup.definition,
-            self._experiment.batch_size,
-        )
+        model, definition = self.setup.model, self.setup.definition
+        rows = self._experiment.batch_size
         try:
             if is_own_method(model, "predict"):
                 return [definition.build(model.predict, model.prompt_features(), rows, False)[0]]
